@@ -1,0 +1,4 @@
+//! What the agent and its eBPF programs must agree on.
+#![cfg_attr(not(test), no_std)]
+
+pub mod record;

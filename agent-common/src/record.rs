@@ -1,0 +1,143 @@
+//! The layout of a record, in a batch, in the merger and in a block.
+//!
+//! ```text
+//! | Header | payload, padded to 8 | SectionHeader | data, padded to 8 | SectionHeader | ...
+//! ```
+//!
+//! Padding is stale, here and between a payload's fields: it must never reach an output.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+pub const COMM_LEN: usize = 16;
+pub const HEADER_LEN: usize = size_of::<Header>();
+pub const SECTION_HEADER_LEN: usize = size_of::<SectionHeader>();
+/// The most that [`Header::size`] can express.
+pub const MAX_RECORD_LEN: usize = u16::MAX as usize & !7;
+
+/// Rounds a length up to the alignment of records and sections.
+#[inline(always)]
+pub const fn padded(len: usize) -> usize {
+    (len + 7) & !7
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Header {
+    /// `CLOCK_MONOTONIC`, in nanoseconds.
+    pub ts: u64,
+    /// Of the whole record, a multiple of 8.
+    pub size: u16,
+    pub payload_len: u16,
+    /// An index into the catalog, or one of [`meta`].
+    pub event: u16,
+    /// Bits from [`flag`].
+    pub flags: u16,
+    /// As the agent's PID namespace sees it, like `pid`.
+    pub tid: u32,
+    pub pid: u32,
+    pub uid: u32,
+    pub cpu: u32,
+    /// Ends at the first NUL.
+    pub comm: [u8; COMM_LEN],
+}
+
+const _: () = assert!(HEADER_LEN == 48 && core::mem::offset_of!(Header, comm) == 32);
+
+pub mod flag {
+    /// Arrived after a `HALF` flush had passed its time.
+    pub const LATE: u16 = 1;
+    /// The event's filter could not decide.
+    pub const UNDECIDED: u16 = 1 << 1;
+    /// The hit happened in kernel mode (watches and sampled events).
+    pub const KERNEL_MODE: u16 = 1 << 2;
+    /// A string was unreadable, and a [`meta::REREAD`](super::meta::REREAD) will follow.
+    pub const REREAD_DUE: u16 = 1 << 3;
+}
+
+/// Event numbers of the records that describe the stream rather than a hit.
+pub mod meta {
+    pub const FIRST: u16 = 0xff00;
+    /// Payload: [`GapPayload`](super::GapPayload).
+    pub const GAP: u16 = FIRST;
+    /// Written by the parent of a new process. Payload: the child's pid, a `u64`.
+    pub const FORK: u16 = FIRST + 1;
+    /// Sections: the executable and the arguments.
+    pub const EXEC: u16 = FIRST + 2;
+    /// The last thread of the process is leaving.
+    pub const EXIT: u16 = FIRST + 3;
+    /// Sections: the strings of this thread's last system call, read again.
+    pub const REREAD: u16 = FIRST + 4;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct GapPayload {
+    pub from: u64,
+    /// [`GapPayload::UNCOUNTED`] for a blind interval.
+    pub count: u64,
+    pub event: u32,
+    pub cause: u32,
+}
+
+impl GapPayload {
+    pub const UNCOUNTED: u64 = u64::MAX;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct SectionHeader {
+    /// One of [`section`].
+    pub kind: u16,
+    /// Tells apart sections of one kind; see each kind.
+    pub index: u16,
+    /// One of [`state`].
+    pub state: u16,
+    /// Of the data, without padding.
+    pub len: u16,
+}
+
+const _: () = assert!(SECTION_HEADER_LEN == 8);
+
+pub mod section {
+    /// A string argument, without its NUL. `index` is the argument's position.
+    pub const TEXT: u16 = 1;
+    /// What path argument `index` is relative to: components, leaf first, each ending in NUL.
+    pub const DIRECTORY: u16 = 2;
+    /// `u64` addresses, innermost first.
+    pub const KERNEL_STACK: u16 = 3;
+    /// `u64` addresses, innermost first.
+    pub const USER_STACK: u16 = 4;
+    /// The task's user-mode `pt_regs`.
+    pub const USER_REGS: u16 = 5;
+    /// Memory from the user-mode stack pointer up.
+    pub const STACK_COPY: u16 = 6;
+    /// The task's cgroup v2 id, a `u64`.
+    pub const CGROUP_ID: u16 = 7;
+    /// The executable's path, in the form of [`DIRECTORY`].
+    pub const EXECUTABLE: u16 = 8;
+
+    // Those below are written by the agent, and are all that a sink needs besides `TEXT`.
+
+    /// `u32` indexes into the block's frames, innermost first.
+    pub const FRAMES: u16 = 16;
+    /// The kernel symbol or constant string that field number `index` points at.
+    pub const POINTEE: u16 = 17;
+    /// The absolute path that path argument `index` names.
+    pub const PATH: u16 = 18;
+    /// The path of the task's executable.
+    pub const EXE: u16 = 19;
+    /// The task's arguments, each ending in NUL.
+    pub const ARGS: u16 = 20;
+    /// The task's ancestors, nearest first: each a `u32` pid and a 16-byte name.
+    pub const PARENTS: u16 = 21;
+    /// The path of the task's cgroup.
+    pub const CGROUP: u16 = 22;
+    /// The id of the task's container.
+    pub const CONTAINER: u16 = 23;
+}
+
+pub mod state {
+    pub const WHOLE: u16 = 0;
+    pub const CUT: u16 = 1;
+    pub const UNREADABLE: u16 = 2;
+}

@@ -1,0 +1,21 @@
+//! The command line: wires stages together and prints errors.
+
+mod logger;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Trace what happened, in what order, and who wrote to that memory
+#[derive(Parser)]
+#[command(name = "tripline", version)]
+struct Cli {
+    #[command(flatten)]
+    verbosity: logger::Verbosity,
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    logger::init(&cli.verbosity);
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,1 @@
+//! Readers of tracefs, sysfs and procfs. Each takes a root path, so that tests can use a fixture.

@@ -1,0 +1,10 @@
+//! Tripline's agent. `docs/architecture.md` maps these modules.
+
+pub mod cmd;
+
+pub mod host;
+
+pub mod model;
+
+#[allow(unsafe_code)]
+pub mod sys;

@@ -1,0 +1,9 @@
+//! The plain types that cross a stage's boundary.
+
+pub mod books;
+
+pub mod catalog;
+
+pub mod record;
+
+pub mod stream;

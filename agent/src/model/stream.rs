@@ -1,0 +1,51 @@
+//! The ordered stream: a catalog, then blocks, then a summary.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::books::Summary;
+use super::record::Records;
+
+/// Records in time order. A block needs only the catalog to be decoded, so blocks can be
+/// dropped, stored or formatted independently.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Block {
+    pub records: Bytes,
+    /// Nanoseconds to add to a timestamp to get Unix time.
+    pub wall_offset: i64,
+    /// What the records' `FRAMES` sections index.
+    pub frames: Vec<Arc<Frame>>,
+}
+
+impl Block {
+    pub fn records(&self) -> Records<'_> {
+        Records::new(&self.records)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Frame {
+    pub ip: u64,
+    pub kernel: bool,
+    /// Inlined into the next frame, which has the same `ip`.
+    pub inlined: bool,
+    pub symbol: Option<String>,
+    /// From the symbol's start, or the module's when there is no symbol.
+    pub offset: u64,
+    pub module: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+/// The end of a stream. It is made from the catalog, and writes its opening then.
+pub trait Sink: Send {
+    fn write(&mut self, block: &Block) -> io::Result<()>;
+
+    /// No block is waiting: make what was written visible.
+    fn flush(&mut self) -> io::Result<()>;
+
+    fn finish(&mut self, summary: &Summary) -> io::Result<()>;
+}

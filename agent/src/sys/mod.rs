@@ -1,0 +1,1 @@
+//! System calls and mappings: the only `unsafe` code in the agent.
