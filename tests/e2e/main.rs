@@ -1,0 +1,3 @@
+//! Tripline against a real kernel. One module a topic; `docs/testing.md` says how to run them.
+
+mod version;

@@ -1,0 +1,68 @@
+//! Finds the workspace's programs, built with the same profile as the running one.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Once;
+
+/// The root of the checkout.
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the package is inside the workspace")
+}
+
+/// Cargo's output directory for the running program, such as `target/debug`.
+pub fn directory() -> PathBuf {
+    let mut directory = env::current_exe().expect("the running program has a path");
+    directory.pop();
+    if directory.ends_with("deps") {
+        directory.pop();
+    }
+    directory
+}
+
+/// Builds the binaries and the end-to-end suite with the running program's profile. Naming the
+/// suite keeps the dependencies' features as `cargo test --workspace` has them.
+pub fn cargo_build() -> Command {
+    let mut cargo = Command::new("cargo");
+    cargo.current_dir(workspace()).args(["build", "--workspace", "--bins", "--test", "e2e"]);
+    let directory = directory();
+    if let Some(profile) = directory.file_name().filter(|name| *name != "debug") {
+        cargo.arg("--profile").arg(profile);
+    }
+    cargo
+}
+
+pub fn tripline_path() -> PathBuf {
+    // `cargo test` does not build another package's binary, and would test a stale one.
+    static BUILD: Once = Once::new();
+    if env::var_os("CARGO").is_some() {
+        BUILD.call_once(|| {
+            let status = cargo_build().arg("--quiet").status().expect("cargo runs");
+            assert!(status.success(), "tripline does not build");
+        });
+    }
+    directory().join("tripline")
+}
+
+pub fn workload_path() -> PathBuf {
+    directory().join("workload")
+}
+
+/// `tripline` with these arguments, split as a shell would split them. The word `workload` stands
+/// for that program's path.
+pub fn tripline(arguments: &str) -> Command {
+    command(tripline_path(), arguments)
+}
+
+/// `workload` with these arguments, split as a shell would split them.
+pub fn workload(arguments: &str) -> Command {
+    command(workload_path(), arguments)
+}
+
+fn command(program: PathBuf, arguments: &str) -> Command {
+    let mut command = Command::new(program);
+    for word in shlex::split(arguments).expect("the quotes are balanced") {
+        command.arg(if word == "workload" { workload_path() } else { word.into() });
+    }
+    command
+}
