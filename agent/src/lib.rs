@@ -6,5 +6,7 @@ pub mod host;
 
 pub mod model;
 
+pub mod resolve;
+
 #[allow(unsafe_code)]
 pub mod sys;

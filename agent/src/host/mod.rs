@@ -1,1 +1,3 @@
 //! Readers of tracefs, sysfs and procfs. Each takes a root path, so that tests can use a fixture.
+
+pub mod tracefs;

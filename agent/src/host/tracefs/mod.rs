@@ -1,0 +1,139 @@
+//! The kernel's list of tracepoints and their layouts.
+
+pub mod format;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use procfs::process::Process;
+use rustix::fs::{Dir, FileType, Mode, OFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
+
+const USUAL_PLACE: &str = "/sys/kernel/tracing";
+const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "tracefs is not mounted, and mounting it privately needs CAP_SYS_ADMIN\n  \
+         fix: run as root, or `mount -t tracefs nodev {USUAL_PLACE}`"
+    )]
+    NotMounted,
+    #[error("this kernel has no tracefs: it was built without CONFIG_EVENT_TRACING")]
+    Unsupported,
+    #[error("cannot mount tracefs: {0}")]
+    Mount(io::Error),
+    #[error("this user may not read tracefs at {}\n  fix: run as root", .0.display())]
+    Forbidden(PathBuf),
+    #[error("cannot read {path} in tracefs: {cause}")]
+    Read { path: String, cause: io::Error },
+}
+
+pub struct Tracefs {
+    root: OwnedFd,
+}
+
+impl Tracefs {
+    /// Uses any mounted tracefs, or else a detached mount that ends with this value.
+    pub fn find() -> Result<Self, Error> {
+        let mut forbidden = None;
+        let elsewhere = std::iter::once_with(mount_points).flatten();
+        for place in std::iter::once(USUAL_PLACE.into()).chain(elsewhere) {
+            match Self::at(&place) {
+                Ok(found) => return Ok(found),
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    forbidden = Some(place);
+                }
+                Err(_) => {}
+            }
+        }
+        Self::mount_detached().map_err(|errno| match errno {
+            rustix::io::Errno::PERM => forbidden.map_or(Error::NotMounted, Error::Forbidden),
+            rustix::io::Errno::NODEV => Error::Unsupported,
+            other => Error::Mount(other.into()),
+        })
+    }
+
+    pub fn at(root: &Path) -> io::Result<Self> {
+        let root = rustix::fs::open(root, DIRECTORY, Mode::empty())?;
+        // The usual place is an empty directory when nothing is mounted on it.
+        rustix::fs::openat(&root, "events", DIRECTORY, Mode::empty())?;
+        Ok(Self { root })
+    }
+
+    fn mount_detached() -> rustix::io::Result<Self> {
+        let context = rustix::mount::fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        rustix::mount::fsconfig_create(&context)?;
+        let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;
+        let root = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, read_only)?;
+        log::debug!("tracefs is not mounted: using a private mount");
+        Ok(Self { root })
+    }
+
+    /// Sorted.
+    pub fn systems(&self) -> Result<Vec<String>, Error> {
+        self.directories("events")
+    }
+
+    /// Sorted, and empty for an unknown system.
+    pub fn events(&self, system: &str) -> Result<Vec<String>, Error> {
+        self.directories(&format!("events/{system}"))
+    }
+
+    /// The text of a tracepoint's `format` file, if there is such a tracepoint.
+    pub fn format(&self, system: &str, name: &str) -> Result<Option<String>, Error> {
+        self.read(&format!("events/{system}/{name}/format"))
+    }
+
+    /// The text of a file below the root, if it exists.
+    pub fn read(&self, path: &str) -> Result<Option<String>, Error> {
+        self.with(path, OFlags::CLOEXEC, |file| {
+            let mut bytes = Vec::with_capacity(4096);
+            // Through `take`, which does not ask for a size that tracefs would give as 0.
+            File::from(file).take(u64::MAX).read_to_end(&mut bytes)?;
+            Ok(String::from_utf8_lossy(&bytes).into_owned())
+        })
+    }
+
+    fn directories(&self, path: &str) -> Result<Vec<String>, Error> {
+        let names = self.with(path, DIRECTORY, |directory| {
+            let mut names = Vec::new();
+            for entry in Dir::new(directory)? {
+                let entry = entry?;
+                let name = entry.file_name().to_string_lossy();
+                if entry.file_type() == FileType::Directory && !name.starts_with('.') {
+                    names.push(name.into_owned());
+                }
+            }
+            names.sort_unstable();
+            Ok(names)
+        })?;
+        Ok(names.unwrap_or_default())
+    }
+
+    fn with<T>(
+        &self,
+        path: &str,
+        flags: OFlags,
+        read: impl FnOnce(OwnedFd) -> io::Result<T>,
+    ) -> Result<Option<T>, Error> {
+        match rustix::fs::openat(&self.root, path, flags, Mode::empty()) {
+            Err(rustix::io::Errno::NOENT | rustix::io::Errno::NOTDIR) => Ok(None),
+            opened => (opened.map_err(io::Error::from).and_then(read).map(Some))
+                .map_err(|cause| Error::Read { path: path.into(), cause }),
+        }
+    }
+}
+
+fn mount_points() -> Vec<PathBuf> {
+    let mounts = Process::myself().and_then(|it| it.mountinfo()).into_iter().flatten();
+    mounts
+        .filter_map(|mount| match mount.fs_type.as_str() {
+            "tracefs" => Some(mount.mount_point),
+            "debugfs" => Some(mount.mount_point.join("tracing")),
+            _ => None,
+        })
+        .collect()
+}

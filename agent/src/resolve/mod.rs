@@ -1,0 +1,3 @@
+//! From what the user typed to what the kernel needs.
+
+pub mod tracepoint;
