@@ -1,3 +1,9 @@
 //! Readers of tracefs, sysfs and procfs. Each takes a root path, so that tests can use a fixture.
 
 pub mod tracefs;
+
+pub mod elf;
+
+pub mod kallsyms;
+
+pub mod mapped;

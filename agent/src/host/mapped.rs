@@ -1,0 +1,180 @@
+//! A process's memory mappings, and a safe way to open the files behind them.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mapping {
+    pub range: Range<u64>,
+    /// Of `range.start`, in the file.
+    pub offset: u64,
+    pub executable: bool,
+    pub device: u64,
+    /// Zero when there is no file.
+    pub inode: u64,
+    pub path: PathBuf,
+}
+
+/// A mapping's name as the kernel gives it, less the mark of a removed file.
+pub fn path_of(name: &[u8]) -> PathBuf {
+    OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into()
+}
+
+/// The mappings of a thread's process, by address.
+pub fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
+    let text = fs::read(format!("/proc/{tid}/maps"))?;
+    Ok(text.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
+}
+
+impl Mapping {
+    /// A path need not be UTF-8, so the line is taken as bytes.
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut columns = line.splitn(6, |&byte| byte == b' ');
+        let mut column = || str::from_utf8(columns.next()?).ok();
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = column()?.split_once('-')?;
+        let executable = column()?.contains('x');
+        let offset = hex(column()?)?;
+        let (major, minor) = column()?.split_once(':')?;
+        Some(Self {
+            range: hex(start)?..hex(end)?,
+            offset,
+            executable,
+            device: rustix::fs::makedev(hex(major)? as u32, hex(minor)? as u32),
+            inode: column()?.parse().ok()?,
+            path: path_of(columns.next().unwrap_or_default().trim_ascii_start()),
+        })
+    }
+
+    /// Opens the very file that is or was mapped, never another that now has its name.
+    pub fn open(&self, tid: u32, root: Option<&Root>) -> io::Result<File> {
+        let Range { start, end } = self.range;
+        let checked = |handle: io::Result<OwnedFd>| {
+            let file = reopen(handle?)?;
+            let replaced = || io::Error::other("it has been replaced since it was loaded");
+            if self.is(&file)? { Ok(file) } else { Err(replaced()) }
+        };
+        let link = format!("/proc/{tid}/map_files/{start:x}-{end:x}");
+        checked(handle(link.as_ref()))
+            .or_else(|error| checked(root.ok_or(error)?.handle(&self.path)))
+            .or_else(|_| checked(Root::host()?.handle(&self.path)))
+    }
+
+    fn is(&self, file: &File) -> io::Result<bool> {
+        let metadata = file.metadata()?;
+        // These two show `stat` another device than a mapping has, and overlayfs may put the
+        // layer's number in the inode's high bits.
+        let remapped = [libc::OVERLAYFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC];
+        Ok((metadata.dev(), metadata.ino()) == (self.device, self.inode)
+            || metadata.ino() as u32 == self.inode as u32
+                && remapped.contains(&rustix::fs::fstatfs(file)?.f_type))
+    }
+}
+
+/// A root directory, from which no path or symbolic link can escape.
+#[derive(Debug)]
+pub struct Root(OwnedFd);
+
+impl Root {
+    pub fn host() -> io::Result<Self> {
+        handle("/".as_ref()).map(Self)
+    }
+
+    pub fn of(tid: u32) -> io::Result<Self> {
+        handle(format!("/proc/{tid}/root").as_ref()).map(Self)
+    }
+
+    pub fn open(&self, path: &Path) -> io::Result<File> {
+        reopen(self.handle(path)?)
+    }
+
+    fn handle(&self, path: &Path) -> io::Result<OwnedFd> {
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        Ok(rustix::fs::openat2(&self.0, path, HANDLE, Mode::empty(), resolve)?)
+    }
+}
+
+/// Names a file without opening it, which for a FIFO or a device could block or have effects.
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+fn handle(path: &Path) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(path, HANDLE, Mode::empty())?)
+}
+
+/// Opens a file for reading, unless it is anything but a regular file.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    reopen(handle(path)?)
+}
+
+fn reopen(handle: OwnedFd) -> io::Result<File> {
+    let stat = rustix::fs::fstat(&handle)?;
+    // Files in procfs and tracefs have no size, and reading some of them consumes their content.
+    if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile || stat.st_size == 0 {
+        return Err(io::Error::other("it is empty or not a regular file"));
+    }
+    // Without `NONBLOCK`, the holder of a lease on the file could stall this call.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
+    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_path_keeps_its_spaces_and_bytes() {
+        let line = b"1000-3000 r-xp 00002000 fe:01 77       /a b/\xff.so (deleted)";
+        let mapping = Mapping::parse(line).unwrap();
+        assert_eq!((mapping.range, mapping.offset, mapping.inode), (0x1000..0x3000, 0x2000, 77));
+        assert_eq!(mapping.path.as_os_str().as_bytes(), b"/a b/\xff.so");
+    }
+
+    #[test]
+    fn a_root_refuses_fifos_and_keeps_links_inside() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |name| directory.path().join(name);
+        fs::create_dir(path("root")).unwrap();
+        fs::write(path("outside"), "secret").unwrap();
+        fs::write(path("root/inside"), "public").unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, path("root/fifo"), Mode::RWXU).unwrap();
+        symlink("../outside", path("root/relative")).unwrap();
+        symlink(path("outside"), path("root/absolute")).unwrap();
+        symlink("/inside", path("root/fine")).unwrap();
+        let root = Root(handle(&path("root")).unwrap());
+        assert!(root.open("/fine".as_ref()).is_ok());
+        for name in ["/fifo", "/relative", "/absolute", "/../outside"] {
+            assert!(root.open(name.as_ref()).is_err(), "{name}");
+        }
+    }
+
+    #[test]
+    fn another_file_under_a_mapped_name_is_refused() {
+        let pid = std::process::id();
+        let mut mapping = mappings(pid).unwrap().into_iter().find(|it| it.inode != 0).unwrap();
+        assert!(mapping.open(pid, None).is_ok());
+        mapping.inode += 1;
+        assert!(mapping.open(pid, None).unwrap_err().to_string().contains("replaced"));
+    }
+
+    proptest! {
+        #[test]
+        fn any_line_is_parsed_or_refused(line in "[0-9a-f]{0,17}-[0-9a-f]{0,17}( [0-9a-fx:]{0,9}){0,6}") {
+            if let Some(mapping) = Mapping::parse(line.as_bytes()) {
+                prop_assert_eq!(Ok(mapping.inode), line.split(' ').nth(4).unwrap().parse());
+            }
+        }
+    }
+}
