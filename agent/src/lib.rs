@@ -10,3 +10,7 @@ pub mod resolve;
 
 #[allow(unsafe_code)]
 pub mod sys;
+
+pub mod open;
+
+pub mod spec;

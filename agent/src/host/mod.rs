@@ -7,3 +7,9 @@ pub mod elf;
 pub mod kallsyms;
 
 pub mod mapped;
+
+pub mod cpus;
+
+pub mod pmu;
+
+pub mod threads;

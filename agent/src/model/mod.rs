@@ -7,3 +7,5 @@ pub mod catalog;
 pub mod record;
 
 pub mod stream;
+
+pub mod spec;

@@ -1,1 +1,3 @@
 //! System calls and mappings: the only `unsafe` code in the agent.
+
+pub mod perf;
