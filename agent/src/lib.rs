@@ -4,6 +4,8 @@ pub mod cmd;
 
 pub mod host;
 
+pub mod merge;
+
 pub mod model;
 
 pub mod resolve;
