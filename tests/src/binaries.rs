@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Once;
 
+use crate::guest;
+
 /// The root of the checkout.
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the package is inside the workspace")
@@ -18,6 +20,12 @@ pub fn directory() -> PathBuf {
         directory.pop();
     }
     directory
+}
+
+/// Where `scripts/fetch-debian` unpacks kernels and peers.
+pub fn cache() -> PathBuf {
+    let home = || env::home_dir().expect("there is a home directory").join(".cache");
+    env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("tripline")
 }
 
 /// Builds the binaries and the end-to-end suite with the running program's profile. Naming the
@@ -46,6 +54,16 @@ pub fn tripline_path() -> PathBuf {
 
 pub fn workload_path() -> PathBuf {
     directory().join("workload")
+}
+
+/// The current `perf` or `bpftrace` that `scripts/setup` fetched.
+pub fn peer_path(name: &str) -> PathBuf {
+    if guest::current().is_some() { directory() } else { cache().join("bin") }.join(name)
+}
+
+/// A current `perf`, with arguments as for [`tripline`].
+pub fn perf(arguments: &str) -> Command {
+    command(peer_path("perf"), arguments)
 }
 
 /// `tripline` with these arguments, split as a shell would split them. The word `workload` stands

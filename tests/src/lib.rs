@@ -4,13 +4,15 @@ mod binaries;
 
 mod fixture;
 
+pub mod guest;
+
 pub mod lseek;
 
 mod process;
 
 mod stream;
 
-pub use binaries::{tripline, tripline_path, workload, workload_path};
+pub use binaries::{peer_path, perf, tripline, tripline_path, workload, workload_path};
 pub use fixture::fixture;
 pub use process::{Finished, Run, Running, wait_until};
 pub use rustix::process::Signal;
