@@ -16,3 +16,5 @@ pub mod sys;
 pub mod open;
 
 pub mod spec;
+
+pub mod launch;

@@ -1,6 +1,12 @@
 //! The command line: wires stages together and prints errors.
 
+pub mod exit;
+
 mod logger;
+
+pub mod options;
+
+pub mod values;
 
 use std::process::ExitCode;
 

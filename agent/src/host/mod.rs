@@ -13,3 +13,5 @@ pub mod cpus;
 pub mod pmu;
 
 pub mod threads;
+
+pub mod cgroup_path;

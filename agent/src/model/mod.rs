@@ -9,3 +9,5 @@ pub mod record;
 pub mod stream;
 
 pub mod spec;
+
+pub mod scope;

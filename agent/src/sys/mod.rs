@@ -1,3 +1,5 @@
 //! System calls and mappings: the only `unsafe` code in the agent.
 
 pub mod perf;
+
+pub mod process;

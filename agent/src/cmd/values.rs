@@ -1,0 +1,87 @@
+//! Sizes and durations, as the command line and a configuration file spell them.
+
+use std::time::Duration;
+
+const MAX_SIZE: u64 = 1 << 40;
+const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// Bytes. `8m`, `8MB` and `8 MiB` are all 8 × 2²⁰, as in perf.
+pub fn size(text: &str) -> Result<u64, String> {
+    size_with_bare_unit(text, 1)
+}
+
+/// Bytes, but a bare number counts pages. Rounded up to a power of two of pages, as rings must be.
+pub fn ring_size(text: &str) -> Result<u64, String> {
+    let page = rustix::param::page_size() as u64;
+    Ok(size_with_bare_unit(text, page)?.max(page).next_power_of_two())
+}
+
+fn size_with_bare_unit(text: &str, bare: u64) -> Result<u64, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = match unit {
+        "" => bare,
+        "b" => 1,
+        "k" | "kb" | "kib" => 1 << 10,
+        "m" | "mb" | "mib" => 1 << 20,
+        "g" | "gb" | "gib" => 1 << 30,
+        _ => return Err("a size's unit is B, K, M or G, as in 64K or 8MiB".into()),
+    };
+    let number: f64 = number.trim().parse().map_err(|_| "expected a size, such as 64K or 8MiB")?;
+    match (number * unit as f64) as u64 {
+        bytes @ 1..=MAX_SIZE => Ok(bytes),
+        _ => Err("a size is between 1 byte and 1024G".into()),
+    }
+}
+
+/// `500ms`, `1.5s`, `2m 30s`. A bare number is refused: perf reads some as seconds and some as
+/// milliseconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+        Ok(_) => Err("a duration is at most 100 years".into()),
+        Err(_) if text.parse::<f64>().is_ok_and(|number| number > 0.0) => {
+            Err(format!("give a unit: {text}s or {text}ms"))
+        }
+        Err(error) => Err(format!("{error}; a duration looks like 500ms or 10s")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_ring_is_a_power_of_two_of_pages() {
+        let page = rustix::param::page_size() as u64;
+        assert_eq!(["3", "1b", "1.5M"].map(ring_size), [Ok(4 * page), Ok(page), Ok(2 << 20)]);
+    }
+
+    #[test]
+    fn nonsense_and_ambiguity_are_refused() {
+        for bad in ["", "0", "-1M", "8x", "M", "1e3", "2000G"] {
+            assert!(size(bad).is_err(), "{bad}");
+        }
+        assert_eq!(duration("10"), Err("give a unit: 10s or 10ms".into()));
+        assert_eq!(duration(" 1.5s\r\n"), Ok(Duration::from_millis(1500)));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn every_spelling_is_the_same_size(count in 1..9999u64, unit in " ?[mM](B|b|iB)?\r?") {
+            prop_assert_eq!(size(&format!("{count}{unit}")), Ok(count << 20));
+        }
+
+        #[test]
+        fn any_text_is_a_bounded_value_or_an_error(text in "[0-9]{0,24}[ .a-zé-]{0,4}") {
+            prop_assert!(ring_size(&text).unwrap_or(1) <= MAX_SIZE);
+            prop_assert!(duration(&text).unwrap_or_default() <= MAX_DURATION);
+        }
+    }
+}
