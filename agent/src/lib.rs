@@ -2,6 +2,8 @@
 
 pub mod cmd;
 
+pub mod decode;
+
 pub mod host;
 
 pub mod merge;
@@ -9,6 +11,8 @@ pub mod merge;
 pub mod model;
 
 pub mod resolve;
+
+pub mod sink;
 
 #[allow(unsafe_code)]
 pub mod sys;

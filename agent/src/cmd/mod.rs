@@ -6,6 +6,8 @@ mod logger;
 
 pub mod options;
 
+pub mod output;
+
 pub mod values;
 
 use std::process::ExitCode;

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::span::SpanBooks;
+
 /// Why hits are missing from the stream. Recordings store these numbers.
 #[derive(
     Clone,
@@ -85,4 +87,7 @@ pub struct Summary {
     pub late: u64,
     /// In the catalog's order.
     pub events: Vec<Books>,
+    /// One for each `--span`. Pairing follows recording, so these are never stored.
+    #[serde(skip)]
+    pub spans: Vec<(String, SpanBooks)>,
 }

@@ -2,9 +2,13 @@
 
 pub mod books;
 
+pub mod c_type;
+
 pub mod catalog;
 
 pub mod record;
+
+pub mod span;
 
 pub mod stream;
 

@@ -1,7 +1,7 @@
 //! From a declaration in a `format` file to a field of the catalog.
 
-use super::c_type;
 use crate::host::tracefs::format::{Declaration, Shape};
+use crate::model::c_type;
 use crate::model::catalog::{Field, Place, TRACEPOINT_PREFIX, Type};
 
 /// `print` is the event's `print fmt`, which alone tells a string from bytes or a mask.

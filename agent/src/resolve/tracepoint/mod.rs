@@ -1,6 +1,5 @@
 //! From a tracepoint's name or glob to its layout.
 
-mod c_type;
 mod fields;
 mod syscall;
 

@@ -2,8 +2,9 @@
 
 use syscalls::Sysno;
 
-use super::{Resolved, c_type, fields};
+use super::{Resolved, fields};
 use crate::host::tracefs::format::{Declaration, Format, Shape};
+use crate::model::c_type;
 use crate::model::catalog::{EventKind, Field, Place, TRACEPOINT_PREFIX, Type};
 
 const NUMBER_FIELD: &str = "__syscall_nr";

@@ -1,6 +1,7 @@
 //! Against the running kernel's tracefs.
 
 use super::*;
+use crate::model::c_type;
 use crate::model::catalog::{Place, Type};
 
 fn one(system: &str, name: &str) -> Resolved {

@@ -1,0 +1,13 @@
+//! What a record's bytes mean, and how they read as text. Needs nothing but the catalog.
+
+pub mod context;
+pub mod escape;
+mod names;
+pub mod plain;
+pub mod print;
+pub mod put;
+mod syscall_names;
+mod value;
+
+pub use self::names::{Namer, namers};
+pub use self::value::{Array, CpuMask, Integer, Value, bytes, value};

@@ -1,0 +1,64 @@
+//! A pair of events, carried in a block as one record.
+
+use serde::Serialize;
+use tripline_common::record::{Header, meta};
+
+use super::record::{Record, RecordWriter, Section};
+
+/// The event number of a span's record. Its header is the start's, with the end's time.
+pub const SPAN: u16 = meta::FIRST + 16;
+/// The largest record that can be an end of a span.
+pub const MAX_END_LEN: usize = 32_000;
+
+const NAME: u16 = 32;
+const START: u16 = 33;
+const END: u16 = 34;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    pub name: &'a [u8],
+    /// Its `FRAMES`, like the end's, index the block that holds the span.
+    pub start: Record<'a>,
+    pub end: Record<'a>,
+}
+
+impl Span<'_> {
+    pub fn duration(&self) -> u64 {
+        self.end.header.ts.saturating_sub(self.start.header.ts)
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        let (start, end) = (self.start.header, self.end.header);
+        let header = Header { ts: end.ts, event: SPAN, flags: start.flags | end.flags, ..start };
+        RecordWriter::new(out, header, &[])
+            .section(Section::whole(START, 0, self.start.bytes))
+            .section(Section::whole(END, 0, self.end.bytes))
+            .section(Section::whole(NAME, 0, self.name));
+    }
+}
+
+impl<'a> Record<'a> {
+    pub fn span(&self) -> Option<Span<'a>> {
+        if self.header.event != SPAN {
+            return None;
+        }
+        let mut sections = self.sections();
+        let start = Record::parse(sections.next()?.data)?;
+        let end = Record::parse(sections.next()?.data)?;
+        Some(Span { start, end, name: sections.next()?.data })
+    }
+}
+
+/// What became of the starts of one `--span`: each is in exactly one of these counts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct SpanBooks {
+    pub emitted: u64,
+    /// Shorter than `--min`.
+    pub filtered: u64,
+    /// Hits were, or may have been, lost while it was open.
+    pub discarded: u64,
+    /// Given up to keep the open spans within their memory.
+    pub evicted: u64,
+    /// Followed by another start with its key, or by the end of the stream.
+    pub unfinished: u64,
+}

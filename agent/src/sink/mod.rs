@@ -1,0 +1,11 @@
+//! The ends of a stream: one module for each output format.
+
+mod cache;
+
+pub mod json;
+
+mod lines;
+
+pub mod table;
+
+pub mod text;
