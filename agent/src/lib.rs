@@ -10,6 +10,8 @@ pub mod merge;
 
 pub mod model;
 
+pub mod recording;
+
 pub mod resolve;
 
 pub mod sink;

@@ -10,6 +10,10 @@ pub mod record;
 
 pub mod span;
 
+pub mod scrub;
+
+pub mod tally;
+
 pub mod stream;
 
 pub mod spec;

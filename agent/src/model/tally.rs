@@ -1,0 +1,51 @@
+//! Books for a part of a stream, counted from its own records.
+
+use tripline_common::record::flag;
+
+use super::books::{Books, Cause, Summary};
+use super::record::Record;
+
+/// Hits that the kernel filtered left no record, so a tally does not know of them.
+#[derive(Clone, Debug)]
+pub struct Tally(Summary);
+
+impl Tally {
+    pub fn new(events: usize) -> Self {
+        Self(Summary { late: 0, events: vec![Books::default(); events] })
+    }
+
+    /// Counts a record that goes on to the sink: a hit as emitted, a gap as lost or skipped.
+    #[inline]
+    pub fn pass(&mut self, record: &Record) {
+        if let Some(books) = self.0.events.get_mut(usize::from(record.header.event)) {
+            books.emitted += 1;
+            self.0.late += u64::from(record.header.flags & flag::LATE != 0);
+        } else if let Some(gap) = record.gap()
+            && let Some(count) = gap.count
+            && let Some(books) = self.0.events.get_mut(usize::from(gap.event))
+        {
+            let total = match gap.cause {
+                Cause::Skipped => books.skipped.get_or_insert(0),
+                cause => books.lost.entry(cause).or_default(),
+            };
+            // Counts may come from a file; no sum of them may overflow.
+            *total = total.saturating_add(count).min(MAX_COUNT);
+        }
+    }
+
+    #[inline]
+    pub fn filter(&mut self, event: u16) {
+        self.0.events[usize::from(event)].filtered += 1;
+    }
+
+    pub fn summary(&self) -> Summary {
+        let mut summary = self.0.clone();
+        for books in &mut summary.events {
+            books.hits = books.filtered + books.emitted + books.total_lost();
+        }
+        summary
+    }
+}
+
+/// More than any machine can count to, and small enough to add up.
+pub const MAX_COUNT: u64 = 1 << 56;

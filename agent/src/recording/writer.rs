@@ -1,0 +1,108 @@
+//! Appends a stream to a recording.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use zerocopy::IntoBytes;
+
+use super::chunk::{Chunk, Compressor, MAGIC, Marker, SYNC, VERSION, kind};
+use super::encode::Encoder;
+use super::schema;
+use super::timer::Timed;
+use crate::model::books::Summary;
+use crate::model::catalog::Catalog;
+use crate::model::stream::{Block, Sink};
+
+/// How long a record may wait for its chunk to fill. This is what `kill -9` can cost.
+const MAX_WAIT: Duration = Duration::from_millis(500);
+
+/// A file of chunks, between its catalog and its summary.
+pub(super) struct ChunkFile<W> {
+    out: W,
+    marker: Marker,
+    catalog: Chunk,
+    records: u64,
+}
+
+impl<W: Write> ChunkFile<W> {
+    pub fn create(mut out: W, catalog: &Catalog) -> io::Result<Self> {
+        let catalog =
+            Compressor::new().chunk(kind::CATALOG, &[&schema::write_catalog(catalog)?])?;
+        let mut marker = Marker::default();
+        marker[..SYNC.len()].copy_from_slice(&SYNC);
+        marker[SYNC.len()..].copy_from_slice(&RandomState::new().hash_one(()).to_le_bytes());
+        out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        let mut file = Self { out, marker, catalog, records: 0 };
+        file.append(&file.catalog.clone())?;
+        Ok(file)
+    }
+
+    pub fn append(&mut self, chunk: &Chunk) -> io::Result<()> {
+        let mut header = chunk.header;
+        header.marker = self.marker;
+        header.records_before = self.records.into();
+        header.header_crc = header.crc();
+        self.records += u64::from(header.records.get());
+        self.out.write_all(&[header.as_bytes(), &chunk.body].concat())?;
+        self.out.flush()
+    }
+
+    /// Nothing can be read without the catalog, so it is stored a second time.
+    pub fn close(&mut self, summary: &Summary) -> io::Result<()> {
+        self.append(&self.catalog.clone())?;
+        self.append(&Compressor::new().chunk(kind::SUMMARY, &[&schema::write_summary(summary)?])?)
+    }
+}
+
+/// Wrap it in a [`Timer`](super::Timer), or a stream that goes quiet keeps its last records
+/// in memory.
+pub struct Writer<W> {
+    file: ChunkFile<W>,
+    encoder: Encoder,
+    deadline: Option<Instant>,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(catalog: &Catalog, out: W) -> io::Result<Self> {
+        let file = ChunkFile::create(out, catalog)?;
+        Ok(Self { file, encoder: Encoder::new(catalog), deadline: None })
+    }
+
+    fn seal(&mut self) -> io::Result<()> {
+        self.deadline = None;
+        self.encoder.seal()?.map_or(Ok(()), |chunk| self.file.append(&chunk))
+    }
+}
+
+impl<W: Write + Send> Sink for Writer<W> {
+    fn write(&mut self, block: &Block) -> io::Result<()> {
+        for chunk in self.encoder.push(block)? {
+            self.deadline = None;
+            self.file.append(&chunk)?;
+        }
+        if self.deadline.is_none() && !self.encoder.is_empty() {
+            self.deadline = Some(Instant::now() + MAX_WAIT);
+        }
+        self.flush()
+    }
+
+    /// A chunk for each pause in the stream would not compress, so this waits for the deadline.
+    fn flush(&mut self) -> io::Result<()> {
+        match self.deadline {
+            Some(deadline) if deadline <= Instant::now() => self.seal(),
+            _ => Ok(()),
+        }
+    }
+
+    fn finish(&mut self, summary: &Summary) -> io::Result<()> {
+        self.seal()?;
+        self.file.close(summary)
+    }
+}
+
+impl<W: Write + Send> Timed for Writer<W> {
+    fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+}
