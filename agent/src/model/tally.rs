@@ -11,7 +11,7 @@ pub struct Tally(Summary);
 
 impl Tally {
     pub fn new(events: usize) -> Self {
-        Self(Summary { late: 0, events: vec![Books::default(); events] })
+        Self(Summary { events: vec![Books::default(); events], ..Summary::default() })
     }
 
     /// Counts a record that goes on to the sink: a hit as emitted, a gap as lost or skipped.

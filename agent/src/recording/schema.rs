@@ -171,7 +171,7 @@ struct StoredBooks {
     skipped: Option<u64>,
 }
 
-pub fn write_summary(Summary { late, events }: &Summary) -> serde_json::Result<Vec<u8>> {
+pub fn write_summary(Summary { late, events, spans: _ }: &Summary) -> serde_json::Result<Vec<u8>> {
     let store = |&Books { hits, filtered, emitted, ref lost, skipped }| {
         let lost = lost.iter().map(|(&cause, &count)| (cause as u32, count)).collect();
         StoredBooks { hits, filtered, emitted, lost, skipped }
@@ -188,5 +188,5 @@ pub fn read_summary(json: &[u8], catalog: &Catalog) -> Option<Summary> {
         Some(Books { hits, filtered, emitted, lost: lost.collect::<Option<_>>()?, skipped })
     };
     let events: Vec<_> = events.into_iter().map(load).collect::<Option<_>>()?;
-    (events.len() == catalog.events.len()).then_some(Summary { late, events })
+    (events.len() == catalog.events.len()).then_some(Summary { late, events, spans: Vec::new() })
 }
