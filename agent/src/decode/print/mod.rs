@@ -132,3 +132,6 @@ fn visible(text: &[u8]) -> Vec<u8> {
     escape::text(&mut out, &spaced.collect::<Vec<_>>());
     out
 }
+
+#[cfg(test)]
+mod tests;
