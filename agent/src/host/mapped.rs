@@ -28,8 +28,16 @@ pub fn path_of(name: &[u8]) -> PathBuf {
     OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into()
 }
 
+/// Whether `typed` is a file's path, its name, or its name without the end: `libc`, `libc.so`.
+pub fn answers_to(path: &Path, typed: &str) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.strip_prefix(typed).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        || path == Path::new(typed)
+        || typed.contains('/') && fs::canonicalize(typed).is_ok_and(|it| it == path)
+}
+
 /// The mappings of a thread's process, by address.
-pub fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
+pub fn mappings(tid: impl std::fmt::Display) -> io::Result<Vec<Mapping>> {
     let text = fs::read(format!("/proc/{tid}/maps"))?;
     Ok(text.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
 }
@@ -52,6 +60,11 @@ impl Mapping {
             inode: column()?.parse().ok()?,
             path: path_of(columns.next().unwrap_or_default().trim_ascii_start()),
         })
+    }
+
+    /// Where in the file a mapped address is.
+    pub fn offset_of(&self, address: u64) -> u64 {
+        self.offset.wrapping_add(address - self.range.start)
     }
 
     /// Opens the very file that is or was mapped, never another that now has its name.

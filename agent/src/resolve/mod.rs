@@ -3,3 +3,11 @@
 pub mod tracepoint;
 
 pub mod counter;
+
+mod symbol;
+
+pub mod variable;
+
+pub mod probe;
+
+pub mod watch;

@@ -3,3 +3,5 @@
 pub mod perf;
 
 pub mod process;
+
+pub mod ptrace;

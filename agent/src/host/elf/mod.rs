@@ -20,6 +20,7 @@ use object::read::elf::{
 };
 use object::{CompressedData, CompressionFormat, LittleEndian as LE, Pod, pod};
 
+use super::mapped::Mapping;
 use crate::model::record::until_nul;
 
 /// The most that is read from one file's debug information, after decompression.
@@ -53,12 +54,44 @@ impl From<gimli::Error> for Error {
     }
 }
 
-/// A loadable segment. Addresses are those of the file, before any load bias.
+/// The loadable segments. Addresses are those of the file, before any load bias.
+#[derive(Clone, Debug, Default)]
+pub struct Segments(Vec<Segment>);
+
 #[derive(Clone, Copy, Debug)]
-pub struct Segment {
-    pub address: u64,
-    pub offset: u64,
-    pub file_len: u64,
+struct Segment {
+    address: u64,
+    offset: u64,
+    file_len: u64,
+    is_code: bool,
+}
+
+impl Segments {
+    /// What loading added to the file's addresses, given a mapping of its code.
+    pub fn bias(&self, code: &Mapping) -> Result<u64, Error> {
+        // Segments can share a page of the file, so the mapping may begin inside another.
+        let end = code.offset_of(code.range.end);
+        let overlaps =
+            |it: &&Segment| it.offset < end && code.offset < it.offset.saturating_add(it.file_len);
+        let segment = self.0.iter().filter(|it| it.is_code).find(overlaps);
+        let segment = segment.ok_or_else(|| Error::Damaged("its code is in no segment".into()))?;
+        let start = code.range.start.wrapping_sub(code.offset).wrapping_add(segment.offset);
+        Ok(start.wrapping_sub(segment.address))
+    }
+
+    pub fn address_of_offset(&self, offset: u64) -> Option<u64> {
+        self.0.iter().find_map(|it| {
+            let within = offset.checked_sub(it.offset).filter(|&within| within < it.file_len)?;
+            it.address.checked_add(within)
+        })
+    }
+
+    pub fn offset_of_address(&self, address: u64) -> Option<u64> {
+        self.0.iter().find_map(|it| {
+            let within = address.checked_sub(it.address).filter(|&within| within < it.file_len)?;
+            it.offset.checked_add(within)
+        })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -74,7 +107,7 @@ pub struct Section {
 pub struct Elf {
     file: Arc<File>,
     pub is_64: bool,
-    pub segments: Vec<Segment>,
+    pub segments: Segments,
     /// In the file's order; `None` for one that has no bytes in the file.
     sections: Vec<Option<Section>>,
     names: Vec<u8>,
@@ -84,8 +117,13 @@ impl Elf {
     pub fn parse(file: Arc<File>) -> Result<Self, Error> {
         let mut ident = [0; 6];
         file.read_exact_at(&mut ident, 0).map_err(|_| Error::NotElf)?;
-        let mut elf =
-            Self { file, is_64: ident[4] == 2, segments: vec![], sections: vec![], names: vec![] };
+        let mut elf = Self {
+            file,
+            is_64: ident[4] == 2,
+            segments: Segments::default(),
+            sections: vec![],
+            names: vec![],
+        };
         match &ident {
             b"\x7fELF\x01\x01" => elf.read_headers::<FileHeader32<LE>>()?,
             b"\x7fELF\x02\x01" => elf.read_headers::<FileHeader64<LE>>()?,
@@ -98,11 +136,12 @@ impl Elf {
         let header: H = self.table(0, 1)?[0];
         let segments: Vec<H::ProgramHeader> =
             self.table(header.e_phoff(LE).into(), header.e_phnum(LE))?;
-        self.segments = (segments.iter().filter(|it| it.p_type(LE) == elf::PT_LOAD))
+        self.segments.0 = (segments.iter().filter(|it| it.p_type(LE) == elf::PT_LOAD))
             .map(|it| Segment {
                 address: it.p_vaddr(LE).into(),
                 offset: it.p_offset(LE).into(),
                 file_len: it.p_filesz(LE).into(),
+                is_code: it.p_flags(LE).contains(elf::PF_X),
             })
             .collect();
         let sections: Vec<H::SectionHeader> =
@@ -189,20 +228,6 @@ impl Elf {
         let bytes = self.read_at_most(self.section(section)?, MAX_METADATA_LEN).ok()?;
         let name = until_nul(&bytes);
         Some((name.to_vec(), bytes.get(name.len() + 1..)?.to_vec()))
-    }
-
-    pub fn address_of_offset(&self, offset: u64) -> Option<u64> {
-        self.segments.iter().find_map(|it| {
-            let within = offset.checked_sub(it.offset).filter(|&within| within < it.file_len)?;
-            it.address.checked_add(within)
-        })
-    }
-
-    pub fn offset_of_address(&self, address: u64) -> Option<u64> {
-        self.segments.iter().find_map(|it| {
-            let within = address.checked_sub(it.address).filter(|&within| within < it.file_len)?;
-            it.offset.checked_add(within)
-        })
     }
 }
 

@@ -27,6 +27,8 @@ pub struct Symbol {
     pub size: u64,
     pub kind: Kind,
     pub global: bool,
+    /// Kept only for programs that were linked against an older version.
+    superseded: bool,
     name: u32,
     /// The name of the source file that a local symbol belongs to; zero if there is none.
     source: u32,
@@ -61,9 +63,15 @@ impl Symbols {
         let names = elf.section(table).and_then(|it| elf.sections.get(it.link)?.as_ref());
         let Some(names) = names else { return Ok(Self::default()) };
         let entries = elf.read(table)?;
-        let all =
-            if elf.is_64 { defined::<Sym64<LE>>(&entries) } else { defined::<Sym32<LE>>(&entries) };
-        Ok(Self { all, names: elf.read_at_most(names, MAX_SECTION_LEN)? })
+        let versions = if table == ".dynsym" { elf.read(".gnu.version")? } else { vec![] };
+        let defined = if elf.is_64 { defined::<Sym64<LE>> } else { defined::<Sym32<LE>> };
+        let names = elf.read_at_most(names, MAX_SECTION_LEN)?;
+        Ok(Self { all: defined(&entries, &versions), names })
+    }
+
+    /// The full table marks a superseded version in the name: `name@old`, but `name@@current`.
+    pub fn is_superseded(&self, symbol: &Symbol) -> bool {
+        symbol.superseded || memchr::memchr_iter(b'@', self.text(symbol.name)).count() == 1
     }
 
     /// The name as the linker knows it, without a version.
@@ -86,9 +94,9 @@ impl Symbols {
     }
 }
 
-fn defined<S: Sym<Endian = LE>>(entries: &[u8]) -> Vec<Symbol> {
+fn defined<S: Sym<Endian = LE>>(entries: &[u8], versions: &[u8]) -> Vec<Symbol> {
     let mut source = 0;
-    let symbol = |entry: &S| {
+    let symbol = |(index, entry): (usize, &S)| {
         let kind = match entry.st_type() {
             elf::STT_FILE => {
                 source = entry.st_name(LE);
@@ -106,11 +114,13 @@ fn defined<S: Sym<Endian = LE>>(entries: &[u8]) -> Vec<Symbol> {
             size: entry.st_size(LE).into(),
             kind,
             global: !entry.is_local(),
+            superseded: versions.get(index * 2 + 1).is_some_and(|high| high & 0x80 != 0),
             name: entry.st_name(LE),
             source: if entry.is_local() { source } else { 0 },
         })
     };
-    pod::slice_from_all_bytes(entries).unwrap_or_default().iter().filter_map(symbol).collect()
+    let entries = pod::slice_from_all_bytes(entries).unwrap_or_default();
+    entries.iter().enumerate().filter_map(symbol).collect()
 }
 
 /// The address of the word in which the dynamic linker stores where a library's variable really

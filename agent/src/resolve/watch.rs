@@ -1,0 +1,106 @@
+//! From `mem:…` to the hardware slots that cover it.
+
+use super::variable::{self, KERNEL, Located, Process, Route, Value, Wanted};
+use crate::model::spec::{Access, EventSpec, Location, Watch};
+use crate::open::Request;
+
+/// What x86-64 has, and most arm64 CPUs.
+pub const MAX_SLOTS: usize = 4;
+const MAX_SLOT_LEN: u64 = 8;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Variable(#[from] variable::Error),
+    #[error("a variable is in one process: give a command or -p, or add @kernel for the kernel's")]
+    NoProcess,
+    #[error("its size is unknown: give a length, as in mem:NAME/8")]
+    NoSize,
+    #[error(
+        "{size} bytes at {address:#x} need more than the CPU's {MAX_SLOTS} watch slots, of up to \
+         {MAX_SLOT_LEN} aligned bytes each: name a member or an element, or give a length"
+    )]
+    TooWide { address: u64, size: u64 },
+}
+
+/// The value of one of an event's terms.
+pub fn term<'a>(spec: &'a EventSpec, key: &str) -> Option<&'a str> {
+    spec.terms.iter().find(|it| it.key == key).and_then(|it| it.value.as_deref())
+}
+
+/// Whether it can only be located in a process that has reached its entry point.
+pub fn names_a_process_variable(watch: &Watch) -> bool {
+    matches!(&watch.location, Location::Variable(it) if it.module.as_deref() != Some(KERNEL))
+}
+
+/// What a watch covers in a process. The term `type=` overrides a variable's type.
+pub fn locate(spec: &EventSpec, watch: &Watch, pid: Option<u32>) -> Result<Located, Error> {
+    let variable = match &watch.location {
+        Location::Variable(variable) => variable,
+        &Location::Address(address) => {
+            let value = Route::untyped(0, watch.len.unwrap_or(watch.access.default_len())).value;
+            return Ok(Located { address, value });
+        }
+    };
+    let is_code = watch.access == Access::Execute;
+    let wanted = Wanted { variable, cast: term(spec, "type"), is_code };
+    let Located { address, value } = match names_a_process_variable(watch) {
+        true => Process::open(pid.ok_or(Error::NoProcess)?)?.locate(&wanted)?,
+        false => variable::locate_in_kernel(&wanted)?,
+    };
+    Ok(Located { address, value: resized(value, watch)? })
+}
+
+/// A value cut or stretched to the length that the watch gives.
+pub fn resized(value: Value, watch: &Watch) -> Result<Value, Error> {
+    let is_code = watch.access == Access::Execute;
+    match watch.len.or(is_code.then(|| watch.access.default_len())) {
+        Some(len) if len != value.size => Ok(Route::untyped(0, len).value),
+        _ if value.size == 0 => Err(Error::NoSize),
+        _ => Ok(value),
+    }
+}
+
+/// A counting request for each slot. An address is passed on as typed, for the kernel to judge.
+pub fn requests(spec: &EventSpec, watch: &Watch, at: &Located) -> Result<Vec<Request>, Error> {
+    let (address, size) = (at.address, at.value.size);
+    let slots = match (&watch.location, watch.access) {
+        (Location::Address(_), _) | (_, Access::Execute) => vec![(address, size)],
+        _ => slots(address, size).ok_or(Error::TooWide { address, size })?,
+    };
+    let request = |(address, len)| {
+        Request::breakpoint(spec.label(), address, len, watch.access).modifiers(spec.modifiers)
+    };
+    Ok(slots.into_iter().map(request).collect())
+}
+
+/// The fewest aligned pieces that cover exactly these bytes.
+fn slots(mut address: u64, mut size: u64) -> Option<Vec<(u64, u64)>> {
+    let mut slots = vec![];
+    while size > 0 && slots.len() < MAX_SLOTS {
+        let len = 1 << address.trailing_zeros().min(size.ilog2()).min(MAX_SLOT_LEN.ilog2());
+        slots.push((address, len));
+        (address, size) = (address.checked_add(len)?, size - len);
+    }
+    (size == 0).then_some(slots)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_are_aligned_and_cover_exactly() {
+        for (start, size) in (64..80).flat_map(|start| (1..40).map(move |size| (start, size))) {
+            let Some(slots) = slots(start, size) else {
+                assert!(size > 8, "every scalar fits, however it is aligned");
+                continue;
+            };
+            assert!(slots.iter().all(|&(address, len)| address % len == 0 && len <= 8));
+            let covered = slots.iter().flat_map(|&(address, len)| address..address + len);
+            assert!(covered.eq(start..start + size));
+        }
+        assert_eq!(slots(64, 32).map(|it| it.len()), Some(4));
+        assert_eq!(slots(64, 33), None);
+    }
+}
