@@ -14,6 +14,8 @@ pub mod scrub;
 
 pub mod tally;
 
+pub mod varint;
+
 pub mod stream;
 
 pub mod spec;

@@ -38,6 +38,10 @@ pub struct Frame {
     pub module: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
+    /// Where `ip` is in the module's file.
+    pub file_offset: Option<u64>,
+    /// The module's; empty when it is not known.
+    pub build_id: Vec<u8>,
 }
 
 /// The end of a stream. It is made from the catalog, and writes its opening then.

@@ -12,11 +12,12 @@ use tripline_common::record::{COMM_LEN, Header, MAX_RECORD_LEN, flag, meta, sect
 
 use super::chunk::{Chunk, Compressor, kind};
 use super::frames::{FrameTable, MAX_FRAMES};
-use super::wire::{put_varint, zigzag};
+use super::wire::zigzag;
 use crate::model::catalog::Catalog;
 use crate::model::record::{Record, Section};
 use crate::model::scrub::{Scrubber, scrub_text};
 use crate::model::stream::{Block, Frame};
+use crate::model::varint::put_varint;
 
 pub const COLUMNS: usize = 7;
 /// A `u64` says which words changed.

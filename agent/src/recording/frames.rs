@@ -3,17 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::wire::{Cursor, put_varint};
+use super::wire::Cursor;
 use crate::model::stream::Frame;
+use crate::model::varint::put_varint;
 
 /// The most frames that one chunk may list.
 pub const MAX_FRAMES: usize = 1 << 16;
 /// Past this size a table stores frames without their names. A chunk is sealed at a smaller size,
 /// so only one stack with megabytes of names gets there, and it must not end the recording.
 const MAX_NAMED_LEN: usize = 6 << 20;
-
-const KERNEL: u8 = 1;
-const INLINED: u8 = 2;
 
 #[derive(Default)]
 pub struct FrameTable {
@@ -53,33 +51,42 @@ impl FrameTable {
 }
 
 fn write(frame: &Frame, out: &mut Vec<u8>) {
-    let Frame { ip, kernel, inlined, symbol, offset, module, file, line } = frame;
-    out.push((u8::from(*kernel) * KERNEL) | (u8::from(*inlined) * INLINED));
-    put_varint(out, *ip);
-    put_varint(out, *offset);
-    put_varint(out, line.map_or(0, |line| u64::from(line) + 1));
-    for text in [symbol, module, file] {
-        let text = text.as_deref().filter(|text| out.len() + text.len() <= MAX_NAMED_LEN);
+    let Frame { ip, kernel, inlined, symbol, offset, module, file, line, file_offset, build_id } =
+        frame;
+    let flags = [*kernel, *inlined, line.is_some(), file_offset.is_some()];
+    out.push(flags.iter().rfold(0, |bits, &flag| bits << 1 | u8::from(flag)));
+    for number in [Some(*ip), Some(*offset), line.map(u64::from), *file_offset].iter().flatten() {
+        put_varint(out, *number);
+    }
+    let texts = [symbol, module, file].map(|text| text.as_deref().map(str::as_bytes));
+    for text in texts.into_iter().chain([Some(&build_id[..])]) {
+        let text = text.filter(|text| out.len() + text.len() <= MAX_NAMED_LEN);
         put_varint(out, text.map_or(0, |text| text.len() as u64 + 1));
-        out.extend_from_slice(text.unwrap_or_default().as_bytes());
+        out.extend_from_slice(text.unwrap_or_default());
     }
 }
 
 pub fn read(mut table: Cursor) -> Option<Vec<Arc<Frame>>> {
     let mut frames = Vec::new();
-    while let Some(flags) = table.u8() {
-        let (ip, offset) = (table.varint()?, table.varint()?);
-        let line = table.varint()?.checked_sub(1).map(u32::try_from).transpose().ok()?;
-        let mut text = || match table.varint()?.checked_sub(1) {
-            Some(len) => Some(Some(str::from_utf8(table.take(len as usize)?).ok()?.to_owned())),
-            None => Some(None),
-        };
-        let (symbol, module, file) = (text()?, text()?, text()?);
-        let (kernel, inlined) = (flags & KERNEL != 0, flags & INLINED != 0);
-        frames.push(Arc::new(Frame { ip, kernel, inlined, symbol, offset, module, file, line }));
-        if frames.len() > MAX_FRAMES {
-            return None;
-        }
+    while !table.0.is_empty() && frames.len() < MAX_FRAMES {
+        frames.push(Arc::new(read_frame(&mut table)?));
     }
-    Some(frames)
+    table.0.is_empty().then_some(frames)
+}
+
+fn read_frame(table: &mut Cursor) -> Option<Frame> {
+    let flags = table.u8()?;
+    let [kernel, inlined, has_line, has_file_offset] =
+        [0, 1, 2, 3].map(|bit| flags >> bit & 1 == 1);
+    let (ip, offset) = (table.varint()?, table.varint()?);
+    let line = if has_line { Some(table.varint()?.try_into().ok()?) } else { None };
+    let file_offset = if has_file_offset { Some(table.varint()?) } else { None };
+    let mut bytes = || match table.varint()?.checked_sub(1) {
+        Some(len) => Some(Some(table.take(len as usize)?.to_vec())),
+        None => Some(None),
+    };
+    let mut text = || bytes()?.map(String::from_utf8).transpose().ok();
+    let (symbol, module, file) = (text()?, text()?, text()?);
+    let build_id = bytes()?.unwrap_or_default();
+    Some(Frame { ip, kernel, inlined, symbol, offset, module, file, line, file_offset, build_id })
 }

@@ -1,15 +1,5 @@
 //! The integers and strings that chunks are made of.
 
-/// Unsigned LEB128.
-#[inline]
-pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
-    while value >= 0x80 {
-        out.push(value as u8 | 0x80);
-        value >>= 7;
-    }
-    out.push(value as u8);
-}
-
 /// Maps differences near zero, of either sign, to small numbers.
 #[inline]
 pub fn zigzag(difference: u64) -> u64 {

@@ -7,10 +7,10 @@ use tripline_common::record::section;
 use super::*;
 use crate::model::books::Cause;
 use crate::model::record::Section;
+use crate::model::varint::put_varint;
 use crate::recording::chunk::{Compressor, MAX_LEN, kind};
 use crate::recording::decode::Decoder;
 use crate::recording::encode::Encoder;
-use crate::recording::wire::put_varint;
 use crate::recording::writer::ChunkFile;
 
 fn forge(content: &[u8], records: u32) -> Replayed {
