@@ -16,6 +16,8 @@ pub mod resolve;
 
 pub mod sink;
 
+pub mod spans;
+
 #[allow(unsafe_code)]
 pub mod sys;
 

@@ -1,6 +1,12 @@
 //! The command line: wires stages together and prints errors.
 
+pub mod analysis;
+
+pub mod completions;
+
 pub mod exit;
+
+pub mod list;
 
 mod logger;
 

@@ -1,13 +1,17 @@
 //! Where a stream goes, and in what format.
 
 use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use clap::builder::ArgPredicate;
 
+use super::analysis::AnalysisArgs;
+use super::exit::Usage;
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
 use crate::sink;
@@ -19,6 +23,8 @@ pub enum Format {
     Text,
     /// JSON Lines
     Json,
+    /// Counts, rates and percentiles, at the end
+    Summary,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -26,26 +32,47 @@ pub enum Format {
 pub struct OutputArgs {
     /// What to write
     #[arg(long, value_enum, default_value_t)]
+    #[arg(default_value_ifs = ["by", "hist"].map(|id| (id, ArgPredicate::IsPresent, "summary")))]
     pub format: Format,
     /// Write to FILE rather than to standard output
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub analysis: AnalysisArgs,
 }
 
 impl OutputArgs {
     /// Whether a launched command's own output would corrupt this one.
     pub fn takes_stdout(&self) -> bool {
-        self.file().is_none() && self.format != Format::Text
+        self.file().is_none() && !matches!(self.format, Format::Text | Format::Summary)
     }
 
     /// Creates the output, and writes the stream's opening to it.
     pub fn sink(&self, catalog: &Catalog) -> Result<Box<dyn Sink>> {
+        // These can refuse, and so come before an existing file is emptied.
+        let shows_spans_alone =
+            matches!(self.format, Format::Text | Format::Json | Format::Summary);
+        let pairing = self.analysis.pairing(catalog, !shows_spans_alone)?;
+        let sink = if self.format == Format::Summary {
+            Box::new(self.analysis.summarizer(catalog)?.into_sink(open(self.file())?))
+        } else if self.analysis.by.is_empty() && self.analysis.hist.is_empty() {
+            self.stream(catalog)?
+        } else {
+            bail!(Usage("--by and --hist shape a summary: use --format summary".into()));
+        };
+        Ok(match pairing {
+            Some(pairing) => Box::new(pairing.into_sink(sink)),
+            None => sink,
+        })
+    }
+
+    fn stream(&self, catalog: &Catalog) -> Result<Box<dyn Sink>> {
         let out = open(self.file())?;
         let colour =
             out.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
         let boxed = || -> io::Result<Box<dyn Sink>> {
             Ok(match self.format {
-                Format::Text => Box::new(sink::text::new(catalog, out, colour)?),
+                Format::Text | Format::Summary => Box::new(sink::text::new(catalog, out, colour)?),
                 Format::Json => Box::new(sink::json::new(catalog, out)?),
             })
         };
@@ -54,6 +81,16 @@ impl OutputArgs {
 
     fn file(&self) -> Option<&Path> {
         self.output.as_deref().filter(|path| *path != Path::new("-"))
+    }
+}
+
+/// Writes a command's whole answer to standard output. A reader that has had enough is no failure.
+pub fn print(answer: &[u8]) -> Result<ExitCode> {
+    match open(None)?.write_all(answer) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write the output")
+        }
+        _ => Ok(ExitCode::SUCCESS),
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod context;
 pub mod escape;
+mod key;
 mod names;
 pub mod plain;
 pub mod print;
@@ -9,5 +10,6 @@ pub mod put;
 mod syscall_names;
 mod value;
 
+pub use self::key::{Key, TASK_KEYS};
 pub use self::names::{Namer, namers};
 pub use self::value::{Array, CpuMask, Integer, Value, bytes, value};

@@ -62,3 +62,15 @@ pub struct SpanBooks {
     /// Followed by another start with its key, or by the end of the stream.
     pub unfinished: u64,
 }
+
+impl std::iter::Sum for SpanBooks {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, it| Self {
+            emitted: sum.emitted + it.emitted,
+            filtered: sum.filtered + it.filtered,
+            discarded: sum.discarded + it.discarded,
+            evicted: sum.evicted + it.evicted,
+            unfinished: sum.unfinished + it.unfinished,
+        })
+    }
+}

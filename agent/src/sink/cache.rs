@@ -8,6 +8,11 @@ use tripline_common::record::{COMM_LEN, Header};
 use crate::decode::put::{Put, Snippet};
 use crate::model::stream::{Block, Frame};
 
+/// A CPU or a uid that an imported file did not give.
+pub fn known(number: u32) -> Option<u32> {
+    Some(number).filter(|&it| it != u32::MAX)
+}
+
 pub const SECOND: u64 = 1_000_000_000;
 
 /// The text of a clock's current second.

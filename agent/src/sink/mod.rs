@@ -6,6 +6,8 @@ pub mod json;
 
 mod lines;
 
+pub mod summary;
+
 pub mod table;
 
 pub mod text;

@@ -113,9 +113,12 @@ fn candidates(tracefs: &Tracefs, system: &str, name: &str) -> Result<Vec<(String
     Ok(found)
 }
 
+pub fn is_glob(pattern: &str) -> bool {
+    pattern.contains(['*', '?', '[', '{'])
+}
+
 fn glob(pattern: &str) -> Result<Option<GlobMatcher>, globset::Error> {
-    let is_glob = pattern.contains(['*', '?', '[', '{']);
-    is_glob.then(|| Ok(Glob::new(pattern)?.compile_matcher())).transpose()
+    is_glob(pattern).then(|| Ok(Glob::new(pattern)?.compile_matcher())).transpose()
 }
 
 fn describe(system: &str, format: &Format, text: &str) -> Resolved {

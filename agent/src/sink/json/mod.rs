@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use tripline_common::record::flag;
 
 use self::fields::{Fields, Keys};
-use super::cache::{Frames, Second, Tasks, utc};
+use super::cache::{Frames, SECOND, Second, Tasks, known, utc};
 use super::lines::{Layout, Lines};
 use crate::decode::put::{Put, Snippet};
 use crate::decode::{context, escape};
@@ -80,25 +80,28 @@ impl Origin {
     #[inline(always)]
     fn put(&mut self, out: &mut Vec<u8>, record: &Record, wall_offset: i64) {
         let header = &record.header;
-        if header.ts < super::cache::SECOND {
+        if header.ts < SECOND {
             out.put_display(header.ts);
         } else {
             let nanoseconds = self.monotonic.put(out, header.ts, Put::put_unsigned);
             out.put_digits::<9>(nanoseconds);
         }
-        let wall = header.ts.saturating_add_signed(wall_offset);
-        let nanoseconds = self.wall.put(out, wall, |out, seconds| {
-            out.put_display(utc(seconds).strftime(r#","time":"%Y-%m-%dT%H:%M:%S."#));
-        });
-        out.put_digits::<9>(nanoseconds);
+        if wall_offset == 0 {
+            out.put(br#","time":null"#);
+        } else {
+            let wall = header.ts.saturating_add_signed(wall_offset);
+            let nanoseconds = self.wall.put(out, wall, |out, seconds| {
+                out.put_display(utc(seconds).strftime(r#","time":"%Y-%m-%dT%H:%M:%S."#));
+            });
+            out.put_digits::<9>(nanoseconds);
+            out.put(b"Z\"");
+        }
         self.tasks.put(out, header, |out| {
-            out.push(b'Z');
-            out.push(b'"');
-            put_number(out, "cpu", header.cpu.into());
+            put_serialized(out, br#","cpu":"#, &known(header.cpu));
             put_number(out, "pid", header.pid.into());
             put_number(out, "tid", header.tid.into());
             if self.show_uid {
-                put_number(out, "uid", header.uid.into());
+                put_serialized(out, br#","uid":"#, &known(header.uid));
             }
             out.put(br#","comm":"#);
             escape::json(out, record.comm());

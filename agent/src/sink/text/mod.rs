@@ -9,7 +9,7 @@ use anstyle::{AnsiColor, Style};
 use tripline_common::record::flag;
 
 use self::fields::Fields;
-use super::cache::{Frames, SECOND, Second, Tasks, utc};
+use super::cache::{Frames, SECOND, Second, Tasks, known, utc};
 use super::lines::{Layout, Lines};
 use crate::decode::put::{Put, Snippet};
 use crate::decode::{context, escape, plain};
@@ -102,11 +102,15 @@ impl Origin {
 
     #[inline(always)]
     fn put_clocks(&mut self, out: &mut Vec<u8>, ts: u64) {
-        let wall = ts.saturating_add_signed(self.wall_offset);
-        let nanoseconds = self.wall.put(out, wall, |out, seconds| {
-            out.put_display(utc(seconds).strftime("%H:%M:%S."));
-        });
-        out.put_digits::<6>(nanoseconds / 1_000);
+        if self.wall_offset == 0 {
+            out.put(b"-              ");
+        } else {
+            let wall = ts.saturating_add_signed(self.wall_offset);
+            let nanoseconds = self.wall.put(out, wall, |out, seconds| {
+                out.put_display(utc(seconds).strftime("%H:%M:%S."));
+            });
+            out.put_digits::<6>(nanoseconds / 1_000);
+        }
         let nanoseconds = self
             .monotonic
             .put(out, ts, |out, seconds| out.put_display(format_args!(" {seconds}.")));
@@ -118,14 +122,15 @@ impl Origin {
         let header = &record.header;
         self.put_clocks(out, header.ts);
         self.tasks.put(out, header, |out| {
-            out.put_display(format_args!(" {:3} ", header.cpu));
+            out.push(b' ');
+            put_column(out, known(header.cpu), 3);
             let start = out.len();
             escape::text(out, record.comm());
             let continuations = out[start..].iter().filter(|&&byte| byte & 0xc0 == 0x80).count();
             plain::align_right(out, start, 15 + continuations, b' ');
             out.put_display(format_args!(" {:7}/{:<7} ", header.pid, header.tid));
             if self.show_uid {
-                out.put_display(format_args!("{:5} ", header.uid));
+                put_column(out, known(header.uid), 5);
             }
         });
     }
@@ -201,7 +206,8 @@ impl Layout for Text {
     fn gap(&mut self, out: &mut Vec<u8>, gap: &Gap) {
         let Some(event) = self.catalog.events.get(usize::from(gap.event)) else { return };
         self.origin.put_clocks(out, gap.ts);
-        let cpu = gap.cpu.map_or("-".into(), |cpu| cpu.to_string());
+        out.push(b' ');
+        put_column(out, gap.cpu, 3);
         let lost = match (gap.count, gap.cause) {
             (Some(count), Cause::Skipped) => format!("LOST up to {count}"),
             (Some(count), _) => format!("LOST {count}"),
@@ -209,7 +215,7 @@ impl Layout for Text {
         };
         let (style, name) = (self.loss, escape::to_text(event.name.as_bytes()));
         out.put_display(format_args!(
-            " {cpu:>3} {style}{lost:>TASK_WIDTH$} {name} since {}.{:09} ({}){style:#}\n",
+            "{style}{lost:>TASK_WIDTH$} {name} since {}.{:09} ({}){style:#}\n",
             gap.from / SECOND,
             gap.from % SECOND,
             <&str>::from(gap.cause),
@@ -221,8 +227,15 @@ impl Layout for Text {
     }
 }
 
+fn put_column(out: &mut Vec<u8>, number: Option<u32>, width: usize) {
+    match number {
+        Some(number) => out.put_display(format_args!("{number:width$} ")),
+        None => out.put_display(format_args!("{:>width$} ", "-")),
+    }
+}
+
 /// As `bump+0x7 app.c:12 (/usr/bin/app)`.
-pub(super) fn put_frame(out: &mut Vec<u8>, frame: &Frame) {
+fn put_frame(out: &mut Vec<u8>, frame: &Frame) {
     match frame.symbol.as_ref().or(frame.module.as_ref()) {
         Some(name) => {
             escape::text(out, name.as_bytes());

@@ -1,0 +1,99 @@
+//! The options that pair events into spans, and that shape a summary.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use globset::Glob;
+
+use super::exit::Usage;
+use super::options::EventArgs;
+use super::values;
+use crate::model::catalog::Catalog;
+use crate::model::spec::{EventSpec, Selection, Source};
+use crate::sink::summary::Summarizer;
+use crate::spans::{self, Form, Pairing};
+use crate::spec;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(about = None, next_help_heading = "Analysis")]
+pub struct AnalysisArgs {
+    /// Show the time between two events: 'START(KEY)..END(KEY)', or what pairs by itself:
+    /// syscalls:openat, 'syscalls:*', irq:softirq, uprobe:PATH:SYMBOL
+    #[arg(long)]
+    pub span: Vec<spans::Spec>,
+    /// Keep only the spans that last this long: 10ms
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, requires = "span")]
+    pub min: Option<Duration>,
+    /// Summarise by these fields, or by event, comm, pid, tid, uid or cpu
+    #[arg(long, value_name = "FIELD", value_delimiter = ',')]
+    pub by: Vec<String>,
+    /// Summarise these numeric fields, with percentiles and a histogram
+    #[arg(long, value_name = "FIELD", value_delimiter = ',')]
+    pub hist: Vec<String>,
+}
+
+impl AnalysisArgs {
+    /// For a live capture: adds what the spans need and no `-e` gives.
+    pub fn add_span_events(&self, events: &mut EventArgs) -> Result<()> {
+        for span in &self.span {
+            for text in span.events() {
+                let given = events.events().find(|it| it.label() == text).cloned();
+                let mut needed = match given {
+                    Some(event) => vec![event],
+                    None => spec::parse(&text).map_err(usage)?,
+                };
+                if span.form == Form::Call {
+                    needed.extend(needed.first().and_then(return_probe));
+                }
+                needed.retain(|event| !events.events().any(|given| covers(given, event)));
+                if !needed.is_empty() {
+                    events.selections.push(Selection { events: needed, ..Selection::default() });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `keep_ends` passes on the events that spans are made of, too.
+    pub fn pairing(&self, catalog: &Catalog, keep_ends: bool) -> Result<Option<Pairing>> {
+        let min_duration = self.min.unwrap_or_default().as_nanos() as u64;
+        let pairing =
+            || Pairing::new(&self.span, spans::Options { min_duration, keep_ends }, catalog);
+        Ok((!self.span.is_empty()).then(pairing).transpose().map_err(usage)?)
+    }
+
+    pub fn summarizer(&self, catalog: &Catalog) -> Result<Summarizer> {
+        Ok(Summarizer::new(catalog, &self.by, &self.hist).map_err(usage)?)
+    }
+}
+
+fn usage(error: impl ToString) -> Usage {
+    Usage(error.to_string())
+}
+
+/// Without the entry's terms, which speak of its arguments.
+fn return_probe(entry: &EventSpec) -> Option<EventSpec> {
+    let mut probe = entry.clone();
+    probe.name = entry.name.as_ref().map(|name| format!("{name}.return"));
+    probe.terms.clear();
+    probe.text = entry.text.replacen("probe:", "retprobe:", 1);
+    match &mut probe.source {
+        Source::Uprobe { is_return, .. } | Source::Kprobe { is_return, .. } => *is_return = true,
+        _ => return None,
+    }
+    Some(probe)
+}
+
+fn covers(given: &EventSpec, needed: &EventSpec) -> bool {
+    let matches = |glob, name| Glob::new(glob).is_ok_and(|it| it.compile_matcher().is_match(name));
+    match (&given.source, &needed.source) {
+        (
+            Source::Tracepoint { system, name },
+            Source::Tracepoint { system: its_system, name: its_name },
+        ) => matches(system, its_system) && matches(name, its_name),
+        (Source::Uprobe { is_return: true, .. } | Source::Kprobe { is_return: true, .. }, _) => {
+            given.source == needed.source
+        }
+        _ => given.label() == needed.label(),
+    }
+}
