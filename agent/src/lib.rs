@@ -4,6 +4,8 @@ pub mod cmd;
 
 pub mod decode;
 
+pub mod enrich;
+
 pub mod host;
 
 pub mod merge;

@@ -81,7 +81,7 @@ impl Mapping {
             .or_else(|_| checked(Root::host()?.handle(&self.path)))
     }
 
-    fn is(&self, file: &File) -> io::Result<bool> {
+    pub fn is(&self, file: &File) -> io::Result<bool> {
         let metadata = file.metadata()?;
         // These two show `stat` another device than a mapping has, and overlayfs may put the
         // layer's number in the inode's high bits.

@@ -1,0 +1,3 @@
+//! Adds to records what only the local host can tell.
+
+pub mod stacks;

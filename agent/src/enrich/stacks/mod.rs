@@ -1,0 +1,114 @@
+//! Replaces the raw stacks in a block's records by frames with names.
+
+mod history;
+
+mod kernel;
+
+mod layout;
+
+mod module;
+
+mod names;
+
+mod unwind;
+
+use std::sync::Arc;
+
+pub use history::{Change, History};
+pub use kernel::KernelNames;
+pub use layout::{Layout, Origin};
+use names::{Names, Space};
+use tripline_common::record::{Header, section, state};
+use zerocopy::IntoBytes;
+
+use crate::model::record::{Record, RecordWriter, Section};
+use crate::model::stream::Block;
+
+/// The most addresses in one half of a stack, as `kernel.perf_event_max_stack` has it by default.
+const MAX_FRAMES: usize = 127;
+/// Marks a user address as the interrupted instruction's own, rather than a return address.
+const EXACT: u64 = 1 << 63;
+const RAW_SECTIONS: [u16; 4] =
+    [section::KERNEL_STACK, section::USER_STACK, section::USER_REGS, section::STACK_COPY];
+
+/// What processes had mapped.
+pub trait Layouts {
+    /// Prepares for hits that have already happened, none of them before `ts`.
+    fn advance(&mut self, ts: u64);
+
+    fn of(&mut self, hit: &Header) -> Option<Arc<Layout>>;
+}
+
+pub struct Stacks<L> {
+    pub layouts: L,
+    names: Names,
+    /// For each event, whether it is reported after the instruction that caused it.
+    fires_after: Vec<bool>,
+    unwound: Vec<u8>,
+    indexes: Vec<u32>,
+}
+
+impl<L: Layouts> Stacks<L> {
+    pub fn new(layouts: L, kernel: KernelNames, fires_after: Vec<bool>, unwinds: bool) -> Self {
+        let names = Names::new(kernel, unwinds);
+        Self { layouts, names, fires_after, unwound: vec![], indexes: vec![] }
+    }
+
+    pub fn apply(&mut self, block: Block) -> Block {
+        let is_raw = |it: &Section| RAW_SECTIONS.contains(&it.kind);
+        let has_stack = |record: &Record| record.sections().any(|it| is_raw(&it));
+        let Some(first) = block.records().next() else { return block };
+        self.layouts.advance(first.header.ts);
+        if !block.records().any(|it| has_stack(&it)) {
+            return block;
+        }
+        let mut out = Vec::with_capacity(block.records.len());
+        for record in block.records() {
+            if !has_stack(&record) {
+                out.extend_from_slice(record.bytes);
+                continue;
+            }
+            let state = if self.name(&record) { state::WHOLE } else { state::CUT };
+            let mut writer = RecordWriter::new(&mut out, record.header, record.payload());
+            writer.section(Section {
+                kind: section::FRAMES,
+                index: 0,
+                state,
+                data: self.indexes.as_bytes(),
+            });
+            for section in record.sections().filter(|it| !is_raw(it)) {
+                writer.section(section);
+            }
+        }
+        Block { records: out.into(), frames: self.names.finish_block(), ..block }
+    }
+
+    /// Fills `indexes`, and tells whether the stack is whole.
+    fn name(&mut self, record: &Record) -> bool {
+        let [kernel, user, registers, copy] = RAW_SECTIONS.map(|kind| record.section(kind, 0));
+        let exact = self.fires_after.get(usize::from(record.header.event)) != Some(&true);
+        self.indexes.clear();
+        if let Some(kernel) = kernel {
+            self.names.append(Space::Kernel, kernel.data, exact, &mut self.indexes);
+        }
+        let mut is_whole = [kernel, user].iter().flatten().all(|it| it.data.len() < MAX_FRAMES * 8);
+        if user.or(registers).is_none() {
+            return is_whole;
+        }
+        let layout = self.layouts.of(&record.header);
+        let unknown = Layout::default();
+        let layout = layout.as_deref().unwrap_or(&unknown);
+        let stack = match (user, registers) {
+            (_, Some(registers)) => {
+                self.unwound.clear();
+                let (copy, modules) = (copy.map_or(&[][..], |it| it.data), &mut self.names.modules);
+                is_whole &=
+                    unwind::unwind(registers.data, copy, layout, modules, &mut self.unwound);
+                &self.unwound
+            }
+            _ => user.map_or(&[][..], |it| it.data),
+        };
+        self.names.append(Space::User(layout), stack, exact, &mut self.indexes);
+        is_whole
+    }
+}

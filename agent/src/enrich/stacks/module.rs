@@ -1,0 +1,172 @@
+//! Names and lines for the addresses in one ELF file.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::layout::{Region, Version};
+use super::unwind::Rules;
+use crate::host::elf::debug::Binary;
+use crate::host::elf::dwarf::{Meter, Reader};
+use crate::host::elf::symbols::{Kind, MAX_NAME_LEN, Symbol, Symbols, demangle};
+use crate::host::elf::{Error, Segments};
+use crate::model::stream::Frame;
+
+/// Past this many bytes of symbols and debug information, the least recently used are dropped.
+const MAX_MEMORY: usize = 1 << 30;
+/// What a module costs besides its sections.
+const MODULE_MEMORY: usize = 256 << 10;
+const MAX_INLINED: usize = 64;
+
+pub struct Module {
+    segments: Segments,
+    build_id: Vec<u8>,
+    symbols: Symbols,
+    lines: Option<addr2line::Context<Reader>>,
+    meter: Arc<Meter>,
+    pub rules: Option<Rules>,
+}
+
+impl Module {
+    fn load(binary: &Binary, unwinds: bool) -> Result<Self, Error> {
+        let mut symbols = binary.symbols()?;
+        symbols.all.retain(|it| matches!(it.kind, Kind::Function | Kind::Resolver) && it.size > 0);
+        // Of a function's aliases, the one that callers write is exported and least decorated.
+        let mut all = std::mem::take(&mut symbols.all);
+        all.sort_by_cached_key(|it| {
+            let name = symbols.name(it);
+            (
+                it.address,
+                !it.global,
+                name.iter().take_while(|&&byte| byte == b'_').count(),
+                name.len(),
+            )
+        });
+        all.dedup_by_key(|it| it.address);
+        symbols.all = all;
+        let meter = Arc::<Meter>::default();
+        let lines = binary
+            .dwarf(&meter)
+            .and_then(|dwarf| Ok(dwarf.map(addr2line::Context::from_dwarf).transpose()?));
+        let lines = lines.inspect_err(|error| log::debug!("no source lines: {error}"));
+        let rules = unwinds.then(|| Rules::load(&binary.elf, &meter).ok()).flatten();
+        let segments = binary.elf.segments.clone();
+        let build_id = binary.elf.build_id().unwrap_or_default();
+        Ok(Self { segments, build_id, symbols, lines: lines.ok().flatten(), meter, rules })
+    }
+
+    fn memory(&self) -> usize {
+        self.symbols.memory() + self.meter.size()
+    }
+
+    pub fn address_of(&self, file_offset: u64) -> Option<u64> {
+        self.segments.address_of_offset(file_offset)
+    }
+
+    /// The frames of the instruction at `address`, innermost first. `unnamed` is what is known
+    /// without this file, and its `ip` is `past` bytes after `address`.
+    pub fn frames(&self, address: u64, past: u64, mut unnamed: Frame) -> Vec<Frame> {
+        unnamed.build_id.clone_from(&self.build_id);
+        let mut frames = self.source_frames(address, &unnamed);
+        let mut outer = frames.pop().unwrap_or(unnamed);
+        outer.inlined = false;
+        match self.symbol_at(address) {
+            Some(symbol) => {
+                outer.symbol = Some(demangle(self.symbols.name(symbol)).into_owned());
+                outer.offset = address - symbol.address + past;
+            }
+            None => {
+                outer.symbol = None;
+                frames.clear();
+            }
+        }
+        frames.iter_mut().for_each(|inlined| inlined.offset = outer.offset);
+        frames.push(outer);
+        frames
+    }
+
+    fn symbol_at(&self, address: u64) -> Option<&Symbol> {
+        let after = self.symbols.all.partition_point(|it| it.address <= address);
+        Some(&self.symbols.all[after.checked_sub(1)?]).filter(|it| address - it.address < it.size)
+    }
+
+    fn source_frames(&self, address: u64, unnamed: &Frame) -> Vec<Frame> {
+        self.meter.refuel();
+        let found = self.lines.as_ref().map(|it| it.find_frames(address).skip_all_loads());
+        let Some(Ok(mut found)) = found else { return vec![] };
+        let frame = |source: addr2line::Frame<Reader>| {
+            let location = source.location.as_ref();
+            let file = location.and_then(|it| it.file).filter(|it| it.len() <= MAX_NAME_LEN);
+            Frame {
+                inlined: true,
+                symbol: source.function.map(|it| demangle(it.name.bytes()).into_owned()),
+                file: file.map(str::to_owned),
+                line: location.and_then(|it| it.line),
+                ..unnamed.clone()
+            }
+        };
+        let mut frames = vec![];
+        while let Ok(Some(source)) = found.next() {
+            frames.truncate(MAX_INLINED);
+            frames.push(frame(source));
+        }
+        frames
+    }
+}
+
+struct Entry {
+    /// `None` for a file that cannot be read, so that it is tried once.
+    module: Option<Module>,
+    used: u64,
+}
+
+/// The modules in use, each loaded when a frame first needs it.
+pub struct Modules {
+    entries: HashMap<Version, Entry>,
+    memory: usize,
+    clock: u64,
+    unwinds: bool,
+}
+
+impl Modules {
+    pub fn new(unwinds: bool) -> Self {
+        Self { entries: HashMap::default(), memory: 0, clock: 0, unwinds }
+    }
+
+    pub fn of(&mut self, region: &Region) -> Option<&mut Module> {
+        let held = region.file()?;
+        if !self.entries.contains_key(&held.version) {
+            let path = &region.mapping.path;
+            let module = Binary::open(held.file.clone(), path, held.root.as_ref())
+                .and_then(|binary| Module::load(&binary, self.unwinds))
+                .inspect_err(|error| log::debug!("no symbols from {path:?}: {error}"))
+                .ok()
+                .filter(|_| Version::of(&held.file) == Some(held.version));
+            let entry = Entry { module, used: 0 };
+            self.make_room(entry.memory());
+            self.entries.insert(held.version, entry);
+        }
+        let entry = self.entries.get_mut(&held.version)?;
+        self.clock += 1;
+        entry.used = self.clock;
+        entry.module.as_mut()
+    }
+
+    fn make_room(&mut self, needed: usize) {
+        self.memory += needed;
+        // One module may be over the limit by itself, and the small ones beside it must not then
+        // take turns with it.
+        let largest = self.entries.values().map(Entry::memory).max().unwrap_or(0).max(needed);
+        while self.memory > MAX_MEMORY.max(largest + MAX_MEMORY / 4)
+            && let Some((&version, _)) = self.entries.iter().min_by_key(|(_, it)| it.used)
+        {
+            self.memory -= self.entries.remove(&version).map_or(0, |it| it.memory());
+        }
+    }
+}
+
+impl Entry {
+    fn memory(&self) -> usize {
+        MODULE_MEMORY + self.module.as_ref().map_or(0, Module::memory)
+    }
+}
