@@ -1,6 +1,7 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# A guest's first process: runs /script, reports its status on the console and powers off.
+# A guest's first process: runs /script and reports its status on the console, whereupon the host
+# ends the guest.
 /bin/busybox mkdir -p /proc /sys /dev /tmp /etc /usr/bin
 /bin/busybox --install -s /bin
 export PATH=/opt/tripline:/opt/tripline/deps:/bin HOME=/tmp RUST_BACKTRACE=0
@@ -17,13 +18,9 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 ip link set lo up
 hostname guest
 cd /tmp || exit
-# Through a pipe, so that programs do not take the console for a terminal.
+# Through a pipe, so that programs do not take the console for a terminal. Waiting reaps orphans.
 {
   sh /script </dev/null 2>&1
   printf '\nguest exit status %d\n' $?
-} | sed '/^guest exit status /q' &
-# Waiting reaps orphans too.
-wait $!
-# Changing the line's settings waits until its output has drained.
-stty sane
-poweroff -f
+  sleep 1d
+} | cat

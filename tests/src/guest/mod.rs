@@ -90,7 +90,7 @@ impl Guest {
         assert!(passed, "failed on {}:\n{console}", self.kernel);
     }
 
-    /// Boots, runs a shell script as root and powers off. `on_line` sees the console as it goes.
+    /// Boots, and runs a shell script as root. `on_line` sees the console as it goes.
     pub fn run(
         &self,
         programs: &Programs,

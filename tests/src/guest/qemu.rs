@@ -6,10 +6,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Arch, Guest, KERNEL_VARIABLE, Kernel, Outcome};
 
-const TIMEOUT: &str = "10m";
+const TIMEOUT: &str = "5m";
 
 pub fn boot(guest: &Guest, initramfs: &Path, mut on_line: impl FnMut(&str)) -> Result<Outcome> {
     let mut qemu = command(guest, initramfs).spawn().context("cannot start QEMU")?;
@@ -20,22 +21,32 @@ pub fn boot(guest: &Guest, initramfs: &Path, mut on_line: impl FnMut(&str)) -> R
         let line = line.trim_end_matches('\r');
         if let Some(status) = line.strip_prefix("guest exit status ") {
             outcome.status = status.parse().ok();
+            kill_process(Pid::from_child(&qemu), Signal::TERM)?;
         } else {
             on_line(line);
             outcome.console.extend([line, "\n"]);
         }
     }
-    let ended = qemu.wait()?;
-    ensure!(ended.success(), "QEMU failed or ran for {TIMEOUT} ({ended}):\n{}", outcome.console);
+    let ended = qemu.wait_with_output()?;
+    ensure!(
+        outcome.status.is_some() || ended.status.success(),
+        "{}QEMU failed, or ran for {TIMEOUT}: {}",
+        outcome.console,
+        String::from_utf8_lossy(&ended.stderr)
+    );
     Ok(outcome)
 }
 
 fn command(guest: &Guest, initramfs: &Path) -> Command {
     let kernel = guest.kernel;
+    // Emulated CPUs take turns on one thread. On several, QEMU keeps stale translations of code
+    // that the kernel patches, and attaching a tracepoint now and then ends in "Oops: int3".
     let (machine, console) = match kernel.arch() {
         Arch::Amd64 if has_kvm() => ("qemu-system-x86_64 -accel kvm -cpu host", "ttyS0"),
         Arch::Amd64 => ("qemu-system-x86_64 -accel tcg,thread=single", "ttyS0"),
-        Arch::Arm64 => ("qemu-system-aarch64 -machine virt -cpu cortex-a72", "ttyAMA0"),
+        Arch::Arm64 => {
+            ("qemu-system-aarch64 -accel tcg,thread=single -M virt -cpu cortex-a72", "ttyAMA0")
+        }
     };
     let preempt = if kernel == Kernel::V7_3 { "preempt=full" } else { "" };
     // A kernel that finds a fault in itself ends the guest at once, and so fails the test.
@@ -54,7 +65,8 @@ fn command(guest: &Guest, initramfs: &Path) -> Command {
         .arg("-initrd")
         .arg(initramfs)
         .stdin(Stdio::null())
-        .stdout(Stdio::piped());
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     qemu
 }
 
