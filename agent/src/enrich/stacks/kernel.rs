@@ -26,7 +26,7 @@ impl KernelNames {
     }
 
     /// The frame of the instruction that is `past` bytes before `ip`.
-    pub(super) fn frame(&mut self, ip: u64, past: u64) -> Frame {
+    pub fn frame(&mut self, ip: u64, past: u64) -> Frame {
         let address = ip.wrapping_add(self.shift).wrapping_sub(past);
         let is_old = self.read_at.is_some_and(|it| it.elapsed() > TABLE_LIFE);
         self.table.take_if(|table| {
