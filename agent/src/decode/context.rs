@@ -1,6 +1,6 @@
 //! The sections that the agent adds to a record.
 
-use tripline_common::record::{COMM_LEN, section};
+use tripline_common::record::{COMM_LEN, section, state};
 
 use crate::model::record::{Record, until_nul};
 
@@ -8,6 +8,11 @@ use crate::model::record::{Record, until_nul};
 pub fn frames<'a>(record: &Record<'a>) -> Option<impl ExactSizeIterator<Item = usize> + use<'a>> {
     let (indexes, _) = record.sections().find(|it| it.kind == section::FRAMES)?.data.as_chunks();
     Some(indexes.iter().map(|&index| u32::from_ne_bytes(index) as usize))
+}
+
+/// Whether the stack went deeper than [`frames`] gives.
+pub fn stack_is_cut(record: &Record) -> bool {
+    record.section(section::FRAMES, 0).is_some_and(|it| it.state == state::CUT)
 }
 
 /// The strings of an `ARGS` section.

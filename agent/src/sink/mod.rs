@@ -11,3 +11,6 @@ pub mod summary;
 pub mod table;
 
 pub mod text;
+
+#[cfg(test)]
+mod lines_tests;

@@ -61,7 +61,8 @@ fn rewrite(out: &mut Vec<u8>, record: &Record, stack: &[u32]) {
     let payload = &record.payload()[..record.payload().len().min(MAX_END_LEN / 2)];
     let mut room = MAX_END_LEN - HEADER_LEN - padded(payload.len());
     let mut writer = RecordWriter::new(out, record.header, payload);
-    let stack = (!stack.is_empty()).then(|| Section::whole(section::FRAMES, 0, stack.as_bytes()));
+    let stack =
+        record.section(section::FRAMES, 0).map(|it| Section { data: stack.as_bytes(), ..it });
     let others =
         record.sections().filter(|it| it.kind == section::TEXT || it.kind > section::FRAMES);
     for mut section in stack.into_iter().chain(others) {

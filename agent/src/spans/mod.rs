@@ -184,3 +184,6 @@ impl Sink for PairingSink {
         self.next.finish(&Summary { spans: self.pairing.books(), ..summary.clone() })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,8 +1,9 @@
 //! From a declaration in a `format` file to a field of the catalog.
 
+use crate::decode::print::Print;
 use crate::host::tracefs::format::{Declaration, Shape};
 use crate::model::c_type;
-use crate::model::catalog::{Field, Place, TRACEPOINT_PREFIX, Type};
+use crate::model::catalog::{EventType, Field, Place, TRACEPOINT_PREFIX, Type};
 
 /// `print` is the event's `print fmt`, which alone tells a string from bytes or a mask.
 pub fn field(declared: &Declaration, print: &str) -> Option<Field> {
@@ -15,6 +16,19 @@ pub fn field(declared: &Declaration, print: &str) -> Option<Field> {
         Shape::RelLoc => (Place::RelLoc { offset }, dynamic_array(declared, print, "__get_rel_")),
     };
     Some(Field { name: declared.name.into(), place, ty })
+}
+
+/// An array of `char` may hold a UUID or an address, which does not end at a NUL.
+pub fn find_binary_chars(event: &mut EventType, print: &str) {
+    let may_have_some =
+        ["%pU", "%pI", "%pM", "%*ph", "__print_hex"].iter().any(|it| print.contains(it));
+    if may_have_some && let Some(print) = Print::of(event) {
+        for field in &mut event.fields {
+            if field.ty == Type::Text && print.shows_bytes_of(&field.name) {
+                field.ty = Type::Array { element_size: 1, signed: false };
+            }
+        }
+    }
 }
 
 fn scalar(declared: &Declaration) -> Type {

@@ -129,13 +129,15 @@ fn describe(system: &str, format: &Format, text: &str) -> Resolved {
         "syscalls" => format.fields.iter().filter_map(syscall::in_place).collect(),
         _ => format.fields.iter().filter_map(|it| fields::field(it, format.print)).collect(),
     };
+    let mut event = EventType {
+        name: format!("{system}:{}", format.name),
+        kind: EventKind::Tracepoint(tracepoint),
+        fields,
+    };
+    fields::find_binary_chars(&mut event, format.print);
     Resolved {
         id: format.id,
-        event: EventType {
-            name: format!("{system}:{}", format.name),
-            kind: EventKind::Tracepoint(tracepoint),
-            fields,
-        },
+        event,
         fixed_len: end.saturating_sub(TRACEPOINT_PREFIX as u16),
         syscall: None,
     }

@@ -85,7 +85,8 @@ fn arrays_are_told_from_strings() {
         field:__data_loc char[] raw; offset:40; size:4; signed:1;\n\
         field:__rel_loc char[] name; offset:44; size:4; signed:1;\n\
         field:__data_loc unsigned long[] cpus; offset:48; size:4; signed:0;\n\
-        print fmt: \"%s %s\", __print_hex(__get_dynamic_array(raw), 4), __get_bitmask(cpus)";
+        field:char id[16]; offset:52; size:16; signed:1;\n\
+        print fmt: \"%s %s %pU\", __print_hex(__get_dynamic_array(raw), 4), __get_bitmask(cpus), REC->id";
     let array = |element_size, signed| Type::Array { element_size, signed };
     let expected = [
         ("comm", Place::Fixed { offset: 0, size: 16 }, Type::Text),
@@ -94,6 +95,7 @@ fn arrays_are_told_from_strings() {
         ("raw", Place::DataLoc { offset: 32 }, array(1, false)),
         ("name", Place::RelLoc { offset: 36 }, Type::Text),
         ("cpus", Place::DataLoc { offset: 40 }, Type::CpuMask),
+        ("id", Place::Fixed { offset: 44, size: 16 }, array(1, false)),
     ];
     assert_eq!(layout(&from_format("test", text).unwrap()), expected);
 }

@@ -116,7 +116,8 @@ impl Json {
         if let Some(stack) = context::frames(record) {
             out.put(br#","stack":["#);
             out.put_joined(b",", stack, |out, index| self.frames.put(out, block, index, put_frame));
-            out.push(b']');
+            let cut = context::stack_is_cut(record);
+            out.put(if cut { br#"],"stack_truncated":true"# } else { b"]" });
         }
         FLAGS.iter().filter(|(bit, _)| flags & bit != 0).for_each(|(_, member)| out.put(member));
     }

@@ -40,10 +40,7 @@ pub fn put(out: &mut Vec<u8>, catalog: &Catalog, summary: &Summary) {
         table::put(out, "# ", 5, &rows);
     }
     if summary.late > 0 {
-        out.put_display(format_args!(
-            "# {} events were late, and are out of order\n",
-            summary.late
-        ));
+        out.put_display(format_args!("# late, and so out of order: {}\n", summary.late));
     }
 }
 

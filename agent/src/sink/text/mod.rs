@@ -147,6 +147,10 @@ impl Text {
                 out.put(before);
                 self.frames.put(out, block, index, put_frame);
             }
+            if context::stack_is_cut(record) {
+                out.put(before);
+                out.put(b"...");
+            }
         }
     }
 }
@@ -254,7 +258,7 @@ fn put_frame(out: &mut Vec<u8>, frame: &Frame) {
     let place = match (&frame.symbol, &frame.module) {
         _ if frame.inlined => "inlined",
         (Some(_), Some(module)) => module,
-        (_, None) if frame.kernel => "kernel",
+
         _ => return,
     };
     out.put(b" (");
