@@ -28,3 +28,7 @@ pub mod open;
 pub mod spec;
 
 pub mod launch;
+
+pub mod diagnose;
+
+pub mod count;

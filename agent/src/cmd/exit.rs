@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use crate::launch;
+use crate::{diagnose, launch};
 
 /// Bad usage that clap cannot see.
 #[derive(Debug, thiserror::Error)]
@@ -11,7 +11,10 @@ pub struct Usage(pub String);
 
 /// With a launched command the low statuses are its own, so ours is 125, as in `env`.
 pub fn fail(error: &anyhow::Error, launches: bool) -> ExitCode {
-    log::error!("{error:#}");
+    match diagnose::explain(error.as_ref()) {
+        Some(explanation) => log::error!("{explanation}"),
+        None => log::error!("{error:#}"),
+    }
     let launch = error.chain().find_map(|cause| cause.downcast_ref::<launch::Error>());
     ExitCode::from(match launch {
         Some(error) => error.exit_code(),

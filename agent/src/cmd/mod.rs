@@ -4,6 +4,8 @@ pub mod analysis;
 
 pub mod completions;
 
+mod counting;
+
 pub mod exit;
 
 pub mod list;
@@ -14,11 +16,15 @@ pub mod options;
 
 pub mod output;
 
+mod stat;
+
 pub mod values;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+
+use crate::launch::Inherited;
 
 /// Trace what happened, in what order, and who wrote to that memory
 #[derive(Parser)]
@@ -26,10 +32,31 @@ use clap::Parser;
 struct Cli {
     #[command(flatten)]
     verbosity: logger::Verbosity,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is only ever one")]
+enum Command {
+    Stat(stat::Args),
+
+    List(list::Args),
+
+    Completions(completions::Args),
 }
 
 pub fn main() -> ExitCode {
+    let inherited = Inherited::take();
     let cli = Cli::parse();
     logger::init(&cli.verbosity);
-    ExitCode::SUCCESS
+    // Each arm also says whether it launches a command, which decides the status of a failure.
+    let (launches, result) = match cli.command {
+        Command::Stat(args) => (args.scope.launches(), stat::run(args, &inherited)),
+
+        Command::List(args) => (false, list::run(args)),
+
+        Command::Completions(args) => (false, completions::run(args, Cli::command())),
+    };
+    result.unwrap_or_else(|error| exit::fail(&error, launches))
 }

@@ -77,6 +77,14 @@ impl clap::FromArgMatches for EventArgs {
     }
 }
 
+/// `--format`, for the commands that print a report rather than a stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum Form {
+    #[default]
+    Text,
+    Json,
+}
+
 /// An alias, because clap would take a `Vec` for a repeated option.
 type CpuList = Vec<u32>;
 
@@ -86,7 +94,7 @@ pub struct ScopeArgs {
     /// These processes, with all their threads and later children
     #[arg(short, long, value_name = "PID", value_delimiter = ',', value_parser = task_id, group = "tasks")]
     pub pid: Vec<u32>,
-    /// These threads
+    /// These threads alone
     #[arg(short, long, value_name = "TID", value_delimiter = ',', value_parser = task_id, group = "tasks")]
     pub tid: Vec<u32>,
     /// This cgroup and its descendants: /system.slice/nginx.service
@@ -141,7 +149,8 @@ impl ScopeArgs {
             _ => Tasks::All,
         };
         let is_default = tasks == Tasks::All && !whole_cpus;
-        Scope { tasks, cpus: self.cpus.clone(), inherit: !self.no_inherit, is_default }
+        let inherit = !self.no_inherit && self.tid.is_empty();
+        Scope { tasks, cpus: self.cpus.clone(), inherit, is_default }
     }
 }
 

@@ -15,3 +15,5 @@ pub mod pmu;
 pub mod threads;
 
 pub mod cgroup_path;
+
+pub mod policy;

@@ -25,3 +25,19 @@ pub enum Tasks {
     /// A directory of a mounted cgroup2 file system, with its descendants.
     Cgroup(PathBuf),
 }
+
+impl Scope {
+    /// Whether events are opened on CPUs rather than on tasks.
+    pub fn is_per_cpu(&self) -> bool {
+        matches!(self.tasks, Tasks::All | Tasks::Cgroup(_))
+    }
+
+    /// The processes or threads that it names.
+    pub fn ids(&self) -> &[u32] {
+        match &self.tasks {
+            Tasks::Command(pid) => std::slice::from_ref(pid),
+            Tasks::Processes(ids) | Tasks::Threads(ids) => ids,
+            Tasks::All | Tasks::Cgroup(_) => &[],
+        }
+    }
+}

@@ -79,7 +79,22 @@ fn call(request: &Request, leader: Option<&Event>) -> Result<Event, OpenError> {
         attr.config1 = text.as_ptr() as u64;
     }
 
-    let result = perf_event_open(&attr, pid, cpu, group_fd, flags);
+    logged_call(&attr, pid, cpu, group_fd, flags).map_err(refused)
+}
+
+/// Whether the call gets as far as its first check, which is of its flags.
+pub fn reaches_kernel() -> bool {
+    logged_call(&Default::default(), 0, -1, -1, 1 << 30).err() == Some(Errno::INVAL)
+}
+
+fn logged_call(
+    attr: &abi::perf_event_attr,
+    pid: i32,
+    cpu: i32,
+    group_fd: i32,
+    flags: u32,
+) -> Result<Event, Errno> {
+    let result = perf_event_open(attr, pid, cpu, group_fd, flags);
     let call = format_args!(
         "sys_perf_event_open: pid {pid}  cpu {cpu}  group_fd {group_fd}  flags {flags:#x}"
     );
@@ -89,5 +104,5 @@ fn call(request: &Request, leader: Option<&Event>) -> Result<Event, OpenError> {
             log::trace!("{call}\nsys_perf_event_open failed, error -{}", errno.raw_os_error())
         }
     }
-    result.map_err(refused)
+    result
 }

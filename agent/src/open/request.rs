@@ -20,7 +20,7 @@ pub struct Request {
     pub probe_text: Option<CString>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
     /// Whatever runs on the request's CPU.
     Everything,

@@ -1,0 +1,226 @@
+//! Counting: perf events opened across a scope, read, scaled and printed.
+
+mod derived;
+mod places;
+pub mod print;
+pub mod tally;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::io;
+
+use places::Place;
+use rustix::io::Errno;
+
+use crate::model::scope::{Scope, Tasks};
+use crate::open::{self, Event, OpenError, Request, Target, abi};
+
+/// How often to start again when threads appear while events are being opened.
+const ATTEMPTS: usize = 4;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the kernel refused an event")]
+    Refused(#[from] OpenError),
+    #[error(
+        "the kernel cannot filter {event} by {filter:?}; `tripline list {event} --fields` shows its fields"
+    )]
+    Filter { event: String, filter: CString },
+    #[error("{0} is counted only on CPUs {1}, which are not in scope")]
+    NoCpu(String, String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// One event of a group. Those with the same `row` are added up.
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub row: usize,
+    pub request: Request,
+    /// The only CPUs that its PMU serves.
+    pub cpus: Option<Vec<u32>>,
+    pub filter: Option<CString>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Reading {
+    pub value: u64,
+    /// Nanoseconds for which it should have counted.
+    pub enabled: u64,
+    /// Nanoseconds for which it did.
+    pub running: u64,
+}
+
+impl std::ops::AddAssign for Reading {
+    fn add_assign(&mut self, other: Self) {
+        self.value = self.value.wrapping_add(other.value);
+        self.enabled = self.enabled.saturating_add(other.enabled);
+        self.running = self.running.saturating_add(other.running);
+    }
+}
+
+/// By row, and by CPU where counting is per CPU.
+pub type Readings = BTreeMap<(usize, Option<u32>), Reading>;
+
+/// A group in one place.
+struct Opened {
+    place: Place,
+    /// With their rows, leader first.
+    events: Vec<(usize, Event)>,
+    /// A task's event that is tied to a CPU is "enabled" while the task runs on any other too.
+    /// This event runs whenever the task is on that CPU, which is the time to scale by.
+    presence: Option<Event>,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    groups: Vec<Opened>,
+}
+
+impl Counters {
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
+    /// Opens as much of a group as it can, and returns the rows that it could not.
+    pub fn add(&mut self, mut members: Vec<Member>, scope: &Scope) -> Vec<(usize, Error)> {
+        let mut failures = Vec::new();
+        while !members.is_empty() {
+            match open_everywhere(&members, scope) {
+                Ok(opened) => {
+                    self.groups.extend(opened);
+                    break;
+                }
+                Err((position, error)) => {
+                    let row = members[position].row;
+                    members.retain(|member| member.row != row);
+                    failures.push((row, error));
+                }
+            }
+        }
+        failures
+    }
+
+    /// Enables all but those that wait for a launched command's `execve`.
+    pub fn enable(&self) -> io::Result<()> {
+        let waiting = self.groups.iter().filter(|group| !group.place.starts_at_exec);
+        waiting.flat_map(Opened::switches).try_for_each(Event::enable)
+    }
+
+    pub fn disable(&self) -> io::Result<()> {
+        self.groups.iter().flat_map(Opened::switches).try_for_each(Event::disable)
+    }
+
+    pub fn read(&self) -> io::Result<Readings> {
+        let mut readings = Readings::new();
+        for group in &self.groups {
+            let cpu = group.place.cpu.filter(|_| group.presence.is_none());
+            for (row, event) in &group.events {
+                let [value, mut enabled, running] = event.read()?;
+                if let Some(presence) = &group.presence {
+                    enabled = presence.read::<3>()?[2].max(running);
+                }
+                *readings.entry((*row, cpu)).or_default() += Reading { value, enabled, running };
+            }
+        }
+        Ok(readings)
+    }
+
+    /// While counting: the CPUs whose events have stopped for good, as after going offline.
+    pub fn dead_cpus(&self) -> Vec<u32> {
+        let whole_cpus =
+            self.groups.iter().filter(|group| group.place.target == Target::Everything);
+        let leaders: BTreeMap<_, _> =
+            whole_cpus.filter_map(|it| Some((it.place.cpu?, &it.events[0].1))).collect();
+        let enabled = |event: &Event| event.read::<3>().map_or(0, |words| words[1]);
+        let stands_still = |event| enabled(event) > 0 && enabled(event) == enabled(event);
+        leaders.into_iter().filter(|(_, event)| stands_still(event)).map(|(cpu, _)| cpu).collect()
+    }
+}
+
+impl Opened {
+    fn switches(&self) -> impl Iterator<Item = &Event> {
+        [&self.events[0].1].into_iter().chain(&self.presence)
+    }
+}
+
+/// An error, and the position of the member that it is about.
+type Failure = (usize, Error);
+
+/// A thread that starts meanwhile may or may not have inherited the events, so adding it could
+/// count it twice. Starting again is exact.
+fn open_everywhere(members: &[Member], scope: &Scope) -> Result<Vec<Opened>, Failure> {
+    let find = || places::of(scope, &members[0]).map_err(|error| (0, error));
+    let mut places = find()?;
+    let mut attempt = 1;
+    loop {
+        let mut opened = Vec::new();
+        let mut gone = None;
+        for place in &places {
+            match open_in(place, members, scope, opened.is_empty()) {
+                Ok(group) => opened.push(group),
+                Err((at, Error::Refused(error)))
+                    if error.errno == Errno::SRCH && place.may_vanish =>
+                {
+                    gone = Some((at, error.into()));
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+        if let Some(failure) = gone.filter(|_| opened.is_empty()) {
+            return Err(failure);
+        }
+        let threads_can_appear = matches!(scope.tasks, Tasks::Processes(_));
+        let now = threads_can_appear.then(find).and_then(Result::ok).unwrap_or_default();
+        if now.iter().all(|place| places.binary_search(place).is_ok()) {
+            return Ok(opened);
+        } else if attempt == ATTEMPTS {
+            log::warn!(
+                "threads kept starting while {} was opened; one may be missed",
+                members[0].request.event
+            );
+            return Ok(opened);
+        }
+        (places, attempt) = (now, attempt + 1);
+    }
+}
+
+fn open_in(
+    place: &Place,
+    members: &[Member],
+    scope: &Scope,
+    print: bool,
+) -> Result<Opened, Failure> {
+    let is_task = matches!(place.target, Target::Task(_));
+    let prepare = |(position, request): (usize, &Request)| {
+        request.clone().on(place.target.clone(), place.cpu).with(|attr| {
+            attr.read_format =
+                (abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+            attr.set_inherit((is_task && scope.inherit).into());
+            // Members follow their leader, and only it may be pinned.
+            let leads = u64::from(position == 0);
+            attr.set_disabled(leads);
+            attr.set_enable_on_exec(leads & u64::from(place.starts_at_exec));
+            attr.set_pinned(leads & attr.pinned());
+            attr.set_exclusive(leads & attr.exclusive());
+        })
+    };
+    let requests: Vec<_> = members.iter().map(|it| &it.request).enumerate().map(prepare).collect();
+    let events =
+        open::open_group(&requests, print).map_err(|error| (error.group.len(), error.into()))?;
+    for (position, (member, event)) in members.iter().zip(&events).enumerate() {
+        if let Some(filter) = member.filter.clone().filter(|it| event.set_filter(it).is_err()) {
+            let event = member.request.symbol.clone().unwrap_or_default();
+            return Err((position, Error::Filter { event, filter }));
+        }
+    }
+    let presence = (is_task && place.cpu.is_some()).then(|| {
+        let dummy = Request::software(&members[0].request.event, abi::PERF_COUNT_SW_DUMMY);
+        open::open(&prepare((0, &dummy.with(|attr| attr.set_exclude_kernel(1)))))
+    });
+    let presence = presence.transpose().map_err(|error| (0, error.into()))?;
+    let events = members.iter().map(|member| member.row).zip(events).collect();
+    Ok(Opened { place: place.clone(), events, presence })
+}

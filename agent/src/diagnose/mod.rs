@@ -1,0 +1,123 @@
+//! Finds out by experiment who refused an event and why. One errno stands for dozens of causes,
+//! so the request is repeated with one thing changed at a time, disabled, and closed at once.
+
+mod change;
+mod drivers;
+mod generic;
+mod privilege;
+#[cfg(test)]
+mod tests;
+mod trial;
+
+use std::error::Error;
+use std::fmt;
+
+use serde::Serialize;
+use trial::Trial;
+
+use crate::host::pmu::Pmus;
+use crate::host::policy::Policy;
+use crate::launch::Child;
+use crate::open::{self, OpenError, Target};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Explanation {
+    /// `cannot open EVENT (ERRNO)`
+    pub error: String,
+    pub refused_by: String,
+    /// Starts with "probably" unless an experiment or the host's state showed it.
+    pub cause: String,
+    pub fix: String,
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { error, refused_by, cause, fix } = self;
+        write!(f, "{error}\n  refused by: {refused_by}\n  cause: {cause}\n  fix: {fix}")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Refuser {
+    /// With its PMU's name.
+    Driver(String),
+    Generic,
+    Unknown,
+}
+
+struct Finding {
+    cause: String,
+    fix: String,
+}
+
+impl Finding {
+    fn shown(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { cause: cause.into(), fix: fix.into() }
+    }
+
+    fn likely(cause: impl fmt::Display, fix: impl Into<String>) -> Self {
+        Self::shown(format!("probably {cause}"), fix)
+    }
+
+    fn explains(self, error: impl ToString, refuser: Refuser) -> Explanation {
+        let refused_by = match refuser {
+            Refuser::Driver(name) => format!("the {name} driver"),
+            Refuser::Generic => "the kernel's generic checks".into(),
+            Refuser::Unknown => "unknown".into(),
+        };
+        Explanation { error: error.to_string(), refused_by, cause: self.cause, fix: self.fix }
+    }
+}
+
+/// Explains an error if the kernel's refusal is among its causes.
+pub fn explain(error: &(dyn Error + 'static)) -> Option<Explanation> {
+    let mut causes = std::iter::successors(Some(error), |&error| error.source());
+    causes.find_map(|cause| cause.downcast_ref().map(event))
+}
+
+/// Call it once the command's other watches are closed, to tell them from other processes'.
+pub fn event(error: &OpenError) -> Explanation {
+    log::trace!("finding out why {} was refused", error.request.event);
+    let mut error = error.clone();
+    // A launched command is gone by the time its failure is printed.
+    let is_gone = |tid| tid != 0 && !std::path::Path::new(&format!("/proc/{tid}")).exists();
+    let stand_in = match error.request.target {
+        Target::Task(tid) if error.errno != rustix::io::Errno::SRCH && is_gone(tid) => {
+            Child::disposable().ok()
+        }
+        _ => None,
+    };
+    for request in error.group.iter_mut().chain([&mut *error.request]) {
+        request.attr.set_disabled(1);
+        request.attr.set_enable_on_exec(0);
+        if let Some(child) = &stand_in {
+            request.target = Target::Task(child.pid());
+        }
+    }
+    let trial = Trial {
+        error: &error,
+        open: &|group| open::open_group(group, true).map(drop).map_err(|error| error.errno),
+        reaches_kernel: open::reaches_kernel(),
+        pmus: Pmus::host(),
+        policy: Policy::read(),
+    };
+    conclude(&trial)
+}
+
+/// A driver's own explanations are consulted only once that driver is shown to have refused.
+fn conclude(trial: &Trial) -> Explanation {
+    let refuser = trial.refuser();
+    let finding = match &refuser {
+        Refuser::Driver(name) => {
+            change::leave_group(trial).or_else(|| drivers::explain(name, trial))
+        }
+        _ => generic::explain(trial).or_else(|| change::leave_group(trial)),
+    };
+    let finding = finding.or_else(|| change::smallest(trial, &refuser)).unwrap_or_else(|| {
+        Finding::shown(
+            "not found: no change of scope, modifiers or sampling made it open",
+            "run again with -vv to see each attempt, and look in the kernel's log",
+        )
+    });
+    finding.explains(trial.error, refuser)
+}
