@@ -2,13 +2,13 @@
 
 pub mod analysis;
 
-pub mod completions;
+mod completions;
 
 mod counting;
 
 pub mod exit;
 
-pub mod list;
+mod list;
 
 mod logger;
 

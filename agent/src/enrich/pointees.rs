@@ -34,7 +34,12 @@ impl Pointees {
         pointers.iter().flatten().next()?;
         let has_strings = pointers.iter().flatten().any(|it| it.to == Pointee::String);
         let strings = has_strings.then(constant_strings).flatten().unwrap_or_default();
-        Some(Self { pointers, kernel: KernelNames::running(), symbols: HashMap::default(), strings })
+        Some(Self {
+            pointers,
+            kernel: KernelNames::running(),
+            symbols: HashMap::default(),
+            strings,
+        })
     }
 
     pub fn apply(&mut self, block: Block) -> Block {
@@ -61,7 +66,11 @@ impl Pointees {
                         .as_ref(),
                 };
                 if let Some(text) = text {
-                    writer.section(Section::whole(section::POINTEE, pointer.field, text.as_bytes()));
+                    writer.section(Section::whole(
+                        section::POINTEE,
+                        pointer.field,
+                        text.as_bytes(),
+                    ));
                 }
             }
         }
