@@ -2,7 +2,9 @@
 
 use std::process::ExitCode;
 
-use crate::{diagnose, launch};
+use crate::diagnose::{self, Explanation};
+use crate::launch;
+use crate::resolve::probe;
 
 /// Bad usage that clap cannot see.
 #[derive(Debug, thiserror::Error)]
@@ -11,7 +13,7 @@ pub struct Usage(pub String);
 
 /// With a launched command the low statuses are its own, so ours is 125, as in `env`.
 pub fn fail(error: &anyhow::Error, launches: bool) -> ExitCode {
-    match diagnose::explain(error.as_ref()) {
+    match explain(error) {
         Some(explanation) => log::error!("{explanation}"),
         None => log::error!("{error:#}"),
     }
@@ -21,5 +23,13 @@ pub fn fail(error: &anyhow::Error, launches: bool) -> ExitCode {
         None if error.is::<Usage>() => 2,
         None if launches => 125,
         None => 1,
+    })
+}
+
+/// Finds the kernel's refusal among an error's causes, and explains it.
+pub fn explain(error: &anyhow::Error) -> Option<Explanation> {
+    error.chain().find_map(|cause| match cause.downcast_ref() {
+        Some(probe::Error::Unsupported(pmu)) => Some(diagnose::missing_probes(error, pmu)),
+        _ => cause.downcast_ref().map(diagnose::event),
     })
 }

@@ -6,6 +6,8 @@ mod completions;
 
 mod counting;
 
+mod doctor;
+
 pub mod exit;
 
 mod list;
@@ -43,6 +45,8 @@ enum Command {
 
     List(list::Args),
 
+    Doctor(doctor::Args),
+
     Completions(completions::Args),
 }
 
@@ -55,6 +59,8 @@ pub fn main() -> ExitCode {
         Command::Stat(args) => (args.scope.launches(), stat::run(args, &inherited)),
 
         Command::List(args) => (false, list::run(args)),
+
+        Command::Doctor(args) => (false, doctor::run(args, &inherited)),
 
         Command::Completions(args) => (false, completions::run(args, Cli::command())),
     };

@@ -9,7 +9,6 @@ mod privilege;
 mod tests;
 mod trial;
 
-use std::error::Error;
 use std::fmt;
 
 use serde::Serialize;
@@ -69,10 +68,12 @@ impl Finding {
     }
 }
 
-/// Explains an error if the kernel's refusal is among its causes.
-pub fn explain(error: &(dyn Error + 'static)) -> Option<Explanation> {
-    let mut causes = std::iter::successors(Some(error), |&error| error.source());
-    causes.find_map(|cause| cause.downcast_ref().map(event))
+/// `pmu` is `kprobe` or `uprobe`.
+pub fn missing_probes(error: impl ToString, pmu: &str) -> Explanation {
+    let cause = format!("this kernel has no {pmu}s: sysfs lists no {pmu} PMU");
+    let fix =
+        format!("use a tracepoint, or a kernel built with CONFIG_{}_EVENTS", pmu.to_uppercase());
+    Finding::shown(cause, fix).explains(error, Refuser::Generic)
 }
 
 /// Call it once the command's other watches are closed, to tell them from other processes'.

@@ -92,7 +92,7 @@ fn shape(trial: &Trial, asked: Watch) -> Option<Finding> {
 }
 
 fn kernel_address(trial: &Trial, watch: Watch) -> Option<Finding> {
-    if !(Watch { address: 0x1000, ..watch }).opens(trial) {
+    if !(Watch { address: 0x1000, ..watch }).opens(trial) || watch.address >> 63 == 0 {
         return None;
     }
     Some(match trial.opens(|request| request.attr.set_exclude_kernel(0)) {
@@ -101,8 +101,11 @@ fn kernel_address(trial: &Trial, watch: Watch) -> Option<Finding> {
             "drop the u modifier",
         ),
         false => Finding::shown(
-            format!("the kernel allows no such watch at {:#x} in this scope", watch.address),
-            "watch a kernel address with -a, and keep away from the code and data that handle traps",
+            format!(
+                "this kernel allows no such watch at {:#x}, though it does at a user address",
+                watch.address
+            ),
+            "watch another address; what handles traps is always off limits, and some kernels protect more",
         ),
     })
 }

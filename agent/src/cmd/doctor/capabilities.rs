@@ -1,0 +1,133 @@
+//! Each thing that Tripline needs of a host, tried on this process.
+
+use std::ffi::CString;
+use std::hint::black_box;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, ensure};
+
+use super::Check;
+use crate::cmd::counting::Counting;
+use crate::cmd::options::EventArgs;
+use crate::host::kallsyms::Kallsyms;
+use crate::host::pmu::Pmus;
+use crate::host::{cgroup_path, cpus};
+use crate::launch::Child;
+use crate::model::scope::{Scope, Tasks};
+use crate::model::spec::Selection;
+use crate::open::{self, Request};
+use crate::resolve::probe;
+use crate::spec;
+use crate::sys::ptrace::Tracee;
+
+type Trial = fn() -> Result<()>;
+
+const CAPABILITIES: &[(&str, &str, Trial)] = &[
+    ("software counters", "stat", || counts("task-clock:u")),
+    ("kernel mode", "events without :u", || counts("task-clock")),
+    ("whole CPUs", "-a and -C", || opens("cpu-clock", Tasks::All).map(drop)),
+    ("cgroups", "--cgroup", cgroups),
+    ("hardware counters", "cycles, cache and raw events", || counts("cycles:u")),
+    ("sampling", "-F and -c", || counts("task-clock/freq=99/u")),
+    ("tracepoints", "SYSTEM:NAME", || opens("sched:sched_switch:u", this_thread()).map(drop)),
+    ("system calls", "syscalls:*", || counts("syscalls:sys_enter_read:u")),
+    ("watches", "mem:", watches),
+    ("ptrace", "mem:NAME in a launched command", ptrace),
+    ("uprobes", "uprobe:, uretprobe: and usdt:", uprobes),
+    ("kprobes", "kprobe: and kretprobe:", || counts("kprobe:vfs_read")),
+    ("kernel functions", "names in kernel stacks", || kernel_symbol("schedule").map(drop)),
+    ("kernel variables", "mem:NAME@kernel", kernel_variables),
+];
+
+pub fn check() -> Vec<Check> {
+    let check = |&(name, needed_for, trial): &(&str, _, Trial)| Check {
+        needed_for,
+        ..Check::new(name, trial().err())
+    };
+    CAPABILITIES.iter().map(check).collect()
+}
+
+fn this_thread() -> Tasks {
+    Tasks::Threads(vec![rustix::thread::gettid().as_raw_pid() as u32])
+}
+
+fn opens(event: &str, tasks: Tasks) -> Result<Counting> {
+    let selections = vec![Selection { events: spec::parse(event)?, ..Default::default() }];
+    let cpus =
+        (tasks != this_thread()).then(cpus::online).transpose()?.map(|all| all[..1].to_vec());
+    let scope = Scope { tasks, cpus, inherit: false, is_default: false };
+    let mut counting = Counting::open(&EventArgs { selections, ..Default::default() }, &scope)?;
+    counting.failures.pop_first().map_or(Ok(counting), |(_, error)| Err(error))
+}
+
+fn counts(event: &str) -> Result<()> {
+    counts_while(event, || drop(std::fs::read("/proc/self/stat")))
+}
+
+/// A hypervisor can let an event open and then never count it.
+fn counts_while(event: &str, work: impl FnOnce()) -> Result<()> {
+    let counters = opens(event, this_thread())?.counters;
+    counters.enable()?;
+    work();
+    let has_counted = counters.read()?.values().any(|reading| reading.value > 0);
+    ensure!(
+        has_counted,
+        "{event} opens but counts nothing\n  fix: look at what the hypervisor passes through"
+    );
+    Ok(())
+}
+
+fn cgroups() -> Result<()> {
+    let root = cgroup_path::find("/".as_ref()).ok();
+    let root =
+        root.context("cgroup2 is not mounted\n  fix: `mount -t cgroup2 none /sys/fs/cgroup`")?;
+    opens("cpu-clock", Tasks::Cgroup(root)).map(drop)
+}
+
+fn watches() -> Result<()> {
+    let word = AtomicU64::new(0);
+    counts_while(&format!("mem:{:p}/8:wu", &word), || black_box(&word).store(1, Ordering::SeqCst))
+}
+
+fn ptrace() -> Result<()> {
+    let child = Child::disposable()?;
+    Tracee::seize(child.pid()).map(drop).map_err(|error| {
+        anyhow::anyhow!("cannot attach to a child: {error}\n  fix: grant CAP_SYS_PTRACE, or lower kernel.yama.ptrace_scope")
+    })
+}
+
+/// By offset, since this program may have been stripped of its symbols.
+fn uprobes() -> Result<()> {
+    #[inline(never)]
+    fn probed() {
+        black_box("probed");
+    }
+    let address = probed as fn() as usize as u64;
+    let maps = procfs::process::Process::myself()?.maps()?;
+    let code = maps.iter().find(|map| (map.address.0..map.address.1).contains(&address));
+    let offset = code
+        .map(|map| address - map.address.0 + map.offset)
+        .context("cannot find this program's code")?;
+    let pmu = Pmus::host().named("uprobe").ok_or(probe::Error::Unsupported("uprobe"))?;
+    let request = Request::new("a uprobe", pmu.type_, 0).with(|attr| attr.probe_offset = offset);
+    let event =
+        open::open(&Request { probe_text: Some(CString::from(c"/proc/self/exe")), ..request })?;
+    event.enable()?;
+    black_box(probed as fn())();
+    ensure!(event.read()? == [1], "a uprobe opens but does not fire");
+    Ok(())
+}
+
+fn kernel_symbol(name: &str) -> Result<u64> {
+    let table = Kallsyms::load("/proc".as_ref()).unwrap_or_default();
+    ensure!(
+        !table.is_empty(),
+        "/proc/kallsyms hides its addresses\n  fix: grant CAP_SYSLOG, and set kernel.kptr_restrict below 2"
+    );
+    let address = table.named(name).next().map(|symbol| symbol.address);
+    address.with_context(|| format!("/proc/kallsyms does not list {name}\n  fix: use a kernel built with CONFIG_KALLSYMS_ALL"))
+}
+
+fn kernel_variables() -> Result<()> {
+    opens(&format!("mem:{:#x}/8:w", kernel_symbol("jiffies_64")?), this_thread()).map(drop)
+}
