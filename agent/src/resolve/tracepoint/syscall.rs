@@ -93,6 +93,9 @@ fn number(call: &str) -> Option<u32> {
         "umount" => "umount2",
         "fadvise64_64" => "fadvise64",
         "arm64_personality" => "personality",
+        // Newer than the `syscalls` crate; such calls have one number on every architecture.
+        "listns" => return Some(470),
+        "fchroot" => return Some(472),
         other => other,
     };
     public.parse::<Sysno>().ok()?.id().try_into().ok()
