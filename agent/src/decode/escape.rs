@@ -40,11 +40,28 @@ pub fn json(out: &mut Vec<u8>, bytes: &[u8]) {
     out.push(b'"');
 }
 
+/// The quick way for a `char[16]`, such as a task's name: appends what precedes its NUL, if that
+/// needs no escaping in any format, and says whether it did.
+#[inline(always)]
+pub fn short_and_plain(out: &mut Vec<u8>, bytes: &[u8; 16]) -> bool {
+    let stops = u128::from_le_bytes(bytes.map(|byte| u8::from(!is_plain_byte(byte))));
+    let len = stops.trailing_zeros() as usize / 8;
+    let is_whole = bytes.get(len).is_none_or(|&stop| stop == 0);
+    if is_whole {
+        out.put_part(bytes, len);
+    }
+    is_whole
+}
+
+#[inline(always)]
+fn is_plain_byte(byte: u8) -> bool {
+    matches!(byte, b' '..=b'~') & (byte != b'"') & (byte != b'\\')
+}
+
 /// Without an early exit, so that it compiles to vector instructions.
 #[inline]
 fn is_plain(bytes: &[u8]) -> bool {
-    let plain = |byte: u8| matches!(byte, b' '..=b'~') & (byte != b'"') & (byte != b'\\');
-    bytes.iter().fold(true, |all, &byte| all & plain(byte))
+    bytes.iter().fold(true, |all, &byte| all & is_plain_byte(byte))
 }
 
 /// Controls, line separators, and the invisible characters that hide or reorder text.
@@ -102,6 +119,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::model::record::until_nul;
 
     fn hostile() -> impl Strategy<Value = Vec<u8>> {
         let pieces = ["\\", "x", "5c", "\\x41", "\"", "\u{202e}", "\u{9b}", "é", "\u{e0041}"];
@@ -136,6 +154,11 @@ mod tests {
         #[test]
         fn any_bytes_are_visible_text_and_recoverable_json(bytes in hostile()) {
             prop_assert!(!to_text(&bytes).chars().any(is_hidden));
+            let (mut short, mut quick) = ([0; 16], Vec::new());
+            short.iter_mut().zip(&bytes).for_each(|(to, from)| *to = *from);
+            if short_and_plain(&mut quick, &short) {
+                prop_assert_eq!(quick, to_text(until_nul(&short)).into_bytes());
+            }
             let mut out = Vec::new();
             json(&mut out, &bytes);
             prop_assert!(!str::from_utf8(&out).unwrap().chars().any(is_hidden));

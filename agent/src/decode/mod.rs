@@ -12,4 +12,4 @@ mod value;
 
 pub use self::key::{Key, TASK_KEYS};
 pub use self::names::{Namer, namers};
-pub use self::value::{Array, CpuMask, Integer, Value, bytes, value};
+pub use self::value::{Array, CpuMask, Integer, Value, bytes, short_text, value};

@@ -140,6 +140,15 @@ pub fn value<'a>(field: &Field, record: &Record<'a>) -> Value<'a> {
     found.unwrap_or(Value::Unknown)
 }
 
+/// The bytes of a `char[16]` field.
+#[inline(always)]
+pub fn short_text<'a>(field: &Field, record: &Record<'a>) -> Option<&'a [u8; 16]> {
+    let (Type::Text, Place::Fixed { offset, size: 16 }) = (&field.ty, field.place) else {
+        return None;
+    };
+    record.payload().get(offset.into()..)?.first_chunk()
+}
+
 /// All of a field's bytes, unless some are missing.
 #[inline]
 pub fn bytes<'a>(field: &Field, record: &Record<'a>) -> Option<&'a [u8]> {

@@ -134,11 +134,16 @@ fn pointer(extension: &[u8], term: Term, width: &mut Option<Number>) -> Option<W
 }
 
 impl Conversion {
-    #[inline]
+    #[inline(always)]
     pub fn put(&self, out: &mut Vec<u8>, record: &Record) -> Option<()> {
         if self.width.is_none() && self.precision.is_none() {
             return self.what.put(out, record, usize::MAX);
         }
+        self.put_padded(out, record)
+    }
+
+    #[inline(never)]
+    fn put_padded(&self, out: &mut Vec<u8>, record: &Record) -> Option<()> {
         let count = |number: &Option<Number>| number.as_ref()?.evaluate(record);
         let (width, precision) = (count(&self.width).unwrap_or(0), count(&self.precision));
         let start = out.len();
@@ -170,13 +175,17 @@ impl Conversion {
 }
 
 impl What {
-    #[inline]
+    #[inline(always)]
     fn put(&self, out: &mut Vec<u8>, record: &Record, limit: usize) -> Option<()> {
         match self {
             Self::Decimal(number, ty) => match ty.wrap(number.evaluate(record)?) {
                 bits if ty.signed => out.put_signed(bits as i64),
                 bits => out.put_unsigned(bits),
             },
+            Self::Text(Text::Field(field))
+                if limit >= 16
+                    && decode::short_text(field, record)
+                        .is_some_and(|it| escape::short_and_plain(out, it)) => {}
             Self::Digits { number, ty, letter, prefixed } => {
                 let (start, bits) = (out.len(), ty.wrap(number.evaluate(record)?));
                 match (letter, prefixed) {

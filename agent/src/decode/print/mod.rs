@@ -48,7 +48,6 @@ impl Print {
         let [[Token::Text(format)], arguments @ ..] = &parts[..] else { return None };
         let mut arguments = arguments.iter().map(|tokens| parse::argument(tokens, fields));
 
-        let snippet = |text: Vec<u8>| Snippet::new(|out| *out = visible(&text));
         let (mut format, mut pieces, mut text) = (format.trim_ascii_end(), Vec::new(), Vec::new());
         while let Some(&byte) = format.split_off_first() {
             if byte != b'%' {
@@ -58,10 +57,10 @@ impl Print {
                 text.push(byte);
             } else {
                 let conversion = Spec::take(&mut format)?.bind(&mut arguments);
-                pieces.push((snippet(std::mem::take(&mut text)), conversion));
+                pieces.push((visible(&std::mem::take(&mut text)), conversion));
             }
         }
-        Some(Self { pieces, tail: snippet(text) })
+        Some(Self { pieces, tail: visible(&text) })
     }
 
     /// Whether every argument can be evaluated from a record.
@@ -126,11 +125,9 @@ impl Print {
 }
 
 /// A literal of the format, which may come from a file, as safe text on one line.
-fn visible(text: &[u8]) -> Vec<u8> {
+fn visible(text: &[u8]) -> Snippet {
     let spaced = text.iter().map(|&byte| if byte.is_ascii_whitespace() { b' ' } else { byte });
-    let mut out = Vec::new();
-    escape::text(&mut out, &spaced.collect::<Vec<_>>());
-    out
+    Snippet::new(|out| escape::text(out, &spaced.collect::<Vec<_>>()))
 }
 
 #[cfg(test)]

@@ -121,6 +121,8 @@ pub enum Node {
     Constant(u64),
     /// With its position in the event.
     Field(usize, Integer),
+    /// `REC->field & CONSTANT`, which is what most expressions are.
+    Masked(usize, Integer, u64),
     Element(Field, Box<Number>),
     /// In bytes.
     Length(Field),
@@ -157,9 +159,14 @@ impl Number {
             }
             _ => (common, common),
         };
-        let node = match self.as_constant().zip(right.as_constant()) {
-            Some((left, right)) => Node::Constant(operator.apply(operands, left, right)?),
-            None => Node::Binary(operator, operands, [self, right].into()),
+        let node = match (&self.node, right.as_constant()) {
+            (&Node::Constant(left), Some(right)) => {
+                Node::Constant(operator.apply(operands, left, right)?)
+            }
+            (&Node::Field(position, integer), Some(mask)) if operator == BitAnd => {
+                Node::Masked(position, integer, ty.wrap(mask))
+            }
+            _ => Node::Binary(operator, operands, [self, right].into()),
         };
         Some(Self { ty, node })
     }
@@ -175,18 +182,22 @@ impl Number {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn evaluate(&self, record: &Record) -> Option<u64> {
         match &self.node {
             Node::Constant(bits) => Some(*bits),
             Node::Field(_, integer) => integer.bits(record.payload()),
+            Node::Masked(_, integer, mask) => {
+                Some(self.ty.wrap(integer.bits(record.payload())? & mask))
+            }
             _ => self.evaluate_compound(record),
         }
     }
 
+    #[inline(never)]
     fn evaluate_compound(&self, record: &Record) -> Option<u64> {
         match &self.node {
-            Node::Constant(_) | Node::Field(..) => self.evaluate(record),
+            Node::Constant(_) | Node::Field(..) | Node::Masked(..) => self.evaluate(record),
             Node::Element(field, index) => {
                 let index = usize::try_from(index.evaluate(record)?).ok()?;
                 match decode::value(field, record) {
@@ -217,7 +228,7 @@ impl Number {
     /// The field that this reads, if it reads exactly one.
     pub fn subject(&self) -> Option<usize> {
         let parts: &[Self] = match &self.node {
-            Node::Field(position, _) => return Some(*position),
+            Node::Field(position, _) | Node::Masked(position, ..) => return Some(*position),
             Node::Constant(_) | Node::Element(..) | Node::Length(..) => return None,
             Node::Cast(_, inner) => return inner.subject(),
             Node::Binary(_, _, operands) => &**operands,

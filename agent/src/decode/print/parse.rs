@@ -32,7 +32,9 @@ impl Term {
         Some(match self {
             Self::Text(text) => text,
             Self::Bytes(_, field) => Text::Field(field),
-            Self::Number(null) if null.as_constant() == Some(0) => Text::Literal("(null)".into()),
+            Self::Number(null) if null.as_constant() == Some(0) => {
+                Text::Literal(visible(b"(null)").into())
+            }
             Self::Number(address) => Text::Pointee { field: address.as_field()?, address },
         })
     }
@@ -154,7 +156,9 @@ impl<'t, 'a> Parser<'t, 'a> {
             [Word(truth @ ("true" | "false")), rest @ ..] => {
                 (Term::Number(Number::constant((*truth == "true").into(), CType::INT)), rest)
             }
-            [Token::Text(text), rest @ ..] => (Term::Text(Text::Literal(visible(text))), rest),
+            [Token::Text(text), rest @ ..] => {
+                (Term::Text(Text::Literal(visible(text).into())), rest)
+            }
             [Word(function), Mark("("), rest @ ..] => {
                 self.tokens = rest;
                 let inside = self.enclosed()?;
@@ -231,7 +235,7 @@ impl<'t, 'a> Parser<'t, 'a> {
             ) => {
                 let mut table = self.table(table)?;
                 table.retain(|(mask, _)| *mask != 0);
-                Text::Flags { value: number(value)?, separator: visible(separator), table }
+                Text::Flags { value: number(value)?, separator: visible(separator).into(), table }
             }
             ("__print_symbolic" | "__print_symbolic_u64", [value, table @ ..]) => {
                 Text::Symbolic { value: number(value)?, table: self.table(table)? }

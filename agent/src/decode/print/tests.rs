@@ -79,6 +79,8 @@ fn arithmetic_follows_c() {
         ("1UL << 40", 1 << 40),
         ("!REC->u || -REC->n == 2", 1),
         ("(bool)REC->u", 1),
+        ("REC->n & -4", -4),
+        ("REC->n & ~0U", 0xffff_fffe),
     ] {
         let print = format!(r#""%lld", {expression}"#);
         assert_eq!(shown(&print), Some(i64::to_string(&expected)), "{expression}");

@@ -3,18 +3,18 @@
 use tripline_common::record::section;
 
 use super::number::Number;
-use crate::decode::put::Put;
+use crate::decode::put::{Put, Snippet};
 use crate::decode::{self, CpuMask, Value, escape, plain};
 use crate::model::catalog::Field;
-use crate::model::record::Record;
+use crate::model::record::{Record, until_nul};
 
 /// Numbers, and their names as safe text.
-pub type Table = Vec<(u64, Vec<u8>)>;
+pub type Table = Vec<(u64, Box<Snippet>)>;
 
 #[derive(Clone, Debug)]
 pub enum Text {
     /// Safe text.
-    Literal(Vec<u8>),
+    Literal(Box<Snippet>),
     Field(Field),
     /// What a pointer field points at, or else its address.
     Pointee {
@@ -24,7 +24,7 @@ pub enum Text {
     Choice(Number, Box<[Text; 2]>),
     Flags {
         value: Number,
-        separator: Vec<u8>,
+        separator: Box<Snippet>,
         table: Table,
     },
     Symbolic {
@@ -48,11 +48,11 @@ impl Text {
     /// `limit` bounds the bytes taken from a field, which then needs no NUL.
     pub fn put(&self, out: &mut Vec<u8>, record: &Record, limit: usize) -> Option<()> {
         match self {
-            Self::Literal(text) => out.put(text),
+            Self::Literal(text) => text.put(out),
             Self::Field(field) => {
                 let (bytes, cut) = match decode::value(field, record) {
                     Value::Text { bytes, cut } => (bytes, cut),
-                    Value::Array(array) => (crate::model::record::until_nul(array.bytes), false),
+                    Value::Array(array) => (until_nul(array.bytes), false),
                     _ => return None,
                 };
                 escape::text(out, &bytes[..bytes.len().min(limit)]);
@@ -73,7 +73,7 @@ impl Text {
             Self::Symbolic { value, table } => {
                 let value = value.evaluate(record)?;
                 match table.iter().find(|(number, _)| *number == value) {
-                    Some((_, name)) => out.put(name),
+                    Some((_, name)) => name.put(out),
                     None => out.put_hex(value),
                 }
             }
@@ -131,16 +131,16 @@ pub fn pointee<'a>(record: &Record<'a>, field: usize) -> Option<&'a [u8]> {
 }
 
 /// Each name takes its bits away, so that `GFP_KERNEL` stands for all of its parts.
-fn put_flags(out: &mut Vec<u8>, mut bits: u64, separator: &[u8], table: &Table) {
+fn put_flags(out: &mut Vec<u8>, mut bits: u64, separator: &Snippet, table: &Table) {
     for (mask, name) in table {
         if bits == 0 {
             return;
         }
         if bits & mask == *mask {
             bits &= !mask;
-            out.put(name);
+            name.put(out);
             if bits != 0 {
-                out.put(separator);
+                separator.put(out);
             }
         }
     }

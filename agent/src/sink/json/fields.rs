@@ -16,7 +16,8 @@ pub struct Keys {
 
 pub struct Fields {
     members: Vec<Member>,
-    namers: Vec<(usize, Namer)>,
+    /// Each with its key and a colon.
+    namers: Vec<(Snippet, Namer)>,
 }
 
 struct Member {
@@ -29,18 +30,21 @@ struct Member {
 
 impl Fields {
     pub fn new(event: &EventType, arch: &str) -> Self {
-        let members = event.fields.iter().enumerate().map(|(position, field)| Member {
-            key: Snippet::new(|out| {
-                out.put(if position > 0 { b"," } else { b"" });
+        let key = |before: &[u8], field: &Field| {
+            Snippet::new(|out| {
+                out.put(before);
                 escape::json(out, field.name.as_bytes());
                 out.push(b':');
-            }),
+            })
+        };
+        let members = event.fields.iter().enumerate().map(|(position, field)| Member {
+            key: key(if position > 0 { b"," } else { b"" }, field),
             number: Integer::of(field)
                 .filter(|_| !matches!(field.ty, Type::Pointer | Type::Bool | Type::Float)),
             field: field.clone(),
         });
-        let namers = decode::namers(event, arch).into_iter().enumerate();
-        let namers = namers.filter_map(|(position, namer)| Some((position, namer?))).collect();
+        let namers = event.fields.iter().zip(decode::namers(event, arch));
+        let namers = namers.filter_map(|(field, namer)| Some((key(b"", field), namer?))).collect();
         Self { members: members.collect(), namers }
     }
 
@@ -67,12 +71,11 @@ impl Fields {
 
     fn put_names(&self, out: &mut Vec<u8>, record: &Record, key: &[u8], name: &mut Vec<u8>) {
         let start = out.len();
-        for (position, namer) in &self.namers {
+        for (field, namer) in &self.namers {
             name.clear();
             if namer.put(name, record) {
                 out.put(if out.len() == start { key } else { b"," });
-                escape::json(out, self.members[*position].field.name.as_bytes());
-                out.push(b':');
+                field.put(out);
                 escape::json(out, name.trim_ascii());
             }
         }
@@ -113,6 +116,14 @@ impl Fields {
 
 /// Returns whether the value is a string that was cut.
 fn put_field(out: &mut Vec<u8>, field: &Field, record: &Record) -> bool {
+    if let Some(text) = decode::short_text(field, record) {
+        out.push(b'"');
+        if escape::short_and_plain(out, text) {
+            out.push(b'"');
+            return false;
+        }
+        out.pop();
+    }
     let value = decode::value(field, record);
     put_value(out, value);
     matches!(value, Value::Text { cut: true, .. })
