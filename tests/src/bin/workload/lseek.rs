@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use tripline_tests::lseek::{FIRST_FD, WORD_ADDRESS};
+use tripline_tests::lseek::{FIRST_FD, WORD_ADDRESS, monotonic_ns};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,6 +27,9 @@ pub struct Options {
     /// Calls a second, for each thread
     #[arg(long)]
     rate: Option<f64>,
+    /// Seek to the time, in nanoseconds of CLOCK_MONOTONIC, instead
+    #[arg(long)]
+    stamp: bool,
     /// Start the threads, say "workload: ready", and wait for a line of input
     #[arg(long)]
     wait: bool,
@@ -69,8 +72,9 @@ fn seek(options: &Options, fd: i32, word: Option<&AtomicU64>, cpus: &[usize]) {
             let due = Duration::from_secs_f64(offset as f64 / rate);
             thread::sleep(due.saturating_sub(began.elapsed()));
         }
+        let target = if options.stamp { monotonic_ns() } else { offset };
         // SAFETY: the call takes no pointer, and the descriptor is not open.
-        unsafe { libc::lseek(fd, offset as i64, libc::SEEK_SET) };
+        unsafe { libc::lseek(fd, target as i64, libc::SEEK_SET) };
         if let Some(word) = word {
             word.store(offset + 1, Ordering::Relaxed);
         }

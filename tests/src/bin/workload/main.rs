@@ -4,7 +4,11 @@
 
 mod assorted;
 
+mod loops;
+
 mod lseek;
+
+mod timed;
 
 mod nap;
 
@@ -20,6 +24,14 @@ enum Workload {
 
     /// Seek on a closed descriptor to the offsets 0, 1, 2...
     Lseek(lseek::Options),
+    /// Open a file that does not exist
+    OpenMissing { count: u32 },
+    /// Send a byte to another thread on the same CPU and back, through pipes
+    PingPong { count: u32 },
+    /// Fork children that exit at once, one after another
+    ForkStorm { count: u32 },
+    /// Run a command, and say how long it took and how much CPU time it used
+    Timed(timed::Options),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -29,6 +41,10 @@ fn main() -> anyhow::Result<()> {
         Workload::Nap(options) => nap::run(&options),
 
         Workload::Lseek(options) => lseek::run(&options),
+        Workload::OpenMissing { count } => loops::open_missing(count),
+        Workload::PingPong { count } => loops::ping_pong(count),
+        Workload::ForkStorm { count } => loops::fork_storm(count),
+        Workload::Timed(options) => timed::run(&options),
     }
 }
 

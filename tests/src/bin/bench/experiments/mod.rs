@@ -1,0 +1,35 @@
+//! One file for each group of experiments, in the table's order.
+
+mod cost;
+
+mod flood;
+
+mod latency;
+
+mod programs;
+
+mod startup;
+
+use crate::machine::Machine;
+use crate::results::Results;
+
+#[derive(Clone, Copy)]
+pub struct Experiment {
+    pub name: &'static str,
+    pub runs: u32,
+    /// Runs each tool once, and adds what it finds to one or more measures.
+    pub run: fn(&Machine, &mut Results) -> anyhow::Result<()>,
+}
+
+#[rustfmt::skip]
+pub const ALL: &[&[Experiment]] = &[
+    cost::EXPERIMENTS,
+
+    flood::EXPERIMENTS,
+
+    latency::EXPERIMENTS,
+
+    startup::EXPERIMENTS,
+
+    programs::EXPERIMENTS,
+];

@@ -1,0 +1,50 @@
+//! The time from launch to the prompt's return, when there is next to nothing to do.
+
+use anyhow::Result;
+
+use super::Experiment;
+use crate::machine::Machine;
+use crate::peers::{PERF, PERF_RECORD};
+use crate::results::Target::Ratio;
+use crate::results::{Measure, Results, TRIPLINE};
+
+pub const EXPERIMENTS: &[Experiment] = &[
+    Experiment { name: "startup", runs: 3, run: trace },
+    Experiment { name: "stat", runs: 15, run: stat },
+    Experiment { name: "list", runs: 5, run: list },
+];
+
+fn trace(machine: &Machine, results: &mut Results) -> Result<()> {
+    for (name, events) in [
+        ("`trace -- true`, one tracepoint", "sched:sched_switch"),
+        ("`trace -- true`, `sched:*`", "sched:*"),
+        ("`trace -- true`, `syscalls:sys_enter_*`", "syscalls:sys_enter_*"),
+    ] {
+        let ours = format!("tripline trace -e {events} -- true");
+        race(machine, results, name, &ours, &format!("{PERF_RECORD} -e {events} -- true"))?;
+    }
+    Ok(())
+}
+
+fn stat(machine: &Machine, results: &mut Results) -> Result<()> {
+    race(machine, results, "`stat -- true`", "tripline stat -- true", "perf stat -- true")
+}
+
+fn list(machine: &Machine, results: &mut Results) -> Result<()> {
+    race(machine, results, "`list`", "tripline list", "perf list")
+}
+
+fn race(
+    machine: &Machine,
+    results: &mut Results,
+    name: &'static str,
+    ours: &str,
+    perfs: &str,
+) -> Result<()> {
+    let measure = Measure { name, unit: "ms", targets: &[Ratio(0.5, &[PERF])] };
+    // perf first: what Tripline leaves to be closed after its exit must not slow its peer.
+    let perf = machine.run(perfs)?;
+    results.add(measure, TRIPLINE, machine.run(ours)?.wall / 1e6);
+    results.add(measure, PERF, perf.wall / 1e6);
+    Ok(())
+}

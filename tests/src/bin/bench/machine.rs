@@ -1,0 +1,107 @@
+//! Runs command lines in a scratch directory and reports what they cost.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+use wait4::Wait4;
+
+/// The file that a command's standard output goes to.
+pub const OUTPUT: &str = "output";
+
+pub struct Machine {
+    scratch: TempDir,
+    verbose: bool,
+}
+
+/// Times are in nanoseconds.
+#[derive(Debug)]
+pub struct Cost {
+    pub wall: f64,
+    /// Of the command and its descendants, less that of a [`timed`] program among them.
+    pub cpu: f64,
+    /// Of the largest process.
+    pub peak_mib: f64,
+    /// How long the [`timed`] program ran, if there was one.
+    pub traced: f64,
+}
+
+/// The group that marks [`timed`] programs and their children, for tools that cannot follow forks.
+pub fn traced_group() -> u32 {
+    1 << 30 | std::process::id()
+}
+
+/// Wraps a command line so that its own time is told apart from its tracer's.
+pub fn timed(line: &str) -> String {
+    format!("workload timed --group {} -- {line}", traced_group())
+}
+
+impl Machine {
+    pub fn new(verbose: bool) -> Result<Self> {
+        Ok(Self { scratch: TempDir::with_prefix("tripline-bench")?, verbose })
+    }
+
+    /// A file in the scratch directory, which lasts through all the runs of an experiment.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    /// A command to run in the scratch directory. Words split as in a shell, but none is involved.
+    pub fn command(&self, line: &str) -> Result<Command> {
+        let words = shlex::split(line).context("unbalanced quotes")?;
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).current_dir(&self.scratch).stdin(Stdio::null());
+        // perf would otherwise keep copies of binaries in the real one.
+        command.env("HOME", self.scratch.path());
+        Ok(command)
+    }
+
+    /// Runs a command to its successful end, with its output in [`OUTPUT`].
+    pub fn run(&self, line: &str) -> Result<Cost> {
+        // A new file: truncating one makes ext4 write it out on close, and the writing disturbs.
+        let _ = fs::remove_file(self.path(OUTPUT));
+        let mut command = self.command(line)?;
+        command.stdout(File::create(self.path(OUTPUT))?).stderr(File::create(self.path("errors"))?);
+        let began = Instant::now();
+        let ended = command.spawn().with_context(|| format!("cannot run {line}"))?.wait4()?;
+        let wall = began.elapsed().as_nanos() as f64;
+
+        let errors = String::from_utf8_lossy(&fs::read(self.path("errors"))?).into_owned();
+        ensure!(ended.status.success(), "{line}: {}\n{errors}", ended.status);
+        let reported = |key: &str| {
+            let value = errors.split_once(key).and_then(|(_, rest)| rest.lines().next());
+            value.map_or(Ok(0.0), str::parse::<f64>)
+        };
+        let cost = Cost {
+            wall,
+            cpu: (ended.rusage.utime + ended.rusage.stime).as_nanos() as f64
+                - reported("timed: cpu_ns ")?,
+            peak_mib: ended.rusage.maxrss as f64 / f64::from(1 << 20),
+            traced: reported("timed: wall_ns ")?,
+        };
+        if self.verbose {
+            eprintln!("$ {line}\n{errors}{cost:?}\n");
+        }
+        Ok(cost)
+    }
+
+    /// The hardware, the kernel and the tools' versions.
+    pub fn describe(&self) -> Result<String> {
+        let first_line = |line: &str| -> Result<String> {
+            self.run(line)?;
+            Ok(fs::read_to_string(self.path(OUTPUT))?.lines().next().unwrap_or("").to_owned())
+        };
+        let versions = ["tripline", "perf", "bpftrace", "gdb"]
+            .map(|tool| first_line(&format!("{tool} --version")));
+        Ok(format!(
+            "{} CPUs ({}), Linux {}; {}.",
+            std::thread::available_parallelism()?,
+            first_line("sed -n 's/^model name.*: //p' /proc/cpuinfo")?,
+            first_line("sh -c 'uname -r | cut -d- -f1'")?,
+            versions.into_iter().collect::<Result<Vec<_>>>()?.join(", ")
+        ))
+    }
+}
