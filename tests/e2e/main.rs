@@ -1,5 +1,15 @@
 //! Tripline against a real kernel. One module a topic; `docs/testing.md` says how to run them.
 
+mod attribute_dump;
+
+mod doctor;
+
+mod launch;
+
 mod list;
+
+mod refusals;
+
+mod stat;
 
 mod version;

@@ -90,6 +90,9 @@ impl Tally {
                 let scaled =
                     u128::from(value) * u128::from(enabled.max(running)) / u128::from(running);
                 mean.add(scaled as f64);
+            } else if value > 0 {
+                // The kernel keeps no times for the root cgroup.
+                mean.add(value as f64);
             }
         }
     }

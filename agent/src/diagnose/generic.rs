@@ -20,7 +20,7 @@ pub(super) fn explain(trial: &Trial) -> Option<Finding> {
         )),
         Errno::SRCH => no_such_task(trial),
         Errno::ACCESS | Errno::PERM => Some(privilege::event(trial)),
-        Errno::NOENT => no_pmu(trial),
+        Errno::NOENT => no_pmu(trial).or_else(|| cgroup_without_controller(trial)),
         _ => [missing_cpu, rate, uncore_for_a_task, too_new, sampling]
             .iter()
             .find_map(|check| check(trial)),
@@ -52,6 +52,18 @@ fn no_pmu(trial: &Trial) -> Option<Finding> {
         Finding::shown(
             "this host has no CPU PMU, as is usual in a virtual machine",
             "use a software event such as cpu-clock, or have the hypervisor expose a PMU",
+        )
+    })
+}
+
+fn cgroup_without_controller(trial: &Trial) -> Option<Finding> {
+    let Target::Cgroup(path) = &trial.request().target else { return None };
+    let root = path.ancestors().take_while(|it| it.join("cgroup.procs").exists()).last()?;
+    let root = root.display();
+    trial.opens(|request| request.target = Target::Everything).then(|| {
+        Finding::shown(
+            "this cgroup lacks the perf_event controller, which the kernel hands down only once another is enabled, and not while cgroup v1 has it",
+            format!("`echo +pids > {root}/cgroup.subtree_control`, or unmount perf_event's v1 hierarchy"),
         )
     })
 }

@@ -6,6 +6,8 @@ mod assorted;
 
 mod loops;
 
+mod confine;
+
 mod lseek;
 
 mod timed;
@@ -18,6 +20,9 @@ use clap::Parser;
 enum Workload {
     /// Use files, sockets, memory, signals, a thread and a child
     Assorted,
+
+    /// Run a program with fewer privileges
+    Confine(confine::Options),
 
     /// Sleep for each number of milliseconds
     Nap(nap::Options),
@@ -37,6 +42,8 @@ enum Workload {
 fn main() -> anyhow::Result<()> {
     match Workload::parse() {
         Workload::Assorted => assorted::run(),
+
+        Workload::Confine(options) => confine::run(&options),
 
         Workload::Nap(options) => nap::run(&options),
 
