@@ -18,6 +18,8 @@ pub mod options;
 
 pub mod output;
 
+mod report;
+
 mod stat;
 
 pub mod values;
@@ -41,6 +43,8 @@ struct Cli {
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
+    Report(report::Args),
+
     Stat(stat::Args),
 
     List(list::Args),
@@ -57,6 +61,8 @@ pub fn main() -> ExitCode {
     // Each arm also says whether it launches a command, which decides the status of a failure.
     let (launches, result) = match cli.command {
         Command::Stat(args) => (args.scope.launches(), stat::run(args, &inherited)),
+
+        Command::Report(args) => (false, report::run(args)),
 
         Command::List(args) => (false, list::run(args)),
 

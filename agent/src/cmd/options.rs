@@ -86,7 +86,7 @@ pub enum Form {
 }
 
 /// An alias, because clap would take a `Vec` for a repeated option.
-type CpuList = Vec<u32>;
+pub type CpuList = Vec<u32>;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, next_help_heading = "Scope")]

@@ -14,7 +14,7 @@ use super::analysis::AnalysisArgs;
 use super::exit::Usage;
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
-use crate::sink;
+use crate::{recording, sink};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -25,6 +25,21 @@ pub enum Format {
     Json,
     /// Counts, rates and percentiles, at the end
     Summary,
+    /// One line for each distinct stack, with its count
+    Folded,
+    /// The stacks as an SVG file
+    Flamegraph,
+    /// A trace for the Perfetto viewer
+    Perfetto,
+    /// A file for perf script and perf report
+    PerfData,
+}
+
+impl Format {
+    /// Whether it is another tool's, and so has no place for the books.
+    pub fn is_export(self) -> bool {
+        !matches!(self, Self::Text | Self::Json | Self::Summary)
+    }
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -50,9 +65,7 @@ impl OutputArgs {
     /// Creates the output, and writes the stream's opening to it.
     pub fn sink(&self, catalog: &Catalog) -> Result<Box<dyn Sink>> {
         // These can refuse, and so come before an existing file is emptied.
-        let shows_spans_alone =
-            matches!(self.format, Format::Text | Format::Json | Format::Summary);
-        let pairing = self.analysis.pairing(catalog, !shows_spans_alone)?;
+        let pairing = self.analysis.pairing(catalog, self.format.is_export())?;
         let sink = if self.format == Format::Summary {
             Box::new(self.analysis.summarizer(catalog)?.into_sink(open(self.file())?))
         } else if self.analysis.by.is_empty() && self.analysis.hist.is_empty() {
@@ -68,12 +81,19 @@ impl OutputArgs {
 
     fn stream(&self, catalog: &Catalog) -> Result<Box<dyn Sink>> {
         let out = open(self.file())?;
+        if out.is_terminal() && matches!(self.format, Format::Perfetto | Format::PerfData) {
+            bail!(Usage("that format is binary: give -o FILE, or a pipe".into()));
+        }
         let colour =
             out.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
         let boxed = || -> io::Result<Box<dyn Sink>> {
             Ok(match self.format {
                 Format::Text | Format::Summary => Box::new(sink::text::new(catalog, out, colour)?),
                 Format::Json => Box::new(sink::json::new(catalog, out)?),
+                Format::Folded => Box::new(sink::folded::new(catalog, out)?),
+                Format::Flamegraph => Box::new(sink::flamegraph::new(catalog, out)?),
+                Format::Perfetto => Box::new(sink::perfetto::new(catalog, out)?),
+                Format::PerfData => Box::new(sink::perf_data::new(catalog, out)?),
             })
         };
         boxed().context("cannot write the output")
@@ -100,6 +120,9 @@ pub fn open(path: Option<&Path>) -> Result<File> {
         let stdout = io::stdout().as_fd().try_clone_to_owned();
         return Ok(stdout.context("cannot use standard output")?.into());
     };
+    if recording::is_recording(path) {
+        bail!("{} is a recording, which this would destroy; remove it first", path.display());
+    }
     (File::options().write(true).create(true).truncate(true).mode(0o600).open(path))
         .with_context(|| format!("cannot create {}", path.display()))
 }

@@ -5,7 +5,9 @@ use tripline_common::record::{COMM_LEN, section, state};
 use crate::model::record::{Record, until_nul};
 
 /// The indexes into its block's frames of a record's stack, innermost first.
-pub fn frames<'a>(record: &Record<'a>) -> Option<impl ExactSizeIterator<Item = usize> + use<'a>> {
+pub fn frames<'a>(
+    record: &Record<'a>,
+) -> Option<impl ExactSizeIterator<Item = usize> + DoubleEndedIterator + use<'a>> {
     let (indexes, _) = record.sections().find(|it| it.kind == section::FRAMES)?.data.as_chunks();
     Some(indexes.iter().map(|&index| u32::from_ne_bytes(index) as usize))
 }

@@ -11,6 +11,8 @@ pub struct Catalog {
     pub arch: String,
     /// Whether the user asked to see each event's uid.
     pub show_uid: bool,
+    /// Whether any event was asked for its call stack.
+    pub stacks: bool,
     /// Indexed by a record's event number.
     pub events: Vec<EventType>,
 }

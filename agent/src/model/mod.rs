@@ -6,6 +6,8 @@ pub mod c_type;
 
 pub mod catalog;
 
+pub mod perf_data;
+
 pub mod record;
 
 pub mod span;

@@ -6,6 +6,7 @@ mod encode;
 mod flight;
 mod frames;
 mod input;
+pub mod perf;
 mod reader;
 mod scanner;
 mod schema;
@@ -15,8 +16,11 @@ mod timer;
 mod wire;
 mod writer;
 
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
 use std::ops::RangeInclusive;
-use std::{fmt, io};
+use std::path::Path;
 
 pub use flight::{Coverage, Flight, FlightLimits, Snapshots, Trigger};
 pub use input::Input;
@@ -27,6 +31,14 @@ pub use writer::Writer;
 use crate::model::books::Summary;
 use crate::model::catalog::Catalog;
 use crate::model::stream::Block;
+
+/// Whether `path` is a regular file that starts like a recording.
+pub fn is_recording(path: &Path) -> bool {
+    let mut head = [0; chunk::MAGIC.len()];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok()
+        && head == chunk::MAGIC
+}
 
 /// A stored stream that is being read.
 pub trait Replay {
@@ -60,6 +72,8 @@ pub enum Error {
     Newer(u32),
     #[error("its catalog of events is cut short or damaged, and nothing can be decoded without it")]
     NoCatalog,
+    #[error("it is a perf.data file, but {0}")]
+    Perf(&'static str),
 }
 
 impl Error {
@@ -71,6 +85,7 @@ impl Error {
             [0x1f, 0x8b, ..] => "a gzip file",
             [0x28, 0xb5, 0x2f, 0xfd, ..] => "a zstd file",
             [0x7f, b'E', b'L', b'F', ..] => "an ELF file",
+            [b'2', b'E', b'L', b'I', ..] => return Self::Perf("it is from a big-endian machine"),
             [0x17, 0x08, 0x44, ..] => "a trace-cmd file",
             _ if head.iter().zip(&chunk::MAGIC).all(|(a, b)| a == b) => return Self::NoCatalog,
             _ => "another kind of file",

@@ -69,6 +69,7 @@ struct StoredCatalog {
     kernel: String,
     arch: String,
     show_uid: bool,
+    stacks: bool,
     #[serde(with = "events")]
     events: Vec<EventType>,
 }

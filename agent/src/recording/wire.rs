@@ -42,6 +42,26 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
+    pub fn u64(&mut self) -> Option<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    pub fn words<const N: usize>(&mut self) -> Option<[u64; N]> {
+        let words = self.take(8 * N)?.as_chunks().0;
+        Some(std::array::from_fn(|index| u64::from_le_bytes(words[index])))
+    }
+
+    /// Bytes after their length, a `u64`.
+    pub fn sized(&mut self) -> Option<&'a [u8]> {
+        self.u64().and_then(|len| self.take(len as usize))
+    }
+
+    /// Bytes up to a NUL, and that too.
+    pub fn string(&mut self) -> Option<&'a [u8]> {
+        self.take(memchr::memchr(0, self.0)? + 1)
+    }
+
+    #[inline]
     pub fn varint(&mut self) -> Option<u64> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {

@@ -2,9 +2,19 @@
 
 mod cache;
 
+pub mod flamegraph;
+
+pub mod folded;
+
 pub mod json;
 
 mod lines;
+
+pub mod perf_data;
+
+pub mod perfetto;
+
+mod stack_tree;
 
 pub mod summary;
 

@@ -14,7 +14,7 @@ mod unwind;
 
 use std::sync::Arc;
 
-pub use history::{Change, History};
+pub use history::{Change, History, Lookup};
 pub use kernel::KernelNames;
 pub use layout::{Layout, Origin};
 use names::{Names, Space};

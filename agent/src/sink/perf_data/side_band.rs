@@ -1,0 +1,110 @@
+//! The records from which perf learns the names of threads and frames.
+
+use std::sync::Arc;
+
+use perf_event_open_sys::bindings as abi;
+use rustc_hash::FxHashMap;
+use tripline_common::record::{COMM_LEN, Header};
+use zerocopy::IntoBytes;
+
+use super::{put_record, put_string};
+use crate::model::record::until_nul;
+use crate::model::stream::Frame;
+
+const PAGE: u64 = 4096;
+const BUILD_ID_LEN: usize = 20;
+const READ_EXECUTE: u32 = 5;
+const PRIVATE: u32 = 2;
+
+/// What perf has been told so far.
+#[derive(Default)]
+pub struct SideBand {
+    names: FxHashMap<u32, (u32, [u8; COMM_LEN])>,
+    /// By pid and page: a frame that lies in it.
+    pages: FxHashMap<(u32, u64), Arc<Frame>>,
+    /// By a kernel symbol's start: how much of it is known.
+    symbols: FxHashMap<u64, u32>,
+}
+
+/// A record that perf sorts among the samples, by the time at its end.
+pub fn put_timed(
+    out: &mut Vec<u8>,
+    (kind, misc): (u32, u32),
+    (header, id): (&Header, u64),
+    write: impl FnOnce(&mut Vec<u8>),
+) {
+    put_record(out, kind, misc, |out| {
+        write(out);
+        out.extend([header.pid, header.tid].as_bytes());
+        out.extend([header.ts, header.cpu.into(), id].as_bytes());
+    });
+}
+
+impl SideBand {
+    pub fn name(&mut self, out: &mut Vec<u8>, at @ (header, _): (&Header, u64)) {
+        let name = (header.pid, header.comm);
+        if self.names.insert(header.tid, name) != Some(name) {
+            put_timed(out, (abi::PERF_RECORD_COMM, 0), at, |out| {
+                out.extend([header.pid, header.tid].as_bytes());
+                put_string(out, until_nul(&header.comm));
+            });
+        }
+    }
+
+    pub fn frame(&mut self, out: &mut Vec<u8>, at: (&Header, u64), frame: &Arc<Frame>) {
+        if frame.kernel { self.kernel_symbol(out, at, frame) } else { self.page(out, at, frame) }
+    }
+
+    /// The extent of a mapping is not known, so each page that a frame lies in is mapped alone.
+    fn page(&mut self, out: &mut Vec<u8>, at @ (header, _): (&Header, u64), frame: &Arc<Frame>) {
+        let file_page = |frame: &Frame| frame.file_offset.map(|offset| offset & !(PAGE - 1));
+        let key = (header.pid, frame.ip & !(PAGE - 1));
+        let is_same = |known: &Arc<Frame>| {
+            Arc::ptr_eq(known, frame)
+                || (&known.module, file_page(known)) == (&frame.module, file_page(frame))
+        };
+        let (Some(module), Some(offset)) = (&frame.module, file_page(frame)) else { return };
+        if self.pages.get(&key).is_some_and(is_same) {
+            return;
+        }
+        self.pages.insert(key, frame.clone());
+        // With a build id, perf refuses a file that has changed since.
+        let (mut misc, mut identity) = (abi::PERF_RECORD_MISC_USER, [0; 4 + BUILD_ID_LEN]);
+        if let len @ 1..=BUILD_ID_LEN = frame.build_id.len() {
+            misc |= abi::PERF_RECORD_MISC_MMAP_BUILD_ID;
+            identity[0] = len as u8;
+            identity[4..][..len].copy_from_slice(&frame.build_id);
+        }
+        put_timed(out, (abi::PERF_RECORD_MMAP2, misc), at, |out| {
+            out.extend([header.pid, header.tid].as_bytes());
+            out.extend([key.1, PAGE, offset].as_bytes());
+            out.extend(identity);
+            out.extend([READ_EXECUTE, PRIVATE].as_bytes());
+            put_string(out, module.as_bytes());
+        });
+    }
+
+    /// Left to itself, perf would name kernel frames after whichever kernel it runs on.
+    fn kernel_symbol(&mut self, out: &mut Vec<u8>, at: (&Header, u64), frame: &Frame) {
+        let (Some(name), Ok(len)) = (&frame.symbol, u32::try_from(frame.offset.saturating_add(1)))
+        else {
+            return;
+        };
+        let start = frame.ip.wrapping_sub(frame.offset);
+        let known = self.symbols.entry(start).or_default();
+        let mut announce = |len: u32, flags: u32| {
+            put_timed(out, (abi::PERF_RECORD_KSYMBOL, 0), at, |out| {
+                out.extend(start.to_le_bytes());
+                out.extend([len, flags << 16].as_bytes());
+                put_string(out, &name.as_bytes()[..name.len().min(255)]);
+            });
+        };
+        if *known < len {
+            if *known > 0 {
+                announce(*known, abi::PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER);
+            }
+            announce(len, 0);
+            *known = len;
+        }
+    }
+}
