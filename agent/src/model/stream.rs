@@ -42,6 +42,8 @@ pub struct Frame {
     pub file_offset: Option<u64>,
     /// The module's; empty when it is not known.
     pub build_id: Vec<u8>,
+    /// For a kernel frame, the distance from its symbol to the next; otherwise 0.
+    pub symbol_size: u32,
 }
 
 /// The end of a stream. It is made from the catalog, and writes its opening then.

@@ -51,12 +51,24 @@ impl FrameTable {
 }
 
 fn write(frame: &Frame, out: &mut Vec<u8>) {
-    let Frame { ip, kernel, inlined, symbol, offset, module, file, line, file_offset, build_id } =
-        frame;
+    let Frame {
+        ip,
+        kernel,
+        inlined,
+        symbol,
+        offset,
+        module,
+        file,
+        line,
+        file_offset,
+        build_id,
+        symbol_size,
+    } = frame;
     let flags = [*kernel, *inlined, line.is_some(), file_offset.is_some()];
     out.push(flags.iter().rfold(0, |bits, &flag| bits << 1 | u8::from(flag)));
-    for number in [Some(*ip), Some(*offset), line.map(u64::from), *file_offset].iter().flatten() {
-        put_varint(out, *number);
+    let optional = [line.map(u64::from), *file_offset].into_iter().flatten();
+    for number in [*ip, *offset, u64::from(*symbol_size)].into_iter().chain(optional) {
+        put_varint(out, number);
     }
     let texts = [symbol, module, file].map(|text| text.as_deref().map(str::as_bytes));
     for text in texts.into_iter().chain([Some(&build_id[..])]) {
@@ -79,6 +91,7 @@ fn read_frame(table: &mut Cursor) -> Option<Frame> {
     let [kernel, inlined, has_line, has_file_offset] =
         [0, 1, 2, 3].map(|bit| flags >> bit & 1 == 1);
     let (ip, offset) = (table.varint()?, table.varint()?);
+    let symbol_size = table.varint()?.try_into().ok()?;
     let line = if has_line { Some(table.varint()?.try_into().ok()?) } else { None };
     let file_offset = if has_file_offset { Some(table.varint()?) } else { None };
     let mut bytes = || match table.varint()?.checked_sub(1) {
@@ -88,5 +101,17 @@ fn read_frame(table: &mut Cursor) -> Option<Frame> {
     let mut text = || bytes()?.map(String::from_utf8).transpose().ok();
     let (symbol, module, file) = (text()?, text()?, text()?);
     let build_id = bytes()?.unwrap_or_default();
-    Some(Frame { ip, kernel, inlined, symbol, offset, module, file, line, file_offset, build_id })
+    Some(Frame {
+        ip,
+        kernel,
+        inlined,
+        symbol,
+        offset,
+        module,
+        file,
+        line,
+        file_offset,
+        build_id,
+        symbol_size,
+    })
 }

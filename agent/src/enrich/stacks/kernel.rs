@@ -43,6 +43,7 @@ impl KernelNames {
             symbol: symbol.map(|it| it.name.into()),
             offset: symbol.map_or(ip, |it| address - it.address + past),
             module: Some(format!("[{}]", symbol.and_then(|it| it.module).unwrap_or("kernel"))),
+            symbol_size: symbol.map_or(0, |it| it.room.try_into().unwrap_or(0)),
             ..Frame::default()
         }
     }

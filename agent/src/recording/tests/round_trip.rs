@@ -11,10 +11,10 @@ prop_compose! {
     fn frame()(
         ip: u64, kernel: bool, inlined: bool, offset: u64, line: Option<u32>,
         symbol: Option<String>, module: Option<String>, file: Option<String>,
-        file_offset: Option<u64>, build_id: Vec<u8>,
+        file_offset: Option<u64>, build_id: Vec<u8>, symbol_size: u32,
     ) -> Arc<Frame> {
         Arc::new(Frame {
-            ip, kernel, inlined, symbol, offset, module, file, line, file_offset, build_id,
+            ip, kernel, inlined, symbol, offset, module, file, line, file_offset, build_id, symbol_size,
         })
     }
 }

@@ -12,6 +12,8 @@ use crate::model::perf_data::{
 };
 
 const SAMPLE_ID_ALL: u64 = 1 << 18;
+/// Stops perf report from warning that it cannot name kernel frames, whose names are in the file.
+const EXCLUDE_KERNEL: u64 = 1 << 5;
 const RING_PAGE: &str = "\
 \tfield: u64 timestamp;\toffset:0;\tsize:8;\tsigned:0;
 \tfield: local_t commit;\toffset:8;\tsize:8;\tsigned:1;
@@ -59,9 +61,9 @@ fn put_attribute(out: &mut Vec<u8>, event: &Event) {
         Some(entry) => (abi::PERF_TYPE_TRACEPOINT, entry.id.into()),
         None => (abi::PERF_TYPE_RAW, 0),
     };
-    let (period, read_format) = (1, 0);
+    let (period, read_format, flags) = (1, 0, SAMPLE_ID_ALL | EXCLUDE_KERNEL);
     out.extend([kind, abi::PERF_ATTR_SIZE_VER0].as_bytes());
-    out.extend([config, period, event.sample_type(), read_format, SAMPLE_ID_ALL].as_bytes());
+    out.extend([config, period, event.sample_type(), read_format, flags].as_bytes());
     out.extend([0, 0, event.id].as_bytes());
 }
 

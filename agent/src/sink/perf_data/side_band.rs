@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use perf_event_open_sys::bindings as abi;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tripline_common::record::{COMM_LEN, Header};
 use zerocopy::IntoBytes;
 
@@ -13,6 +13,7 @@ use crate::model::stream::Frame;
 
 const PAGE: u64 = 4096;
 const BUILD_ID_LEN: usize = 20;
+const MAX_KERNEL_NAME_LEN: usize = 255;
 const READ_EXECUTE: u32 = 5;
 const PRIVATE: u32 = 2;
 
@@ -22,8 +23,8 @@ pub struct SideBand {
     names: FxHashMap<u32, (u32, [u8; COMM_LEN])>,
     /// By pid and page: a frame that lies in it.
     pages: FxHashMap<(u32, u64), Arc<Frame>>,
-    /// By a kernel symbol's start: how much of it is known.
-    symbols: FxHashMap<u64, u32>,
+    /// Where kernel symbols start.
+    symbols: FxHashSet<u64>,
 }
 
 /// A record that perf sorts among the samples, by the time at its end.
@@ -86,25 +87,12 @@ impl SideBand {
 
     /// Left to itself, perf would name kernel frames after whichever kernel it runs on.
     fn kernel_symbol(&mut self, out: &mut Vec<u8>, at: (&Header, u64), frame: &Frame) {
-        let (Some(name), Ok(len)) = (&frame.symbol, u32::try_from(frame.offset.saturating_add(1)))
-        else {
-            return;
-        };
         let start = frame.ip.wrapping_sub(frame.offset);
-        let known = self.symbols.entry(start).or_default();
-        let mut announce = |len: u32, flags: u32| {
+        if let Some(name) = frame.symbol.as_ref().filter(|_| self.symbols.insert(start)) {
             put_timed(out, (abi::PERF_RECORD_KSYMBOL, 0), at, |out| {
-                out.extend(start.to_le_bytes());
-                out.extend([len, flags << 16].as_bytes());
-                put_string(out, &name.as_bytes()[..name.len().min(255)]);
+                out.extend([start, frame.symbol_size.into()].as_bytes());
+                put_string(out, &name.as_bytes()[..name.len().min(MAX_KERNEL_NAME_LEN)]);
             });
-        };
-        if *known < len {
-            if *known > 0 {
-                announce(*known, abi::PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER);
-            }
-            announce(len, 0);
-            *known = len;
         }
     }
 }
