@@ -34,7 +34,7 @@ pub const SCHED_PROBES: [Probe; 4] = [
     ),
     ("tracepoint:sched:sched_waking", "%s %d %d", "args.comm, args.pid, args.target_cpu"),
     ("tracepoint:sched:sched_wakeup", "%s %d %d", "args.comm, args.pid, args.target_cpu"),
-    ("tracepoint:sched:sched_stat_runtime", "%s %d %llu", "args.comm, args.pid, args.runtime"),
+    ("tracepoint:sched:sched_stat_runtime", "%d %llu", "args.pid, args.runtime"),
 ];
 
 pub const OPENAT_PROBE: Probe = (

@@ -10,6 +10,8 @@ mod programs;
 
 mod startup;
 
+mod symbols;
+
 use crate::machine::Machine;
 use crate::results::Results;
 
@@ -32,4 +34,6 @@ pub const ALL: &[&[Experiment]] = &[
     startup::EXPERIMENTS,
 
     programs::EXPERIMENTS,
+
+    symbols::EXPERIMENTS,
 ];

@@ -27,14 +27,16 @@ const SYSCALL_PROBES: [Probe; 2] = [
     ("tracepoint:raw_syscalls:sys_exit", "%d %ld", "args.id, args.ret"),
 ];
 
-fn compile(machine: &Machine, results: &mut Results) -> Result<()> {
+/// Builds the fixtures' C and C++ programs.
+pub fn make(machine: &Machine) -> String {
     let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
-    let out = machine.path("");
-    // The fixtures' C and C++ programs. rustc would need the real home directory.
-    let make = format!("make -B -j2 -C {fixtures} OUT={} RUSTC=true", out.display());
+    format!("make -B -j2 -C {fixtures} OUT={} RUSTC=true", machine.path("").display())
+}
+
+fn compile(machine: &Machine, results: &mut Results) -> Result<()> {
     let probes = [&SCHED_PROBES[..], &SYSCALL_PROBES].concat();
     let name = "slowdown of a compile under `sched:*` and `syscalls:*`";
-    slowdown(machine, results, name, &make, "sched:*,syscalls:*", &probes)
+    slowdown(machine, results, name, &make(machine), "sched:*,syscalls:*", &probes)
 }
 
 fn redis(machine: &Machine, results: &mut Results) -> Result<()> {

@@ -1,0 +1,96 @@
+//! Watches, stacks and debug information.
+
+use std::fs;
+
+use anyhow::Result;
+use tripline_tests::fixture;
+
+use super::{Experiment, programs};
+use crate::machine::{Machine, OUTPUT, timed};
+use crate::peers::{PERF, PERF_RECORD};
+use crate::results::Target::Ratio;
+use crate::results::{Measure, Results, TRIPLINE};
+
+pub const EXPERIMENTS: &[Experiment] = &[
+    Experiment { name: "watch", runs: 3, run: watch },
+    Experiment { name: "stacks", runs: 3, run: stacks },
+    Experiment { name: "debug-info", runs: 3, run: debug_info },
+];
+
+const GDB: &str = "gdb";
+const MEMBER: &str = "config.limits[2].max";
+
+fn watch(machine: &Machine, results: &mut Results) -> Result<()> {
+    const ADDED: Measure = Measure {
+        name: "time added to each write of a watched variable",
+        unit: "µs",
+        targets: &[Ratio(1.1, &[PERF])],
+    };
+    const WRITES: u32 = 100_000;
+    const WRITES_UNDER_GDB: u32 = 5_000;
+    let busy = fixture("busy").display().to_string();
+    machine.run(&busy)?;
+    let address = fs::read_to_string(machine.path(OUTPUT))?;
+    let program = timed(&format!("{busy} write {WRITES}"));
+    let bare = machine.run(&program)?.traced;
+    // The outer command is `workload`, which has no such variable, so Tripline is timed whole.
+    let named = format!("tripline trace -e mem:{MEMBER}:w -- {busy} write");
+    let ours =
+        machine.run(&format!("{named} {WRITES}"))?.wall - machine.run(&format!("{named} 1"))?.wall;
+    let perf = machine.run(&format!("{PERF_RECORD} -c 1 -e mem:{address}/8:w -- {program}"))?;
+    results.add(ADDED, TRIPLINE, ours / f64::from(WRITES) / 1e3);
+    results.add(ADDED, PERF, (perf.traced - bare) / f64::from(WRITES) / 1e3);
+
+    let gdb =
+        format!("gdb -batch -ex 'watch {MEMBER}' -ex 'ignore 1 {WRITES}' -ex run --args {busy}");
+    let gdb = machine.run(&format!("{gdb} write {WRITES_UNDER_GDB}"))?.wall
+        - machine.run(&format!("{gdb} write 1"))?.wall;
+    results.add(ADDED, GDB, gdb / f64::from(WRITES_UNDER_GDB) / 1e3);
+    Ok(())
+}
+
+fn stacks(machine: &Machine, results: &mut Results) -> Result<()> {
+    let calls = format!("{} call 200000", fixture("busy").display());
+    for (name, events, program) in [
+        ("tracer's CPU time for 200,000 named stacks", "syscalls:sys_enter_getppid", calls),
+        ("tracer's CPU time to profile a compile", "cpu-clock -F 5000", programs::make(machine)),
+    ] {
+        let measure = Measure { name, unit: "ms", targets: &[Ratio(0.5, &[PERF])] };
+        let options = format!("-g -e {events} -- {}", timed(&program));
+        let ours = machine.run(&format!("tripline trace {options}"))?.cpu;
+        let perf =
+            machine.run(&format!("{PERF_RECORD} {options}"))?.cpu + machine.run("perf script")?.cpu;
+        results.add(measure, TRIPLINE, ours / 1e6);
+        results.add(measure, PERF, perf / 1e6);
+    }
+    Ok(())
+}
+
+fn debug_info(machine: &Machine, results: &mut Results) -> Result<()> {
+    const RESOLVE: Measure = Measure {
+        name: "finding a member in 200 MB of debug information",
+        unit: "ms",
+        targets: &[Ratio(0.5, &[GDB])],
+    };
+    if !machine.path("large").exists() {
+        link_large_program(machine)?;
+    }
+    let ours = machine.run(&format!("tripline stat -e mem:{MEMBER}:w -- ./large write 1"))?;
+    let gdb = machine.run(&format!("gdb -batch -ex 'print &{MEMBER}' large"))?;
+    results.add(RESOLVE, TRIPLINE, ours.wall / 1e6);
+    results.add(RESOLVE, GDB, gdb.wall / 1e6);
+    Ok(())
+}
+
+/// `busy`, after 200 MB of other compilation units' types.
+fn link_large_program(machine: &Machine) -> Result<()> {
+    let record =
+        |n| format!("struct record{n} {{ long id{n}; char *name, tag[8]; int a, b, c; }};\n");
+    fs::write(machine.path("types.c"), (0..5000).map(record).collect::<String>())?;
+    machine.run("gcc -c -g -fno-eliminate-unused-debug-types types.c")?;
+    machine.run("objcopy --dump-section .debug_info=info types.o")?;
+    let copies = 200_000_000_u64.div_ceil(fs::metadata(machine.path("info"))?.len());
+    let main = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/busy.c");
+    machine.run(&format!("gcc -g -o large {} {main}", "types.o ".repeat(copies.try_into()?)))?;
+    Ok(())
+}
