@@ -1,4 +1,10 @@
 //! What the agent and its eBPF programs must agree on.
 #![cfg_attr(not(test), no_std)]
 
+pub mod filter;
+
 pub mod record;
+
+pub mod settings;
+
+pub mod shared;

@@ -59,14 +59,10 @@ pub mod meta {
     pub const FIRST: u16 = 0xff00;
     /// Payload: [`GapPayload`](super::GapPayload).
     pub const GAP: u16 = FIRST;
-    /// Written by the parent of a new process. Payload: the child's pid, a `u64`.
-    pub const FORK: u16 = FIRST + 1;
-    /// Sections: the executable and the arguments.
-    pub const EXEC: u16 = FIRST + 2;
-    /// The last thread of the process is leaving.
-    pub const EXIT: u16 = FIRST + 3;
+    /// Announces a gap at its start. The payload's `from` holds its end instead.
+    pub const GAP_AHEAD: u16 = FIRST + 1;
     /// Sections: the strings of this thread's last system call, read again.
-    pub const REREAD: u16 = FIRST + 4;
+    pub const REREAD: u16 = FIRST + 2;
 }
 
 #[repr(C)]
@@ -111,12 +107,12 @@ pub mod section {
     pub const USER_REGS: u16 = 5;
     /// Memory from the user-mode stack pointer up.
     pub const STACK_COPY: u16 = 6;
-    /// The task's cgroup v2 id, a `u64`.
-    pub const CGROUP_ID: u16 = 7;
+    /// The task's cgroup, in the form of [`DIRECTORY`].
+    pub const CGROUP_NAMES: u16 = 7;
     /// The executable's path, in the form of [`DIRECTORY`].
     pub const EXECUTABLE: u16 = 8;
 
-    // Those below are written by the agent, and are all that a sink needs besides `TEXT`.
+    // A sink needs only `TEXT` and those below.
 
     /// `u32` indexes into the block's frames, innermost first.
     pub const FRAMES: u16 = 16;

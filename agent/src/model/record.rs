@@ -79,8 +79,18 @@ impl<'a> Record<'a> {
         self.sections().find(|it| it.kind == kind && it.index == index)
     }
 
+    /// The gap that ends here.
     pub fn gap(&self) -> Option<Gap> {
-        if self.header.event != meta::GAP {
+        self.gap_payload(meta::GAP)
+    }
+
+    /// The gap that starts here. Its own record follows at its end.
+    pub fn gap_ahead(&self) -> Option<Gap> {
+        self.gap_payload(meta::GAP_AHEAD).map(|gap| Gap { from: gap.ts, ts: gap.from, ..gap })
+    }
+
+    fn gap_payload(&self, event: u16) -> Option<Gap> {
+        if self.header.event != event {
             return None;
         }
         let payload = GapPayload::read_from_bytes(self.payload()).ok()?;
@@ -156,8 +166,16 @@ impl<'a> RecordWriter<'a> {
 
 impl Gap {
     pub fn write(&self, out: &mut Vec<u8>) {
+        self.write_as(meta::GAP, out);
+    }
+
+    pub fn write_ahead(&self, out: &mut Vec<u8>) {
+        Self { from: self.ts, ts: self.from, ..*self }.write_as(meta::GAP_AHEAD, out);
+    }
+
+    fn write_as(&self, event: u16, out: &mut Vec<u8>) {
         let cpu = self.cpu.unwrap_or(ANY_CPU);
-        let header = Header { ts: self.ts, event: meta::GAP, cpu, ..Header::default() };
+        let header = Header { ts: self.ts, event, cpu, ..Header::default() };
         let payload = GapPayload {
             from: self.from,
             count: self.count.unwrap_or(GapPayload::UNCOUNTED),

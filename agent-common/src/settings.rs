@@ -1,0 +1,158 @@
+//! The constants of one program instance. They are frozen before it loads, so the verifier drops
+//! the code that they rule out.
+
+use zerocopy::{FromZeros, Immutable, IntoBytes};
+
+pub const MAX_SYSCALLS: usize = 1024;
+pub const SYSCALL_ARGS: usize = 6;
+/// Of a tracepoint's dynamic fields, the last this many are examined to find its length.
+pub const MAX_DYNAMIC_FIELDS: usize = 8;
+/// A tracepoint's subject must lie within this many bytes of its start.
+pub const SUBJECT_REACH: u32 = 64;
+
+#[repr(C)]
+#[derive(Clone, FromZeros, IntoBytes, Immutable)]
+pub struct Settings {
+    pub session: Session,
+    pub kernel: Kernel,
+    /// Bits from [`feature`].
+    pub features: u32,
+    /// For a hook, which of its arguments is the task.
+    pub task_argument: u32,
+    pub event: Event,
+    pub tracepoint: Tracepoint,
+    pub watch: Watch,
+    /// Indexed by the system call's number.
+    pub syscalls: [Event; MAX_SYSCALLS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Session {
+    /// The address of the agent's PID namespace, and how deep it is; zero for the initial one.
+    pub pid_namespace: u64,
+    pub pid_level: u64,
+    /// That namespace as `stat` names it, and the agent's thread in it.
+    pub namespace_device: u64,
+    pub namespace_inode: u64,
+    pub agent_tid: u64,
+    pub cgroup_id: u64,
+    /// One of [`scope`].
+    pub scope: u32,
+    pub inherit: u32,
+    pub possible_cpus: u32,
+    pub events: u32,
+}
+
+pub mod scope {
+    pub const ALL: u32 = 0;
+    pub const TASKS: u32 = 1;
+    pub const CGROUP: u32 = 2;
+}
+
+pub mod feature {
+    pub const FILTER: u32 = 1;
+    pub const STRINGS: u32 = 1 << 1;
+    /// What each path argument is relative to.
+    pub const DIRECTORIES: u32 = 1 << 2;
+    pub const EXECUTABLE: u32 = 1 << 3;
+    pub const ARGUMENTS: u32 = 1 << 4;
+    pub const PARENTS: u32 = 1 << 5;
+    pub const CGROUP: u32 = 1 << 6;
+    /// A witness counts the hits that this program misses.
+    pub const WITNESSED: u32 = 1 << 7;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Event {
+    pub number: u16,
+    /// One more than the index of its filter's first test, or zero.
+    pub filter: u16,
+    /// For a system call: zero if it is not traced.
+    pub traced: u8,
+    pub arguments: u8,
+    /// Masks of argument positions: strings, those that are paths, and those paths whose
+    /// directory descriptor is the argument before them.
+    pub strings: u8,
+    pub paths: u8,
+    pub paths_at: u8,
+    pub reserved: [u8; 7],
+}
+
+/// Offsets count from the start of the kernel's entry.
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Tracepoint {
+    pub fixed_end: u32,
+    /// The thread id that the event is about, or zero.
+    pub subject: u32,
+    /// Ends at the first with a zero offset.
+    pub dynamic: [DynamicField; MAX_DYNAMIC_FIELDS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct DynamicField {
+    pub offset: u16,
+    /// What the offset stored in the field counts from.
+    pub base: u16,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Watch {
+    pub address: u64,
+    /// Zero for an execute breakpoint, which has no value.
+    pub len: u64,
+}
+
+/// Facts about the running kernel. All but the first are offsets, named `structure_member`.
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Kernel {
+    /// Whether programs can load from the current task without a helper (Linux 5.11).
+    pub direct_loads: u32,
+    /// A word of the task, and its bit that marks a 32-bit system call.
+    pub task_compat: u32,
+    pub compat_mask: u32,
+    pub task_pid: u32,
+    pub task_tgid: u32,
+    pub task_comm: u32,
+    pub task_cred: u32,
+    pub task_thread_pid: u32,
+    pub task_group_leader: u32,
+    pub task_real_parent: u32,
+    pub task_mm: u32,
+    pub task_fs: u32,
+    pub task_files: u32,
+    pub task_cgroups: u32,
+    pub cred_uid: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub mm_exe_file: u32,
+    pub mm_arg_start: u32,
+    pub mm_arg_end: u32,
+    pub fs_root: u32,
+    pub fs_pwd: u32,
+    pub files_fdt: u32,
+    pub fdtable_max_fds: u32,
+    pub fdtable_fd: u32,
+    pub file_path: u32,
+    pub dentry_parent: u32,
+    pub dentry_name: u32,
+    pub mount_mnt: u32,
+    pub mount_root: u32,
+    pub mount_parent: u32,
+    pub mount_mountpoint: u32,
+    pub css_set_dfl_cgrp: u32,
+    pub cgroup_kn: u32,
+    pub kernfs_parent: u32,
+    pub kernfs_name: u32,
+    pub kernfs_id: u32,
+    pub binprm_filename: u32,
+    pub regs_ip: u32,
+    pub regs_syscall: u32,
+    /// These hold a system call's arguments from its entry to its exit.
+    pub regs_arguments: [u32; SYSCALL_ARGS],
+}

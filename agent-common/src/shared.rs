@@ -1,0 +1,97 @@
+//! The values of the maps that both the programs and the agent touch while a capture runs.
+//! `docs/ordering.md` gives the protocol.
+
+use core::mem::offset_of;
+
+/// A batch is sent once it is this long.
+pub const BATCH_LEN: usize = 8 << 10;
+/// No section starts past this offset in a buffer.
+pub const WINDOW: usize = 32 << 10;
+/// The most that one write adds: a payload, or a piece of a section.
+pub const MAX_PIECE: usize = 8 << 10;
+pub const BUFFER_LEN: usize = WINDOW + MAX_PIECE + 16;
+/// Each CPU's buffers: the batch, then those for writers that nest.
+pub const BUFFERS_PER_CPU: u32 = 4;
+
+#[repr(C, align(64))]
+pub struct Cpu {
+    /// How many writers are at work here, plus one while the agent collects the batch.
+    pub depth: u64,
+    /// The gate. Hits count only while it is not zero.
+    pub open: u64,
+    /// Set by writers, and cleared by the agent at each round.
+    pub news: u64,
+    /// Set by the agent before it sleeps.
+    pub armed: u64,
+    /// Rises with every loss, so that the agent need not scan [`Counters`].
+    pub losses: u64,
+}
+
+#[repr(C)]
+pub struct Buffer {
+    /// The length of the finished records, where the next one starts. Less than [`BATCH_LEN`].
+    pub len: u64,
+    /// How many nested writers want this buffer.
+    pub claims: u64,
+    /// The position of a walk up a tree, between its steps.
+    pub walk: [u64; 2],
+    /// The end of the record being written.
+    pub end: u64,
+    /// The start of the section being written.
+    pub section: u32,
+    /// Sent with `bytes`: whether no older record of this CPU can follow them. It also moves the
+    /// records of a raw sample, which starts at 4 modulo 8, into alignment.
+    pub proof: u32,
+    pub bytes: [u8; BUFFER_LEN],
+}
+
+const _: () = assert!(size_of::<Buffer>() % 64 == 0);
+const _: () = assert!(offset_of!(Buffer, proof) + 4 == offset_of!(Buffer, bytes));
+
+/// Why a program lost a hit: indexes into [`Counters::lost`].
+pub mod loss {
+    pub const RING_FULL: usize = 0;
+    pub const NESTING: usize = 1;
+    pub const NO_RING: usize = 2;
+    pub const KINDS: usize = 3;
+}
+
+/// For each CPU and event, at `cpu * events + event`.
+#[repr(C)]
+pub struct Counters {
+    pub hits: u64,
+    pub filtered: u64,
+    pub lost: [u64; loss::KINDS],
+    /// When the first loss that the agent has not seen happened, or zero.
+    pub first_loss: u64,
+    pub last_loss: u64,
+    /// Runs of the program that its witness has yet to see.
+    pub unwitnessed: u64,
+    /// Hits that the witness saw and the program did not.
+    pub skipped: u64,
+}
+
+/// A byte for each thread id of the initial PID namespace. Each new task overwrites its own, so
+/// the table cannot fill, and a reused id inherits nothing.
+pub mod task {
+    pub const PER_ENTRY: u32 = 4096;
+    /// The kernel's `PID_MAX_LIMIT`.
+    pub const LIMIT: u32 = 1 << 22;
+
+    pub const TRACED: u8 = 1;
+    /// A launched command that is still the agent's code. It becomes traced at its exec.
+    pub const LAUNCHING: u8 = 2;
+    /// The agent, or a reader of its output.
+    pub const IGNORED: u8 = 4;
+    /// In a system call whose strings must be read again.
+    pub const REREAD: u8 = 8;
+}
+
+/// What the `translate` program found out about a `struct pid`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Translation {
+    pub global_id: u64,
+    pub level: u64,
+    pub namespace: u64,
+}

@@ -1,0 +1,81 @@
+//! What a record says about its task on request. Read at the hit, it is right for a process that
+//! is gone before the agent could look.
+
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_user};
+use tripline_common::record::{COMM_LEN, section, state};
+use tripline_common::settings::feature;
+
+use crate::asm::opaque;
+use crate::draft::Draft;
+use crate::memory::peek;
+use crate::paths::{self, MORE};
+use crate::settings::has;
+use crate::task::{Current, local_pid};
+
+const MAX_ARGUMENTS_LEN: usize = 4096;
+
+#[inline(always)]
+pub fn add(draft: Draft) {
+    if has(feature::EXECUTABLE | feature::ARGUMENTS | feature::PARENTS | feature::CGROUP) {
+        add_context(draft.index);
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_context(draft: u32) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return 0 };
+    let task = Current::get().0;
+    let mm = peek(task, setting!(kernel.task_mm));
+    if has(feature::EXECUTABLE) {
+        let file: u64 = peek(mm, setting!(kernel.mm_exe_file));
+        let path = file + u64::from(setting!(kernel.file_path));
+        paths::add_path(draft.index, section::EXECUTABLE.into(), 0, path);
+    }
+    if has(feature::PARENTS) {
+        paths::walk(draft, section::PARENTS, 0, [task, 0], |it| parent_step(it));
+    }
+    if has(feature::CGROUP) {
+        paths::add_cgroup(draft, section::CGROUP_NAMES, task);
+    }
+    if has(feature::ARGUMENTS) {
+        add_arguments(draft, mm);
+    }
+    0
+}
+
+#[inline(always)]
+fn add_arguments(draft: Draft, mm: u64) {
+    let start: u64 = peek(mm, setting!(kernel.mm_arg_start));
+    let whole = peek::<u64>(mm, setting!(kernel.mm_arg_end)).wrapping_sub(start) as usize;
+    let Some(room) = draft.begin_section(section::ARGS, 0) else { return };
+    let len = opaque(whole).min(MAX_ARGUMENTS_LEN);
+    // SAFETY: the section has room for `len` bytes.
+    if len == 0 || unsafe { bpf_probe_read_user(room.cast(), len as u32, start as _) } != 0 {
+        return draft.finish_section(state::UNREADABLE);
+    }
+    draft.advance(len);
+    draft.finish_section(if len < whole { state::CUT } else { state::WHOLE });
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn parent_step(draft: u32) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return state::UNREADABLE.into() };
+    let thread = peek(paths::position(draft)[0], setting!(kernel.task_real_parent));
+    let parent = peek(thread, setting!(kernel.task_group_leader));
+    let pid = local_pid(parent);
+    if pid == 0 {
+        return state::WHOLE.into();
+    }
+    let Some(room) = draft.room() else { return state::CUT.into() };
+    let comm = parent + u64::from(setting!(kernel.task_comm));
+    // SAFETY: there is room for a pid and a name.
+    unsafe {
+        room.cast::<u32>().write(pid);
+        bpf_probe_read_kernel(room.add(size_of::<u32>()).cast(), COMM_LEN as u32, comm as _);
+    }
+    draft.advance(size_of::<u32>() + COMM_LEN);
+    paths::move_to(draft, [parent, 0]);
+    MORE
+}

@@ -1,0 +1,144 @@
+//! Programs that keep the table of tasks true, and serve the agent.
+
+use aya_ebpf::bindings::bpf_pidns_info;
+use aya_ebpf::helpers::generated::bpf_get_ns_current_pid_tgid;
+use aya_log_ebpf::debug;
+use tripline_common::record::meta;
+use tripline_common::settings::{feature, scope};
+use tripline_common::shared::Translation;
+use tripline_common::shared::task::{IGNORED, LAUNCHING, TRACED};
+
+use crate::Context;
+use crate::asm::context_u64;
+use crate::draft::Draft;
+use crate::maps::TRANSLATION;
+use crate::memory::peek;
+use crate::scope::{Hit, Mark};
+use crate::settings::has;
+use crate::strings::{self, add_text};
+use crate::syscall::take_reread_mark;
+use crate::task::{Current, cgroup_node, id_at_level};
+use crate::writer::{self, Source};
+
+const MAX_CGROUP_DEPTH: u32 = 64;
+
+#[inline(always)]
+fn mark_of(task: u64) -> Option<Mark> {
+    Mark::of(peek(task, setting!(kernel.task_pid)))
+}
+
+/// On `sched_wakeup_new`, which the parent runs with interrupts off: unlike the fork
+/// tracepoints, it cannot be preempted and so skipped.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_new_task(context: Context) -> u32 {
+    let (parent, child) = (Current::get(), context_u64::<0>(context));
+    let Some(child_mark) = mark_of(child) else { return 0 };
+    let Some(parent_mark) = Mark::of(parent.global_tid()) else { return 0 };
+    let tid: u32 = peek(child, setting!(kernel.task_pid));
+    let is_thread = tid != peek(child, setting!(kernel.task_tgid));
+    let inherited = if is_thread { IGNORED } else { 0 }
+        | if setting!(session.inherit) != 0 { TRACED } else { 0 };
+    child_mark.set(parent_mark.get() & inherited);
+    if child_mark.get() & TRACED != 0 {
+        debug!((), "following new task {}", tid);
+    }
+    0
+}
+
+/// On `sched_process_exec(task, old_pid, binprm)`. A thread that execs takes its leader's id.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_exec(context: Context) -> u32 {
+    let task = Current::get();
+    let Some(before) = Mark::of(context_u64::<8>(context) as u32) else { return 0 };
+    let Some(after) = Mark::of(task.global_tid()) else { return 0 };
+    if before.get() & LAUNCHING != 0 {
+        after.set(TRACED);
+        debug!((), "the command has started as task {}", task.global_tid());
+    } else {
+        after.set(before.get());
+    }
+    if has(feature::STRINGS) && take_reread_mark(task) {
+        let name = ExecName(peek(context_u64::<16>(context), setting!(kernel.binprm_filename)));
+        writer::write(context, Hit { task, echo: false }, meta::REREAD, 0, &name);
+    }
+    0
+}
+
+/// The first argument of an `execve` that has replaced the memory that held it.
+struct ExecName(u64);
+
+impl Source for ExecName {
+    #[inline(always)]
+    fn describe(&self, draft: Draft) {
+        draft.set_payload_len(0);
+        add_text(draft.index, 0, self.0, strings::KERNEL);
+    }
+}
+
+/// An event names its subject only by id. This runs before it, on a tracepoint that has the task
+/// itself, and notes whether that is in the traced cgroup.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_classify(context: Context) -> u32 {
+    let task = match setting!(task_argument) {
+        0 => context_u64::<0>(context),
+        _ => context_u64::<16>(context),
+    };
+    if setting!(session.scope) == scope::CGROUP
+        && let Some(mark) = mark_of(task)
+        && mark.get() & IGNORED == 0
+    {
+        let traced = if is_under_cgroup(cgroup_node(task)) { TRACED } else { 0 };
+        mark.set(mark.get() & !TRACED | traced);
+    }
+    0
+}
+
+#[inline(always)]
+fn is_under_cgroup(mut node: u64) -> bool {
+    for _ in 0..MAX_CGROUP_DEPTH {
+        if node == 0 {
+            break;
+        }
+        if peek::<u64>(node, setting!(kernel.kernfs_id)) == setting!(session.cgroup_id) {
+            return true;
+        }
+        node = peek(node, setting!(kernel.kernfs_parent));
+    }
+    false
+}
+
+/// On `sched_process_wait`, which shows the `struct pid` of any id that the agent waits for. It
+/// is how an agent in a PID namespace learns the ids that tracepoints use.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_translate(context: Context) -> u32 {
+    let mut caller = bpf_pidns_info { pid: 0, tgid: 0 };
+    let (device, inode) = (setting!(session.namespace_device), setting!(session.namespace_inode));
+    // SAFETY: the size is that of `caller`.
+    unsafe { bpf_get_ns_current_pid_tgid(device, inode, &mut caller, size_of_val(&caller) as u32) };
+    if u64::from(caller.pid) != setting!(session.agent_tid) {
+        return 0;
+    }
+    let own_pid = peek(Current::get().0, setting!(kernel.task_thread_pid));
+    let level: u32 = peek(own_pid, setting!(kernel.pid_level));
+    let translation = Translation {
+        global_id: id_at_level(context_u64::<0>(context), 0).0.into(),
+        level: level.into(),
+        namespace: id_at_level(own_pid, level).1,
+    };
+    if let Some(answer) = TRANSLATION.get_ptr_mut(0) {
+        // SAFETY: it points at the map's value.
+        unsafe { answer.write(translation) };
+    }
+    0
+}
+
+/// Run on a CPU for the sake of the interrupt, which is a full memory barrier there.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_barrier(_: Context) -> u32 {
+    0
+}

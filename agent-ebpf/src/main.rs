@@ -1,0 +1,57 @@
+//! Tripline's kernel programs. One object serves every architecture and kernel: what differs
+//! between them arrives in [`settings`].
+//!
+//! Entry points are written by hand because aya's macros return 0, and a tracepoint program that
+//! returns 0 hides the hit from every other perf user on the host.
+//!
+//! A function marked `no_mangle` that is not an entry point is *global*: the verifier checks it
+//! once, by itself, rather than at each call. Linux 5.10 allows it only scalar arguments.
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch)]
+
+#[macro_use]
+mod settings;
+
+mod asm;
+
+mod breakpoint;
+
+mod context;
+
+mod draft;
+
+mod filter;
+
+mod hooks;
+
+mod maps;
+
+mod memory;
+
+mod paths;
+
+mod scope;
+
+mod strings;
+
+mod syscall;
+
+mod task;
+
+mod tracepoint;
+
+mod writer;
+
+/// What the kernel hands a program.
+type Context = *mut core::ffi::c_void;
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier would refuse a program that could get here.
+    loop {}
+}

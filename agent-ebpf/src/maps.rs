@@ -1,0 +1,39 @@
+//! The maps that a capture's programs share. The agent sizes those declared with no entries.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, CgroupArray, PerfEventByteArray, RingBuf};
+use tripline_common::filter::{Test, Transitions};
+use tripline_common::shared::{Buffer, Counters, Cpu, Translation, task};
+
+#[map]
+pub static CPUS: Array<Cpu> = Array::with_max_entries(0, BPF_F_MMAPABLE);
+/// Every CPU's batch, then every CPU's first spare, and so on.
+#[map]
+pub static BUFFERS: Array<Buffer> = Array::with_max_entries(0, BPF_F_MMAPABLE);
+#[map]
+pub static COUNTERS: Array<Counters> = Array::with_max_entries(0, BPF_F_MMAPABLE);
+#[map]
+pub static RINGS: PerfEventByteArray = PerfEventByteArray::new(0);
+/// The agent sets its size to one page.
+#[map]
+pub static DOORBELL: RingBuf = RingBuf::with_byte_size(0, 0);
+#[map]
+pub static TASKS: Array<[u8; task::PER_ENTRY as usize]> =
+    Array::with_max_entries(task::LIMIT / task::PER_ENTRY, BPF_F_MMAPABLE);
+#[map]
+pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
+#[map]
+pub static TRANSLATION: Array<Translation> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static TESTS: Array<Test> = Array::with_max_entries(0, 0);
+#[map]
+pub static TRANSITIONS: Array<Transitions> = Array::with_max_entries(0, 0);
+
+/// A map as a helper takes it.
+#[inline(always)]
+pub fn raw<T>(map: &'static T) -> *mut c_void {
+    core::ptr::from_ref(map).cast_mut().cast()
+}

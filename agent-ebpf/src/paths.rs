@@ -1,0 +1,127 @@
+//! Sections that list the names met on a walk up a tree: a directory's, a file's or a cgroup's.
+
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel_str;
+use tripline_common::record::state;
+use tripline_common::settings::feature;
+
+use crate::draft::Draft;
+use crate::memory::{get, member, peek, set};
+use crate::settings::has;
+use crate::task::{Current, cgroup_node};
+
+const MAX_STEPS: u32 = 256;
+const NAME_MAX: u32 = 255;
+const AT_FDCWD: i32 = -100;
+/// In `struct path`, after the mount.
+const PATH_DENTRY: u32 = 8;
+
+/// A step returns this, or the state of the finished section.
+pub const MORE: u32 = u32::MAX;
+
+/// Adds a section that `step` fills, piece by piece, from the position in the buffer.
+#[inline(always)]
+pub fn walk(draft: Draft, kind: u16, index: u16, from: [u64; 2], step: impl Fn(u32) -> u32) {
+    if draft.begin_section(kind, index).is_none() {
+        return;
+    }
+    move_to(draft, from);
+    let outcome = (0..MAX_STEPS).map(|_| step(draft.index)).find(|&outcome| outcome != MORE);
+    draft.finish_section(outcome.map_or(state::CUT, |state| state as u16));
+}
+
+#[inline(always)]
+pub fn position(draft: Draft) -> [u64; 2] {
+    [get(member!(draft.buffer, walk[0])), get(member!(draft.buffer, walk[1]))]
+}
+
+#[inline(always)]
+pub fn move_to(draft: Draft, position: [u64; 2]) {
+    set(member!(draft.buffer, walk[0]), position[0]);
+    set(member!(draft.buffer, walk[1]), position[1]);
+}
+
+#[inline(always)]
+fn add_name(draft: Draft, name: u64) -> u32 {
+    let Some(room) = draft.room() else { return state::CUT.into() };
+    // SAFETY: there is room for more than a name.
+    let copied = unsafe { bpf_probe_read_kernel_str(room.cast(), NAME_MAX + 1, name as _) };
+    if copied <= 0 {
+        return state::UNREADABLE.into();
+    }
+    draft.advance(copied as usize);
+    MORE
+}
+
+/// Adds the names from the `struct path` at `path` up to the root of its mount namespace.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn add_path(draft: u32, kind: u32, index: u32, path: u64) -> u32 {
+    if has(feature::DIRECTORIES | feature::EXECUTABLE)
+        && let Some(draft) = Draft::at(draft)
+    {
+        let mount = peek::<u64>(path, 0).wrapping_sub(setting!(kernel.mount_mnt).into());
+        walk(draft, kind as u16, index as u16, [mount, peek(path, PATH_DENTRY)], |it| {
+            path_step(it)
+        });
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn path_step(draft: u32) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return state::UNREADABLE.into() };
+    let [mount, dentry] = position(draft);
+    if dentry == 0 {
+        return state::UNREADABLE.into();
+    }
+    if dentry == peek(mount, setting!(kernel.mount_root)) {
+        let parent = peek(mount, setting!(kernel.mount_parent));
+        move_to(draft, [parent, peek(mount, setting!(kernel.mount_mountpoint))]);
+        return if parent == mount { state::WHOLE.into() } else { MORE };
+    }
+    let parent = peek(dentry, setting!(kernel.dentry_parent));
+    if parent == dentry {
+        // A pipe, a socket or another file that is in no directory.
+        return state::UNREADABLE.into();
+    }
+    move_to(draft, [mount, parent]);
+    add_name(draft, peek(dentry, setting!(kernel.dentry_name)))
+}
+
+/// The `struct path` at which the kernel starts to look up a path of the current task.
+#[inline(always)]
+pub fn origin(absolute: bool, descriptor: i32) -> u64 {
+    let task = Current::get().0;
+    if absolute || descriptor == AT_FDCWD {
+        let member = if absolute { setting!(kernel.fs_root) } else { setting!(kernel.fs_pwd) };
+        return peek::<u64>(task, setting!(kernel.task_fs)) + u64::from(member);
+    }
+    let table = peek(peek(task, setting!(kernel.task_files)), setting!(kernel.files_fdt));
+    if descriptor as u32 >= peek(table, setting!(kernel.fdtable_max_fds)) {
+        return 0;
+    }
+    let slot = peek::<u64>(table, setting!(kernel.fdtable_fd)) + descriptor as u64 * 8;
+    peek::<u64>(slot, 0) + u64::from(setting!(kernel.file_path))
+}
+
+/// For a path that has no directory descriptor.
+pub const NO_DESCRIPTOR: i32 = AT_FDCWD;
+
+#[inline(always)]
+pub fn add_cgroup(draft: Draft, kind: u16, task: u64) {
+    walk(draft, kind, 0, [cgroup_node(task), 0], |it| cgroup_step(it));
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn cgroup_step(draft: u32) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return state::UNREADABLE.into() };
+    let [node, _] = position(draft);
+    let parent = peek(node, setting!(kernel.kernfs_parent));
+    if parent == 0 {
+        return state::WHOLE.into();
+    }
+    move_to(draft, [parent, 0]);
+    add_name(draft, peek(node, setting!(kernel.kernfs_name)))
+}

@@ -1,0 +1,199 @@
+//! Every `syscalls:*` event, through the two tracepoints that all system calls pass.
+
+use core::cell::Cell;
+
+use tripline_common::record::{flag, meta, section};
+use tripline_common::settings::{Event, MAX_SYSCALLS, SYSCALL_ARGS, feature};
+use tripline_common::shared::task::REREAD;
+
+use crate::Context;
+use crate::asm::{context_u64, opaque};
+use crate::draft::Draft;
+use crate::memory::load;
+use crate::paths;
+use crate::scope::{Hit, Mark};
+use crate::settings::{SETTINGS, has, read};
+use crate::strings::{self, add_text};
+use crate::task::Current;
+use crate::writer::{self, Source};
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tp_btf/sys_enter")]
+extern "C" fn tl_sys_enter(context: Context) -> u32 {
+    if let Some((event, hit)) = traced(context_u64::<8>(context) as u32) {
+        let call = Entry { event, registers: context_u64::<0>(context), absolute: Cell::new(0) };
+        writer::write(context, hit, read(&event.number), read(&event.filter), &call);
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tp_btf/sys_exit")]
+extern "C" fn tl_sys_exit(context: Context) -> u32 {
+    if let Some((event, hit)) = traced(number(context_u64::<0>(context))) {
+        let exit = Exit(context_u64::<8>(context));
+        writer::write(context, hit, read(&event.number), read(&event.filter), &exit);
+    }
+    0
+}
+
+/// A program cannot fault a page in, but by the call's exit the kernel has.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tp_btf/sys_exit")]
+extern "C" fn tl_sys_reread(context: Context) -> u32 {
+    let registers = context_u64::<0>(context);
+    if let Some((event, hit)) = traced(number(registers))
+        && take_reread_mark(hit.task)
+    {
+        writer::write(context, hit, meta::REREAD, 0, &Reread { event, registers });
+    }
+    0
+}
+
+#[inline(always)]
+pub fn take_reread_mark(task: Current) -> bool {
+    let mark = Mark::of(task.global_tid()).filter(|mark| mark.get() & REREAD != 0);
+    mark.inspect(|mark| mark.set(mark.get() & !REREAD)).is_some()
+}
+
+#[inline(always)]
+fn number(registers: u64) -> u32 {
+    load(registers, setting!(kernel.regs_syscall))
+}
+
+#[inline(always)]
+fn traced(number: u32) -> Option<(&'static Event, Hit)> {
+    if number as usize >= MAX_SYSCALLS {
+        return None;
+    }
+    let event = &SETTINGS.syscalls[opaque(number as usize) % MAX_SYSCALLS];
+    if read(&event.traced) == 0 {
+        return None;
+    }
+    // A 32-bit call's number means another call.
+    Hit::of_current_task().filter(|hit| !hit.task.in_32_bit_syscall()).map(|hit| (event, hit))
+}
+
+#[inline(always)]
+fn copy_arguments(draft: Draft, registers: u64) {
+    let arguments = draft.payload().cast::<u64>();
+    for position in 0..SYSCALL_ARGS {
+        let value = load(registers, setting!(kernel.regs_arguments[position]));
+        // SAFETY: the payload has room for them all.
+        unsafe { arguments.add(position).write(value) };
+    }
+}
+
+#[inline(always)]
+fn argument(draft: Draft, position: usize) -> u64 {
+    // SAFETY: `copy_arguments` put it there.
+    unsafe { draft.payload().cast::<u64>().add(position).read() }
+}
+
+/// Adds the arguments in the mask `strings`. Returns a mask of those that may be readable later,
+/// and above it a mask of the absolute ones.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_string_arguments(draft: u32, strings: u32) -> u32 {
+    let Some(draft) = Draft::at(draft).filter(|_| has(feature::STRINGS)) else { return 0 };
+    let mut masks = 0;
+    for position in 0..SYSCALL_ARGS as u32 {
+        if opaque(strings as usize) >> position & 1 != 0 {
+            masks |= add_string_argument(draft.index, position) << position;
+        }
+    }
+    masks
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_string_argument(draft: u32, position: u32) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return 0 };
+    let address = argument(draft, opaque(position as usize) % 8);
+    match add_text(draft.index, position, address, strings::USER) {
+        strings::UNREADABLE => (address != 0).into(),
+        strings::ABSOLUTE => 1 << 8,
+        _ => 0,
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_directory(draft: u32, position: u32, at: u32, absolute: u32) -> u32 {
+    let Some(draft) = Draft::at(draft).filter(|_| has(feature::DIRECTORIES)) else { return 0 };
+    let descriptor = match at {
+        0 => paths::NO_DESCRIPTOR,
+        _ => argument(draft, opaque(position as usize - 1) % 8) as i32,
+    };
+    let origin = paths::origin(absolute != 0, descriptor);
+    paths::add_path(draft.index, section::DIRECTORY.into(), position, origin)
+}
+
+struct Entry {
+    event: &'static Event,
+    registers: u64,
+    /// Which string arguments start with a slash.
+    absolute: Cell<u32>,
+}
+
+impl Source for Entry {
+    #[inline(always)]
+    fn describe(&self, draft: Draft) {
+        copy_arguments(draft, self.registers);
+        draft.set_payload_len(usize::from(read(&self.event.arguments)) * size_of::<u64>());
+        if !has(feature::STRINGS) || read(&self.event.strings) == 0 {
+            return;
+        }
+        let masks = add_string_arguments(draft.index, read(&self.event.strings).into());
+        if masks as u8 != 0 {
+            draft.header().flags |= flag::REREAD_DUE;
+        }
+        self.absolute.set(masks >> 8);
+    }
+
+    #[inline(always)]
+    fn elaborate(&self, draft: Draft) {
+        if !has(feature::STRINGS) {
+            return;
+        }
+        if draft.header().flags & flag::REREAD_DUE != 0
+            && let Some(mark) = Mark::of(Current::get().global_tid())
+        {
+            mark.set(mark.get() | REREAD);
+        }
+        if has(feature::DIRECTORIES) {
+            let absolute = self.absolute.get();
+            for position in 0..SYSCALL_ARGS as u32 {
+                if read(&self.event.paths) >> position & 1 != 0 {
+                    let at = u32::from(read(&self.event.paths_at)) >> position & 1;
+                    add_directory(draft.index, position, at, absolute >> position & 1);
+                }
+            }
+        }
+    }
+}
+
+struct Exit(u64);
+
+impl Source for Exit {
+    #[inline(always)]
+    fn describe(&self, draft: Draft) {
+        // SAFETY: the payload has room for a word.
+        unsafe { draft.payload().cast::<u64>().write(self.0) };
+        draft.set_payload_len(size_of::<u64>());
+    }
+}
+
+struct Reread {
+    event: &'static Event,
+    registers: u64,
+}
+
+impl Source for Reread {
+    #[inline(always)]
+    fn describe(&self, draft: Draft) {
+        copy_arguments(draft, self.registers);
+        draft.set_payload_len(SYSCALL_ARGS * size_of::<u64>());
+        add_string_arguments(draft.index, read(&self.event.strings).into());
+    }
+}

@@ -1,0 +1,89 @@
+//! Who a task is.
+
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_current_task_btf};
+use tripline_common::record::Header;
+
+use crate::memory::{load, peek};
+
+/// The layout of `struct upid`.
+const UPID_LEN: u32 = 16;
+const UPID_NAMESPACE: u32 = 8;
+
+/// The current task, as a pointer that [`load`] accepts.
+#[derive(Clone, Copy)]
+pub struct Current(pub u64);
+
+impl Current {
+    #[inline(always)]
+    pub fn get() -> Self {
+        // SAFETY: neither helper has preconditions.
+        Self(unsafe {
+            match setting!(kernel.direct_loads) {
+                0 => bpf_get_current_task(),
+                _ => bpf_get_current_task_btf() as u64,
+            }
+        })
+    }
+
+    /// In the initial PID namespace.
+    #[inline(always)]
+    pub fn global_tid(self) -> u32 {
+        load(self.0, setting!(kernel.task_pid))
+    }
+
+    #[inline(always)]
+    pub fn in_32_bit_syscall(self) -> bool {
+        load::<u32>(self.0, setting!(kernel.task_compat)) & setting!(kernel.compat_mask) != 0
+    }
+
+    #[inline(always)]
+    pub fn identify(self, header: &mut Header) {
+        if setting!(session.pid_level) == 0 {
+            header.tid = self.global_tid();
+            header.pid = load(self.0, setting!(kernel.task_tgid));
+        } else {
+            header.tid = local_tid(self.0);
+            header.pid = local_pid(self.0);
+        }
+        header.uid = load(load(self.0, setting!(kernel.task_cred)), setting!(kernel.cred_uid));
+        let (comm, offset) = (header.comm.as_mut_ptr().cast::<u64>(), setting!(kernel.task_comm));
+        // SAFETY: the name is two aligned words long.
+        unsafe {
+            comm.write(load(self.0, offset));
+            comm.add(1).write(load(self.0, offset + 8));
+        }
+    }
+}
+
+/// The id in a `struct pid` at one level of namespaces, and that namespace.
+#[inline(always)]
+pub fn id_at_level(pid: u64, level: u32) -> (u32, u64) {
+    let upid = setting!(kernel.pid_numbers) + level * UPID_LEN;
+    (peek(pid, upid), peek(pid, upid + UPID_NAMESPACE))
+}
+
+/// As the agent's namespace sees it: zero for a task outside.
+#[inline(always)]
+fn local_tid(task: u64) -> u32 {
+    let pid = peek(task, setting!(kernel.task_thread_pid));
+    let level = setting!(session.pid_level) as u32;
+    let (id, namespace) = id_at_level(pid, level);
+    let inside = peek::<u32>(pid, setting!(kernel.pid_level)) >= level
+        && namespace == setting!(session.pid_namespace);
+    if inside { id } else { 0 }
+}
+
+#[inline(always)]
+pub fn local_pid(task: u64) -> u32 {
+    match setting!(session.pid_level) {
+        0 => peek(task, setting!(kernel.task_tgid)),
+        _ => local_tid(peek(task, setting!(kernel.task_group_leader))),
+    }
+}
+
+/// The `kernfs_node` of the task's cgroup in the v2 hierarchy.
+#[inline(always)]
+pub fn cgroup_node(task: u64) -> u64 {
+    let cgroup = peek(peek(task, setting!(kernel.task_cgroups)), setting!(kernel.css_set_dfl_cgrp));
+    peek(cgroup, setting!(kernel.cgroup_kn))
+}

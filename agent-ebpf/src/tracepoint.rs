@@ -1,0 +1,146 @@
+//! Any tracepoint, through its perf event.
+
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
+use tripline_common::settings::{MAX_DYNAMIC_FIELDS, feature};
+use tripline_common::shared::MAX_PIECE;
+
+use crate::Context;
+use crate::asm::{atomic_add, context_u32, context_u64, opaque};
+use crate::draft::Draft;
+use crate::maps::CPUS;
+use crate::memory::{get, member};
+use crate::scope::Hit;
+use crate::settings::has;
+use crate::writer::{self, Source, this_cpu};
+
+/// The kernel has overwritten this much of the entry by the time that a program sees it.
+const PREFIX: usize = 8;
+/// Entries up to this long are copied by direct loads, which saves 27 ns over the helper.
+const DIRECT_END: usize = 104;
+
+/// Lets other perf users have the hit too.
+pub const SHARE: u32 = 1;
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tracepoint")]
+extern "C" fn tl_tracepoint(context: Context) -> u32 {
+    note_run();
+    let hit = match setting!(tracepoint.subject) {
+        0 => Hit::of_current_task(),
+        offset => Hit::about(subject(context, offset)),
+    };
+    if let Some(hit) = hit {
+        writer::write(
+            context,
+            hit,
+            setting!(event.number),
+            setting!(event.filter),
+            &Entry(context),
+        );
+    }
+    SHARE
+}
+
+#[inline(always)]
+fn note_run() {
+    if has(feature::WITNESSED)
+        && let Some(counters) = writer::counters(this_cpu(), setting!(event.number))
+        && gate_is_open()
+    {
+        atomic_add(member!(counters, unwitnessed), 1);
+    }
+}
+
+/// Kernels before 6.7 do not count the runs that they skip. This program runs after
+/// [`tl_tracepoint`] on the same hit, and is never skipped.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_witness(_: Context) -> u32 {
+    if let Some(counters) = writer::counters(this_cpu(), setting!(event.number)) {
+        if get(member!(counters, unwitnessed)) != 0 {
+            atomic_add(member!(counters, unwitnessed), -1);
+        } else if gate_is_open() {
+            atomic_add(member!(counters, skipped), 1);
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn gate_is_open() -> bool {
+    CPUS.get_ptr_mut(this_cpu()).is_some_and(|cpu| get(member!(cpu, open)) != 0)
+}
+
+#[inline(always)]
+fn subject(context: Context, offset: u32) -> u32 {
+    macro_rules! at_one_of {
+        ($($offset:literal)+) => {
+            match offset {
+                $($offset => context_u32::<$offset>(context),)+
+                _ => 0,
+            }
+        };
+    }
+    at_one_of!(8 12 16 20 24 28 32 36 40 44 48 52 56 60)
+}
+
+struct Entry(Context);
+
+impl Entry {
+    /// A load past the entry's end would fail the attach. The verifier prunes those, since `end`
+    /// is a constant to it.
+    #[inline(always)]
+    fn copy_directly(&self, payload: *mut u8, end: usize) {
+        macro_rules! copy_words {
+            ($($offset:literal)+) => {$(
+                let to = payload.wrapping_add($offset - PREFIX);
+                if end < $offset + 8 {
+                    if end > $offset {
+                        // SAFETY: the payload has room for the entry.
+                        unsafe { to.cast::<u32>().write(context_u32::<$offset>(self.0)) };
+                    }
+                    return;
+                }
+                // SAFETY: as above.
+                unsafe { to.cast::<u64>().write(context_u64::<$offset>(self.0)) };
+            )+};
+        }
+        copy_words!(8 16 24 32 40 48 56 64 72 80 88 96);
+    }
+
+    #[inline(always)]
+    fn copy(&self, payload: *mut u8, end: usize) -> usize {
+        let len = opaque(end - PREFIX).min(MAX_PIECE);
+        // SAFETY: the payload has room for `len` bytes.
+        unsafe {
+            bpf_probe_read_kernel(payload.cast(), len as u32, self.0.wrapping_byte_add(PREFIX))
+        };
+        len
+    }
+}
+
+impl Source for Entry {
+    #[inline(always)]
+    fn describe(&self, draft: Draft) {
+        let (payload, fixed_end) = (draft.payload(), setting!(tracepoint.fixed_end) as usize);
+        if fixed_end <= DIRECT_END && fixed_end.is_multiple_of(4) {
+            self.copy_directly(payload, fixed_end);
+        } else {
+            self.copy(payload, fixed_end);
+        }
+        // The kernel does not give the entry's length: it ends where its last dynamic field does.
+        let mut end = fixed_end;
+        for field in 0..MAX_DYNAMIC_FIELDS {
+            let offset = usize::from(setting!(tracepoint.dynamic[field].offset));
+            if offset == 0 {
+                break;
+            }
+            // SAFETY: the offset is in the payload, and aligned by the kernel.
+            let location =
+                unsafe { payload.add((offset - PREFIX) % MAX_PIECE).cast::<u32>().read() };
+            let base = usize::from(setting!(tracepoint.dynamic[field].base));
+            end = end.max(base + (location & 0xffff) as usize + (location >> 16) as usize);
+        }
+        draft.set_payload_len(if end > fixed_end { self.copy(payload, end) } else { end - PREFIX });
+    }
+}

@@ -1,0 +1,205 @@
+//! The writer's half of the protocol in `docs/ordering.md`, and the books of each hit.
+
+use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_RB_FORCE_WAKEUP};
+use aya_ebpf::helpers::generated::{
+    bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_perf_event_output,
+};
+use aya_log_ebpf::debug;
+use tripline_common::filter::Verdict;
+use tripline_common::record::flag;
+use tripline_common::settings::feature;
+use tripline_common::shared::{BATCH_LEN, BUFFER_LEN, BUFFERS_PER_CPU, Counters, Cpu, loss};
+
+use crate::asm::{atomic_add, opaque};
+use crate::draft::Draft;
+use crate::maps::{COUNTERS, CPUS, DOORBELL, RINGS, raw};
+use crate::memory::{get, member, set};
+use crate::scope::Hit;
+use crate::settings::has;
+use crate::{Context, context, filter};
+
+const ENOSPC: i64 = 28;
+
+#[inline(always)]
+pub fn this_cpu() -> u32 {
+    // SAFETY: it has no preconditions, and programs do not migrate.
+    unsafe { bpf_get_smp_processor_id() }
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: it has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+/// Meta records have none.
+#[inline(always)]
+pub fn counters(cpu: u32, event: u16) -> Option<*mut Counters> {
+    let events = setting!(session.events);
+    (u32::from(event) < events).then(|| COUNTERS.get_ptr_mut(cpu * events + u32::from(event)))?
+}
+
+/// What a kind of event puts in its record.
+pub trait Source {
+    /// Writes the payload, and then any `TEXT` sections: all that a filter can test.
+    fn describe(&self, draft: Draft);
+
+    /// Adds sections to a record that has passed its filter.
+    #[inline(always)]
+    fn elaborate(&self, _: Draft) {}
+}
+
+/// Counts a hit, and then filters it, records it or counts its loss.
+#[inline(always)]
+pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl Source) {
+    let number = this_cpu();
+    let Some(cpu) = CPUS.get_ptr_mut(number) else { return };
+    let writer = Writer { context, number, cpu, hit, event };
+    atomic_add(member!(cpu, depth), 1);
+    if get(member!(cpu, open)) != 0 {
+        writer.count(|it| member!(it, hits));
+        match writer.claim_buffer() {
+            Some(draft) => {
+                writer.record(draft, filter, source);
+                if draft.index != number {
+                    atomic_add(member!(draft.buffer, claims), -1);
+                }
+            }
+            None => writer.lose(loss::NESTING, now()),
+        }
+    }
+    atomic_add(member!(cpu, depth), -1);
+}
+
+struct Writer {
+    context: Context,
+    number: u32,
+    cpu: *mut Cpu,
+    hit: Hit,
+    event: u16,
+}
+
+impl Writer {
+    #[inline(always)]
+    fn count(&self, counter: impl Fn(*mut Counters) -> *mut u64) {
+        if let Some(counters) = counters(self.number, self.event) {
+            atomic_add(counter(counters), 1);
+        }
+    }
+
+    /// The batch for the only writer on its CPU, and a spare buffer for any other.
+    #[inline(always)]
+    fn claim_buffer(&self) -> Option<Draft> {
+        let others = get(member!(self.cpu, depth)) as usize - 1;
+        // Adding the zero makes the batch's address depend on the depth. That keeps arm64 from
+        // reading the batch before the agent has let go of it.
+        let zero = opaque(others) as u32;
+        Draft::at(if others == 0 { self.number + zero } else { claim_spare(self.number) })
+    }
+
+    #[inline(always)]
+    fn record(&self, draft: Draft, filter: u16, source: &impl Source) {
+        let header = draft.header();
+        (header.event, header.flags, header.cpu) = (self.event, 0, self.number);
+        self.hit.task.identify(header);
+        source.describe(draft);
+        if has(feature::FILTER) && filter != 0 {
+            match filter::verdict(draft, filter) {
+                Verdict::Accept => {}
+                Verdict::Undecided => draft.header().flags |= flag::UNDECIDED,
+                Verdict::Reject => return self.count(|it| member!(it, filtered)),
+            }
+        }
+        let ts = now();
+        draft.header().ts = ts;
+        source.elaborate(draft);
+        context::add(draft);
+
+        let in_batch = draft.index == self.number;
+        if in_batch && draft.end() < BATCH_LEN {
+            set(member!(draft.buffer, len), draft.end() as u64);
+            return self.announce();
+        }
+        // A batch that cannot be sent stays as it was, so only the newest record is lost.
+        match self.send(draft, in_batch) {
+            0 => {
+                set(member!(draft.buffer, len), 0);
+                self.announce();
+            }
+            error if error == -ENOSPC => self.lose(loss::RING_FULL, ts),
+            _ => self.lose(loss::NO_RING, ts),
+        }
+    }
+
+    #[inline(always)]
+    fn send(&self, draft: Draft, in_batch: bool) -> i64 {
+        let proof = member!(draft.buffer, proof);
+        let len = opaque(draft.end()).min(BUFFER_LEN) + size_of::<u32>();
+        // SAFETY: the bytes follow `proof`, and `len` stays within them.
+        unsafe {
+            proof.write_volatile((in_batch && get(member!(self.cpu, depth)) == 1).into());
+            let (rings, cpu) = (raw(&RINGS), BPF_F_CURRENT_CPU as u64);
+            bpf_perf_event_output(self.context, rings, cpu, proof.cast(), len as u64)
+        }
+    }
+
+    #[inline(always)]
+    fn announce(&self) {
+        if !self.hit.echo {
+            announce(self.cpu);
+        }
+    }
+
+    #[inline(always)]
+    fn lose(&self, cause: usize, ts: u64) {
+        count_loss(self.number, self.event.into(), cause as u32, ts);
+    }
+}
+
+/// Tells the agent that there is something to collect.
+#[inline(always)]
+fn announce(cpu: *mut Cpu) {
+    set(member!(cpu, news), 1);
+    if get(member!(cpu, armed)) != 0 {
+        set(member!(cpu, armed), 0);
+        // It fails only if the doorbell is ringing already, or its lock is taken in an NMI. The
+        // next writer then tries again.
+        if DOORBELL.output::<u64>(0, BPF_RB_FORCE_WAKEUP.into()).is_err() {
+            set(member!(cpu, armed), 1);
+        }
+    }
+}
+
+/// The index of a buffer that no other writer has, or one past them all.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn claim_spare(cpu: u32) -> u32 {
+    for spare in 1..BUFFERS_PER_CPU {
+        let Some(draft) = Draft::at(spare * setting!(session.possible_cpus) + cpu) else { break };
+        let claims = member!(draft.buffer, claims);
+        atomic_add(claims, 1);
+        if get(claims) == 1 {
+            return draft.index;
+        }
+        atomic_add(claims, -1);
+    }
+    u32::MAX
+}
+
+/// For a writer that has raised the depth.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn count_loss(number: u32, event: u32, cause: u32, ts: u64) -> u32 {
+    let Some(cpu) = CPUS.get_ptr_mut(number) else { return 0 };
+    let Some(counters) = counters(number, event as u16) else { return 0 };
+    if get(member!(counters, first_loss)) == 0 {
+        set(member!(counters, first_loss), ts);
+        debug!((), "cpu {}: began to lose hits of event {}", number, event);
+    }
+    set(member!(counters, last_loss), ts);
+    let cause = opaque(cause as usize).min(loss::KINDS - 1);
+    atomic_add(member!(counters, lost).cast::<u64>().wrapping_add(cause), 1);
+    atomic_add(member!(cpu, losses), 1);
+    announce(cpu);
+    0
+}
