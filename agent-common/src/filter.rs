@@ -41,7 +41,7 @@ pub mod kind {
 
 /// Offsets count from the start of the record.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, FromZeros, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, PartialEq, FromZeros, IntoBytes, Immutable)]
 pub struct Test {
     pub mask: u64,
     pub low: u64,

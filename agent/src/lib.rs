@@ -6,6 +6,8 @@ pub mod decode;
 
 pub mod enrich;
 
+pub mod filter;
+
 pub mod host;
 
 pub mod merge;

@@ -7,6 +7,7 @@ pub mod c_type;
 pub mod catalog;
 
 pub mod perf_data;
+pub mod filter;
 
 pub mod record;
 

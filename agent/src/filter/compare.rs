@@ -1,0 +1,152 @@
+//! Every comparison of numbers as tests of the form "these bits lie in this range".
+
+use tripline_common::filter::{Test, kind};
+use tripline_common::record::HEADER_LEN;
+use zerocopy::FromZeros;
+
+use super::compile::Logic;
+use super::operand::Operand;
+use super::parse::Operator;
+use crate::model::catalog::{Place, Type};
+
+/// Where a number's bits are in a record.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Bits {
+    offset: u16,
+    shift: u32,
+    width: u32,
+    signed: bool,
+}
+
+impl Bits {
+    pub fn of(operand: &Operand) -> Option<Self> {
+        let signed = match operand.ty {
+            Type::Int { signed } | Type::Enum { signed, .. } => signed,
+            Type::SyscallResult => true,
+            Type::Bool | Type::Float | Type::Pointer => false,
+            Type::Text | Type::Array { .. } | Type::CpuMask => return None,
+        };
+        let (offset, shift, width) = match operand.place {
+            Place::Fixed { offset, size } => (offset, 0, u32::from(size) * 8),
+            Place::Bits { offset, shift, width } => (offset, shift.into(), width.into()),
+            _ => return None,
+        };
+        let offset = offset.checked_add(operand.base).filter(|&it| it < u16::MAX - 8)?;
+        (width > 0 && shift + width <= 64).then_some(Self { offset, shift, width, signed })
+    }
+
+    fn limits(self) -> (i128, i128) {
+        let values = 1i128 << self.width;
+        if self.signed { (-values / 2, values / 2 - 1) } else { (0, values - 1) }
+    }
+
+    fn place(self, value: i128) -> u64 {
+        (value as u64 & u64::MAX >> (64 - self.width)) << self.shift
+    }
+
+    fn test(self, kind: u16) -> Test {
+        let end = self.offset + (self.shift + self.width).div_ceil(8) as u16;
+        let payload_len = end.saturating_sub(HEADER_LEN as u16);
+        Test { kind, offset: self.offset, mask: self.place(-1), payload_len, ..Test::new_zeroed() }
+    }
+
+    fn within(self, low: i128, high: i128) -> Logic {
+        if low > high {
+            let (least, most) = self.limits();
+            return self.within(least, most).not();
+        }
+        let (low, span) = (self.place(low), self.place(high - low));
+        Logic::Test(Test { low, span, ..self.test(kind::RANGE) })
+    }
+
+    pub fn compare(self, operator: Operator, value: i128) -> Result<Logic, String> {
+        let (least, most) = self.limits();
+        let all_bits = (1 << self.width) - 1;
+        if !(least..=if operator == Operator::AnyBit { all_bits } else { most }).contains(&value) {
+            return Err(format!("it holds {least} to {most}, and {value} is outside that"));
+        }
+        Ok(match operator {
+            Operator::Equal => self.within(value, value),
+            Operator::NotEqual => self.within(value, value).not(),
+            Operator::Less => self.within(least, value - 1),
+            Operator::AtMost => self.within(least, value),
+            Operator::Greater => self.within(value + 1, most),
+            Operator::AtLeast => self.within(value, most),
+            Operator::AnyBit => {
+                Logic::Test(Test { mask: self.place(value), ..self.test(kind::RANGE) }).not()
+            }
+            Operator::Matches => return Err("it is a number, and ~ matches text".into()),
+        })
+    }
+
+    pub fn compare_fields(self, operator: Operator, other: Self) -> Result<Logic, String> {
+        if self != (Self { offset: self.offset, ..other }) {
+            return Err("two fields must have the same type to be compared".into());
+        }
+        let less = |left: Self, right: Self| {
+            let later = Self { offset: left.offset.max(right.offset), ..self }.test(kind::LESS);
+            let low = self.place(self.limits().0);
+            Logic::Test(Test { offset: left.offset, other: right.offset, low, ..later })
+        };
+        let differ = || Logic::Any(vec![less(self, other), less(other, self)]);
+        Ok(match operator {
+            Operator::Equal => differ().not(),
+            Operator::NotEqual => differ(),
+            Operator::Less => less(self, other),
+            Operator::AtMost => less(other, self).not(),
+            Operator::Greater => less(other, self),
+            Operator::AtLeast => less(self, other).not(),
+            Operator::AnyBit | Operator::Matches => return Err("& and ~ take a constant".into()),
+        })
+    }
+
+    /// Floats of one sign are ordered like their bits, so a range of them is two of integers.
+    pub fn compare_float(self, operator: Operator, value: f64) -> Result<Logic, String> {
+        let (magnitude, value, below, above): (fn(f64) -> i128, _, _, _) = match self.width {
+            32 => {
+                let value = value as f32;
+                let bits = |it: f64| (it as f32).abs().to_bits().into();
+                (bits, value.into(), value.next_down().into(), value.next_up().into())
+            }
+            64 => (|it| it.abs().to_bits().into(), value, value.next_down(), value.next_up()),
+            _ => return Err("only floats of 4 and 8 bytes can be compared".into()),
+        };
+        let (low, high) = match operator {
+            Operator::Equal | Operator::NotEqual => (value, value),
+            Operator::Less => (f64::NEG_INFINITY, below),
+            Operator::AtMost => (f64::NEG_INFINITY, value),
+            Operator::Greater => (above, f64::INFINITY),
+            Operator::AtLeast => (value, f64::INFINITY),
+            Operator::AnyBit | Operator::Matches => return Err("it is a float".into()),
+        };
+        let sign = 1 << (self.width - 1);
+        let positive = (high >= 0.0).then(|| self.within(magnitude(low.max(0.0)), magnitude(high)));
+        let negative = (low <= 0.0)
+            .then(|| self.within(sign + magnitude(high.min(0.0)), sign + magnitude(low)));
+        let inside = Logic::Any(positive.into_iter().chain(negative).collect());
+        Ok(if operator == Operator::NotEqual { inside.not() } else { inside })
+    }
+}
+
+/// As C and the kernel read it, or the name of one of the type's values.
+pub fn integer(text: &str, ty: &Type) -> Option<i128> {
+    let (sign, unsigned) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
+    let (digits, radix) = match unsigned.as_bytes() {
+        [b'0', b'x' | b'X', ..] => (&unsigned[2..], 16),
+        [b'0', _, ..] => (&unsigned[1..], 8),
+        _ => (unsigned, 10),
+    };
+    let named = || match ty {
+        Type::Bool => text.parse::<bool>().ok().map(i128::from),
+        Type::Enum { variants, signed } => {
+            let &(value, _) = variants.iter().find(|(_, name)| name == text)?;
+            Some(if *signed { value.into() } else { (value as u64).into() })
+        }
+        Type::SyscallResult if sign < 0 => {
+            let is_named = |&it: &i32| syscalls::Errno::new(it).name() == Some(unsigned);
+            (1..4096).find(is_named).map(|errno| (-errno).into())
+        }
+        _ => None,
+    };
+    u64::from_str_radix(digits, radix).ok().map(|it| sign * i128::from(it)).or_else(named)
+}

@@ -1,0 +1,58 @@
+//! What a name in a filter stands for.
+
+use std::mem::offset_of;
+
+use tripline_common::record::{COMM_LEN, HEADER_LEN, Header};
+
+use crate::model::catalog::{EventType, Place, Type};
+
+const TASK_FIELDS: &str = "task.pid, task.tid, task.comm, task.uid, cpu";
+
+pub struct Operand {
+    pub place: Place,
+    pub ty: Type,
+    /// What the place's offset counts from.
+    pub base: u16,
+}
+
+pub fn find(event: &EventType, name: &str) -> Option<Operand> {
+    own_field(event, name).or_else(|| element(event, name)).or_else(|| task_field(name))
+}
+
+pub fn names(event: &EventType) -> String {
+    let own = event.fields.iter().map(|field| field.name.as_str());
+    own.chain([TASK_FIELDS]).collect::<Vec<_>>().join(", ")
+}
+
+fn own_field(event: &EventType, name: &str) -> Option<Operand> {
+    let field = event.fields.iter().find(|field| field.name == name)?;
+    Some(Operand { place: field.place, ty: field.ty.clone(), base: HEADER_LEN as u16 })
+}
+
+/// `args[2]`
+fn element(event: &EventType, name: &str) -> Option<Operand> {
+    let (name, index) = name.strip_suffix(']')?.split_once('[')?;
+    let array = own_field(event, name)?;
+    let (Place::Fixed { offset, size }, Type::Array { element_size, signed }) =
+        (array.place, &array.ty)
+    else {
+        return None;
+    };
+    let start = index.parse::<u16>().ok()?.checked_mul((*element_size).into())?;
+    let place = Place::Fixed { offset: offset.checked_add(start)?, size: (*element_size).into() };
+    (start < size).then_some(Operand { place, ty: Type::Int { signed: *signed }, base: array.base })
+}
+
+/// The `common_` and upper-case names are the kernel's own.
+fn task_field(name: &str) -> Option<Operand> {
+    let number = |offset| (offset, size_of::<u32>(), Type::Int { signed: false });
+    let (offset, size, ty) = match name.strip_prefix("task.").unwrap_or(name) {
+        "pid" => number(offset_of!(Header, pid)),
+        "tid" | "common_pid" => number(offset_of!(Header, tid)),
+        "uid" => number(offset_of!(Header, uid)),
+        "cpu" | "CPU" | "common_cpu" => number(offset_of!(Header, cpu)),
+        "comm" | "COMM" => (offset_of!(Header, comm), COMM_LEN, Type::Text),
+        _ => return None,
+    };
+    Some(Operand { place: Place::Fixed { offset: offset as u16, size: size as u16 }, ty, base: 0 })
+}

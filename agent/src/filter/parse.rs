@@ -1,0 +1,149 @@
+//! The kernel's tracing syntax for filters.
+
+use std::cell::OnceCell;
+
+use tripline_common::filter::Transitions;
+
+use super::Error;
+
+pub const MAX_LEN: usize = 16 << 10;
+pub const MAX_DEPTH: usize = 32;
+
+pub enum Node {
+    Compare(Comparison),
+    Not(Box<Node>),
+    All(Vec<Node>),
+    Any(Vec<Node>),
+}
+
+impl Node {
+    pub fn all(&self, holds: &impl Fn(&Comparison) -> bool) -> bool {
+        match self {
+            Self::Compare(comparison) => holds(comparison),
+            Self::Not(node) => node.all(holds),
+            Self::All(nodes) | Self::Any(nodes) => nodes.iter().all(|node| node.all(holds)),
+        }
+    }
+}
+
+pub struct Comparison {
+    pub field: String,
+    pub operator: Operator,
+    pub value: String,
+    pub quoted: bool,
+    /// Built once, since a filter may serve thousands of events.
+    pub automaton: OnceCell<Vec<Transitions>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Operator {
+    Equal,
+    NotEqual,
+    AtMost,
+    AtLeast,
+    Less,
+    Greater,
+    AnyBit,
+    Matches,
+}
+
+/// Longer spellings come before their prefixes.
+const OPERATORS: [(&str, Operator); 8] = [
+    ("==", Operator::Equal),
+    ("!=", Operator::NotEqual),
+    ("<=", Operator::AtMost),
+    (">=", Operator::AtLeast),
+    ("<", Operator::Less),
+    (">", Operator::Greater),
+    ("&", Operator::AnyBit),
+    ("~", Operator::Matches),
+];
+
+pub fn expression(text: &str) -> Result<Node, Error> {
+    if text.len() > MAX_LEN {
+        return Err(Error::TooLong);
+    }
+    let mut parser = Parser { text, rest: text.trim_start() };
+    let node = parser.any(0)?;
+    if parser.rest.is_empty() { Ok(node) } else { Err(parser.expected("&&, || or the end")) }
+}
+
+struct Parser<'a> {
+    text: &'a str,
+    /// Never starts with a space.
+    rest: &'a str,
+}
+
+impl<'a> Parser<'a> {
+    fn expected(&self, expected: &'static str) -> Error {
+        let column = self.text[..self.text.len() - self.rest.len()].chars().count() + 1;
+        Error::Syntax { text: self.text.replace(char::is_control, " "), column, expected }
+    }
+
+    fn skip(&mut self, len: usize) -> &'a str {
+        let (taken, rest) = self.rest.split_at(len);
+        self.rest = rest.trim_start();
+        taken
+    }
+
+    fn eat(&mut self, token: &str) -> bool {
+        self.rest.starts_with(token) && !self.skip(token.len()).is_empty()
+    }
+
+    fn word(&mut self, ends: impl Fn(char) -> bool, what: &'static str) -> Result<&'a str, Error> {
+        match self.rest.find(ends).unwrap_or(self.rest.len()) {
+            0 => Err(self.expected(what)),
+            len => Ok(self.skip(len)),
+        }
+    }
+
+    fn list(
+        &mut self,
+        separator: &str,
+        item: impl Fn(&mut Self) -> Result<Node, Error>,
+    ) -> Result<Vec<Node>, Error> {
+        let mut nodes = vec![item(self)?];
+        while self.eat(separator) {
+            nodes.push(item(self)?);
+        }
+        Ok(nodes)
+    }
+
+    fn any(&mut self, depth: usize) -> Result<Node, Error> {
+        let all = |parser: &mut Self| parser.list("&&", |it| it.unary(depth)).map(Node::All);
+        self.list("||", all).map(Node::Any)
+    }
+
+    fn unary(&mut self, depth: usize) -> Result<Node, Error> {
+        if depth > MAX_DEPTH {
+            Err(Error::TooDeep)
+        } else if self.eat("!") {
+            Ok(Node::Not(Box::new(self.unary(depth + 1)?)))
+        } else if self.eat("(") {
+            let node = self.any(depth + 1)?;
+            if self.eat(")") { Ok(node) } else { Err(self.expected("&&, || or )")) }
+        } else {
+            self.comparison().map(Node::Compare)
+        }
+    }
+
+    fn comparison(&mut self) -> Result<Comparison, Error> {
+        let in_name = |it: char| it.is_alphanumeric() || "_.[]".contains(it);
+        let field = self.word(|it| !in_name(it), "a field's name")?.to_owned();
+        let operator = (!self.rest.starts_with("&&"))
+            .then(|| OPERATORS.into_iter().find(|(spelling, _)| self.eat(spelling)))
+            .flatten();
+        let (_, operator) = operator.ok_or_else(|| self.expected("one of == != < <= > >= & ~"))?;
+        let quote = self.rest.chars().next().filter(|it| "\"'".contains(*it));
+        let value = match quote {
+            Some(quote) => {
+                let len = self.rest[1..].find(quote);
+                let len = len.ok_or_else(|| self.expected("this quote to be closed"))?;
+                &self.skip(len + 2)[1..=len]
+            }
+            None => self.word(|it| it.is_whitespace() || "()&|=".contains(it), "a value")?,
+        };
+        let (value, quoted) = (value.to_owned(), quote.is_some());
+        Ok(Comparison { field, operator, value, quoted, automaton: OnceCell::new() })
+    }
+}
