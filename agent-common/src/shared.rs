@@ -45,7 +45,7 @@ pub struct Buffer {
     pub bytes: [u8; BUFFER_LEN],
 }
 
-const _: () = assert!(size_of::<Buffer>() % 64 == 0);
+const _: () = assert!(size_of::<Buffer>().is_multiple_of(64));
 const _: () = assert!(offset_of!(Buffer, proof) + 4 == offset_of!(Buffer, bytes));
 
 /// Why a program lost a hit: indexes into [`Counters::lost`].

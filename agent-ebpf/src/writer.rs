@@ -18,6 +18,7 @@ use crate::scope::Hit;
 use crate::settings::has;
 use crate::{Context, context, filter};
 
+const EBUSY: i64 = 16;
 const ENOSPC: i64 = 28;
 
 #[inline(always)]
@@ -127,6 +128,8 @@ impl Writer {
                 self.announce();
             }
             error if error == -ENOSPC => self.lose(loss::RING_FULL, ts),
+            // The kernel has its own limit on nested output.
+            error if error == -EBUSY => self.lose(loss::NESTING, ts),
             _ => self.lose(loss::NO_RING, ts),
         }
     }

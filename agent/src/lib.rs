@@ -1,5 +1,7 @@
 //! Tripline's agent. `docs/architecture.md` maps these modules.
 
+pub mod capture;
+
 pub mod cmd;
 
 pub mod decode;
@@ -17,6 +19,8 @@ pub mod model;
 pub mod recording;
 
 pub mod resolve;
+
+pub mod session;
 
 pub mod sink;
 

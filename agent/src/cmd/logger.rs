@@ -27,6 +27,9 @@ pub fn init(verbosity: &Verbosity) {
         .format(|out, record| match record.level() {
             Level::Error => writeln!(out, "error: {}", record.args()),
             Level::Warn => writeln!(out, "warning: {}", record.args()),
+            _ if record.target().starts_with("tripline_ebpf") => {
+                writeln!(out, "ebpf: {}", record.args())
+            }
             _ => writeln!(out, "{}", record.args()),
         })
         .init();

@@ -2,6 +2,8 @@
 
 pub mod analysis;
 
+pub mod capturing;
+
 mod completions;
 
 mod counting;
@@ -21,6 +23,8 @@ pub mod output;
 mod report;
 
 mod stat;
+
+mod trace;
 
 pub mod values;
 
@@ -43,6 +47,8 @@ struct Cli {
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
+    Trace(trace::Args),
+
     Report(report::Args),
 
     Stat(stat::Args),
@@ -60,6 +66,8 @@ pub fn main() -> ExitCode {
     logger::init(&cli.verbosity);
     // Each arm also says whether it launches a command, which decides the status of a failure.
     let (launches, result) = match cli.command {
+        Command::Trace(args) => (args.capture.scope.launches(), trace::run(args, &inherited)),
+
         Command::Stat(args) => (args.scope.launches(), stat::run(args, &inherited)),
 
         Command::Report(args) => (false, report::run(args)),

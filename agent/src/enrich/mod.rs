@@ -1,5 +1,48 @@
 //! Adds to records what only the local host can tell.
 
+pub mod paths;
+
 pub mod pointees;
 
+pub mod reread;
+
 pub mod stacks;
+
+use std::io;
+
+use crate::model::books::Summary;
+use crate::model::stream::{Block, Sink};
+
+/// A stage that changes each block on its way to a sink, and drops no hit.
+pub struct Mapped<F> {
+    pub change: F,
+    pub next: Box<dyn Sink>,
+}
+
+impl<F: FnMut(Block) -> Block + Send> Sink for Mapped<F> {
+    fn write(&mut self, block: &Block) -> io::Result<()> {
+        self.next.write(&(self.change)(block.clone()))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.next.flush()
+    }
+
+    fn finish(&mut self, summary: &Summary) -> io::Result<()> {
+        self.next.finish(summary)
+    }
+}
+
+/// Hits that the kernel emitted and a stage then filtered, by event.
+struct Filtered(Vec<u64>);
+
+impl Filtered {
+    fn settle(&self, summary: &Summary) -> Summary {
+        let mut summary = summary.clone();
+        for (books, filtered) in summary.events.iter_mut().zip(&self.0) {
+            books.emitted -= filtered;
+            books.filtered += filtered;
+        }
+        summary
+    }
+}

@@ -69,7 +69,10 @@ struct Binder<'a> {
 }
 
 impl Binder<'_> {
-    fn bind_each<'a>(&mut self, nodes: impl Iterator<Item = &'a Node>) -> Result<Vec<Logic>, Error> {
+    fn bind_each<'a>(
+        &mut self,
+        nodes: impl Iterator<Item = &'a Node>,
+    ) -> Result<Vec<Logic>, Error> {
         nodes.map(|node| self.bind(node)).collect()
     }
 

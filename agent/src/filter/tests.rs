@@ -148,7 +148,10 @@ fn text_is_found_wherever_it_lies() {
 #[test]
 fn a_cut_string_decides_what_its_start_can() {
     let cut = |text| verdict(text, &[], (b"/srv/a", state::CUT));
-    assert_eq!(["path ~ /srv/*", "path ~ /etc/*", "path ~ *a"].map(cut), [Accept, Reject, Undecided]);
+    assert_eq!(
+        ["path ~ /srv/*", "path ~ /etc/*", "path ~ *a"].map(cut),
+        [Accept, Reject, Undecided]
+    );
 }
 
 #[test]

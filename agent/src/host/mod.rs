@@ -8,6 +8,10 @@ pub mod kallsyms;
 
 pub mod mapped;
 
+pub mod btf;
+
+pub mod consumers;
+
 pub mod cpus;
 
 pub mod pmu;

@@ -85,6 +85,9 @@ impl Books {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub late: u64,
+    /// How many gaps were marked, counted or not.
+    #[serde(skip)]
+    pub gaps: u64,
     /// In the catalog's order.
     pub events: Vec<Books>,
     /// One for each `--span`. Pairing follows recording, so these are never stored.

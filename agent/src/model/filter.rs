@@ -1,7 +1,7 @@
 //! A compiled filter, and its verdict on a record.
 
-use tripline_common::filter::{self, MISMATCH, Machine, Test, Transitions};
 pub use tripline_common::filter::Verdict;
+use tripline_common::filter::{self, MISMATCH, Machine, Test, Transitions};
 
 use super::record::Record;
 
@@ -18,13 +18,29 @@ impl Filter {
         filter::verdict(&Run { filter: self, record: record.bytes }, 0)
     }
 
+    /// Adds a second filter's tests after these, and returns the index of the first, unless the
+    /// two are too large together.
+    pub fn append(&mut self, other: &Self) -> Option<u16> {
+        let fits = |ours: usize, theirs: usize| ours + theirs < u16::MAX.into();
+        let first = self.tests.len();
+        if !fits(first, other.tests.len()) || !fits(self.transitions.len(), other.transitions.len())
+        {
+            return None;
+        }
+        let shift = self.add_automaton(&other.transitions);
+        let moved = |test: &Test| Test { start_state: test.start_state + shift, ..*test };
+        self.tests.extend(other.tests.iter().map(moved));
+        Some(first as u16)
+    }
+
     /// Adds an automaton whose states are numbered like this one's, and returns how far its own
     /// have moved.
     pub fn add_automaton(&mut self, rows: &[Transitions]) -> u32 {
         const FINAL_STATES: usize = 2;
         self.transitions.resize(self.transitions.len().max(FINAL_STATES), [0; 256]);
         let shift = (self.transitions.len() - FINAL_STATES) as u16;
-        let moved = |state: u16| if usize::from(state) < FINAL_STATES { state } else { state + shift };
+        let moved =
+            |state: u16| if usize::from(state) < FINAL_STATES { state } else { state + shift };
         self.transitions.extend(rows.iter().skip(FINAL_STATES).map(|row| row.map(moved)));
         shift.into()
     }

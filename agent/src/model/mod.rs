@@ -6,8 +6,10 @@ pub mod c_type;
 
 pub mod catalog;
 
-pub mod perf_data;
 pub mod filter;
+pub mod perf_data;
+
+pub mod plan;
 
 pub mod record;
 

@@ -21,9 +21,10 @@ impl Tally {
             books.emitted += 1;
             self.0.late += u64::from(record.header.flags & flag::LATE != 0);
         } else if let Some(gap) = record.gap()
-            && let Some(count) = gap.count
             && let Some(books) = self.0.events.get_mut(usize::from(gap.event))
         {
+            self.0.gaps += 1;
+            let Some(count) = gap.count else { return };
             let total = match gap.cause {
                 Cause::Skipped => books.skipped.get_or_insert(0),
                 cause => books.lost.entry(cause).or_default(),

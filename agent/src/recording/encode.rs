@@ -237,7 +237,7 @@ impl Encoder {
 
 /// The kernel's raw sections have been turned into others by now, and hold the task's memory.
 fn is_stored(section: &Section) -> bool {
-    matches!(section.kind, section::TEXT | section::CGROUP_ID | section::FRAMES..)
+    matches!(section.kind, section::TEXT | section::FRAMES..)
 }
 
 #[inline]

@@ -23,7 +23,7 @@ const _: () = {
     assert!(meta::GAP == 0xff00);
     assert!(size_of::<GapPayload>() == 24 && GapPayload::UNCOUNTED == u64::MAX);
     assert!(offset_of!(GapPayload, count) == 8 && offset_of!(GapPayload, event) == 16);
-    assert!(section::TEXT == 1 && section::CGROUP_ID == 7 && section::FRAMES == 16);
+    assert!(section::TEXT == 1 && section::FRAMES == 16);
     assert!(section::POINTEE == 17 && section::PATH == 18 && section::EXE == 19);
     assert!(section::ARGS == 20 && section::PARENTS == 21 && section::CGROUP == 22);
     assert!(section::CONTAINER == 23);
@@ -172,7 +172,9 @@ struct StoredBooks {
     skipped: Option<u64>,
 }
 
-pub fn write_summary(Summary { late, events, spans: _ }: &Summary) -> serde_json::Result<Vec<u8>> {
+pub fn write_summary(
+    Summary { late, events, spans: _, gaps: _ }: &Summary,
+) -> serde_json::Result<Vec<u8>> {
     let store = |&Books { hits, filtered, emitted, ref lost, skipped }| {
         let lost = lost.iter().map(|(&cause, &count)| (cause as u32, count)).collect();
         StoredBooks { hits, filtered, emitted, lost, skipped }
@@ -189,5 +191,5 @@ pub fn read_summary(json: &[u8], catalog: &Catalog) -> Option<Summary> {
         Some(Books { hits, filtered, emitted, lost: lost.collect::<Option<_>>()?, skipped })
     };
     let events: Vec<_> = events.into_iter().map(load).collect::<Option<_>>()?;
-    (events.len() == catalog.events.len()).then_some(Summary { late, events, spans: Vec::new() })
+    (events.len() == catalog.events.len()).then_some(Summary { late, events, ..Summary::default() })
 }

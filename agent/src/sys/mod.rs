@@ -1,6 +1,16 @@
 //! System calls and mappings: the only `unsafe` code in the agent.
 
+pub mod bpf;
+
+pub mod closer;
+
+pub mod mapping;
+
 pub mod perf;
+
+pub mod readiness;
+
+pub mod ring;
 
 pub mod process;
 

@@ -5,10 +5,10 @@ mod syscall;
 
 use globset::{Glob, GlobMatcher};
 
-pub use self::syscall::{PathBase, StringArgument, Syscall};
 use crate::host::tracefs::format::{self, Format};
 use crate::host::tracefs::{self, Tracefs};
 use crate::model::catalog::{EventKind, EventType, TRACEPOINT_PREFIX, Tracepoint};
+use crate::model::plan::Syscall;
 
 /// Holds the layouts of ftrace's own entries, which are not tracepoints.
 const FTRACE_SYSTEM: &str = "ftrace";

@@ -6,33 +6,9 @@ use super::{Resolved, fields};
 use crate::host::tracefs::format::{Declaration, Format, Shape};
 use crate::model::c_type;
 use crate::model::catalog::{EventKind, Field, Place, TRACEPOINT_PREFIX, Type};
+use crate::model::plan::{PathBase, StringArgument, Syscall};
 
 const NUMBER_FIELD: &str = "__syscall_nr";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Syscall {
-    /// For this architecture's 64-bit tasks.
-    pub number: u32,
-    /// Empty for an exit.
-    pub strings: Vec<StringArgument>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct StringArgument {
-    pub position: u8,
-    /// Set if the kernel looks it up as a path.
-    pub path: Option<PathBase>,
-}
-
-/// What a relative path starts from.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum PathBase {
-    WorkingDirectory,
-    /// The descriptor in this argument, which may be `AT_FDCWD`.
-    Descriptor {
-        position: u8,
-    },
-}
 
 pub fn describe(format: &Format, text: &str) -> Resolved {
     // Newer kernels list copies of strings after the arguments, and give a program none of them.
@@ -58,7 +34,11 @@ pub fn describe(format: &Format, text: &str) -> Resolved {
         (field.place, field.ty) = (Place::Text { index: string.position.into() }, Type::Text);
     }
     resolved.fixed_len = 8 * arguments.len() as u16;
-    resolved.syscall = Some(Syscall { number, strings });
+    resolved.syscall = Some(Syscall {
+        number,
+        arguments: if entered.is_some() { arguments.len() as u8 } else { 0 },
+        strings,
+    });
     resolved
 }
 

@@ -3,6 +3,7 @@
 use super::*;
 use crate::model::c_type;
 use crate::model::catalog::{Place, Type};
+use crate::model::plan::PathBase;
 
 fn one(system: &str, name: &str) -> Resolved {
     read(&Tracefs::find().unwrap(), system, name).unwrap().unwrap()

@@ -1,0 +1,243 @@
+//! Collects every CPU's records in rounds, proves a watermark, and sleeps when nothing happens.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, fence};
+use std::time::Duration;
+
+use aya::maps::{Map, MapData, RingBuf};
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::io::Errno;
+
+use super::clock::Clock;
+use super::cpu::{Cpu, Deliver, Progress, Turn};
+use super::ledger::Ledger;
+use super::shared::Shared;
+use super::{Capture, Error};
+use crate::host::cpus;
+use crate::model::books::{Books, Cause, Gap};
+
+/// The clock can differ between CPUs by nanoseconds, and its reading is not ordered with memory.
+pub const CLOCK_MARGIN: u64 = 1000;
+
+/// Small enough that a turn's records are still in the cache when they are formatted.
+const MAX_SLICE: usize = 256 << 10;
+const DEFAULT_RING: usize = 8 << 20;
+/// Past 8 CPUs, default rings shrink to stay within this, down to the size below.
+const DEFAULT_RINGS_TOTAL: usize = 64 << 20;
+const LEAST_DEFAULT_RING: usize = 512 << 10;
+/// Holds the largest record and its batch.
+const LEAST_RING: usize = 64 << 10;
+
+pub struct Round {
+    /// No record older than this is still to come.
+    pub watermark: u64,
+    pub held_by: u32,
+    /// A ring has more to read at once.
+    pub behind: bool,
+    /// Something happened, or is happening, that is worth another round soon.
+    pub active: bool,
+    /// A writer that has not finished keeps the watermark where it was.
+    pub stuck: bool,
+}
+
+/// Closes the gate from another thread, and wakes the collector.
+#[derive(Clone)]
+pub struct Stopper(Arc<Stop>);
+
+struct Stop {
+    shared: Arc<Shared>,
+    requested: AtomicBool,
+    wakeup: OwnedFd,
+}
+
+impl Stopper {
+    pub fn stop(&self) {
+        let Stop { shared, requested, wakeup } = &*self.0;
+        (0..shared.possible_cpus).for_each(|cpu| shared.cpu(cpu).open.store(0, SeqCst));
+        requested.store(true, SeqCst);
+        let _ = rustix::io::write(wakeup, &1u64.to_ne_bytes());
+    }
+
+    /// A round that starts after this is true, and settles every CPU, is the last one needed.
+    pub fn is_stopped(&self) -> bool {
+        self.0.requested.load(SeqCst)
+    }
+}
+
+pub struct Collector {
+    shared: Arc<Shared>,
+    cpus: Vec<Cpu>,
+    ledger: Ledger,
+    pub clock: Clock,
+    pub stopper: Stopper,
+    rings: OwnedFd,
+    ring_size: usize,
+    slice: u64,
+    barrier: Option<OwnedFd>,
+    doorbell: RingBuf<MapData>,
+    wakeups: OwnedFd,
+    scratch: Vec<u8>,
+    /// The last round left a ring with a backlog.
+    behind: bool,
+}
+
+impl Capture {
+    /// Maps the rings and opens the gate. Every event must be attached first.
+    pub fn start(
+        &mut self,
+        ring_size: Option<usize>,
+        queue_size: usize,
+    ) -> Result<Collector, Error> {
+        let (possible, online) = (cpus::possible()?, cpus::online()?);
+        let wanted = self.scope.cpus.as_ref().unwrap_or(&possible);
+        if let Some(&cpu) = wanted.iter().find(|cpu| !possible.contains(cpu)) {
+            return Err(Error::NoCpu { cpu, possible: cpus::format_list(&possible) });
+        }
+        let ringed = wanted.iter().filter(|cpu| online.contains(cpu)).count().max(1);
+        let default =
+            (1 << (DEFAULT_RINGS_TOTAL / ringed).ilog2()).clamp(LEAST_DEFAULT_RING, DEFAULT_RING);
+        let barrier = || self.object.instance("tl_barrier", &self.settings, None, None);
+        let doorbell = MapData::from_fd(self.object.map("DOORBELL").try_clone_to_owned()?);
+        let doorbell = doorbell.and_then(|map| RingBuf::try_from(Map::RingBuf(map)));
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC).map_err(io::Error::from)?;
+        let (shared, clock) = (self.shared.clone(), Clock::new());
+        let mut collector = Collector {
+            cpus: wanted.iter().map(|&cpu| Cpu::new(cpu, clock.now())).collect(),
+            barrier: cfg!(not(target_arch = "x86_64")).then(barrier).transpose()?,
+            ledger: Ledger::new(shared.clone(), 0, Vec::new(), 0),
+            stopper: Stopper(Arc::new(Stop {
+                shared: shared.clone(),
+                requested: false.into(),
+                wakeup,
+            })),
+            rings: self.object.map("RINGS").try_clone_to_owned()?,
+            ring_size: ring_size.unwrap_or(default).max(LEAST_RING).next_power_of_two(),
+            slice: (queue_size / 2 / ringed).clamp(1, MAX_SLICE) as u64,
+            doorbell: doorbell.map_err(io::Error::other)?,
+            wakeups: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?,
+            scratch: Vec::new(),
+            behind: false,
+            shared,
+            clock,
+        };
+        wake_on(&collector.wakeups, collector.doorbell.as_fd())?;
+        wake_on(&collector.wakeups, collector.stopper.0.wakeup.as_fd())?;
+        for cpu in collector.cpus.iter_mut().filter(|cpu| online.contains(&cpu.number)) {
+            wake_on(
+                &collector.wakeups,
+                cpu.open_ring(collector.rings.as_fd(), collector.ring_size)?,
+            )?;
+        }
+        let (events, sources) = (self.events.len() as u16, std::mem::take(&mut self.skip_sources));
+        collector.ledger = Ledger::new(self.shared.clone(), events, sources, collector.clock.now());
+        wanted.iter().for_each(|&cpu| self.shared.cpu(cpu).open.store(1, SeqCst));
+        Ok(collector)
+    }
+}
+
+fn wake_on(epoll: &OwnedFd, source: BorrowedFd) -> io::Result<()> {
+    let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+    Ok(epoll::add(epoll, source, epoll::EventData::new_u64(0), flags)?)
+}
+
+impl Collector {
+    /// Delivers what has arrived, gaps included. While a ring has a backlog, or the caller is
+    /// short of room, only the CPUs that hold the watermark back are read: anything else would
+    /// just wait in memory.
+    pub fn round(&mut self, short_of_room: bool, deliver: &mut Deliver) -> Round {
+        let is_last = self.stopper.is_stopped();
+        let now = self.clock.now() - CLOCK_MARGIN;
+        fence(SeqCst);
+        let (before, _) = self.least_proved();
+        let laggards_only = self.behind || short_of_room;
+        let (mut worst, mut active) = (Progress::Settled, laggards_only);
+        let mut gaps = Vec::new();
+        for cpu in self.cpus.iter_mut().filter(|cpu| !laggards_only || cpu.proved == before) {
+            let news = self.shared.cpu(cpu.number).news;
+            active |= news.load(SeqCst) != 0 && news.swap(0, SeqCst) != 0;
+            let (since, barrier) = (cpu.proved, self.barrier.as_ref().map(AsFd::as_fd));
+            let (shared, slice, batch) = (&*self.shared, self.slice, &mut self.scratch);
+            let progress = cpu.collect(&mut Turn { shared, now, slice, barrier, batch }, deliver);
+            worst = if progress > worst { progress } else { worst };
+            self.ledger.find_losses(cpu.number, since, &mut |gap| gaps.push(gap));
+        }
+        self.ledger.find_skips(now, is_last || short_of_room, &mut |gap| gaps.push(gap));
+        for gap in gaps {
+            self.mark(gap, deliver);
+        }
+        let (proved, held_by) = self.least_proved();
+        self.behind = worst == Progress::Behind;
+        Round {
+            watermark: proved.min(self.ledger.skips_polled),
+            held_by,
+            behind: self.behind || laggards_only && proved > before,
+            active: active || proved < now,
+            stuck: proved == before,
+        }
+    }
+
+    fn least_proved(&self) -> (u64, u32) {
+        self.cpus.iter().map(|cpu| (cpu.proved, cpu.number)).min().unwrap_or((u64::MAX, 0))
+    }
+
+    fn mark(&mut self, gap: Gap, deliver: &mut Deliver) {
+        self.scratch.clear();
+        gap.write_ahead(&mut self.scratch);
+        gap.write(&mut self.scratch);
+        deliver(gap.cpu.unwrap_or(u32::MAX), &self.scratch);
+        if gap.cause == Cause::CpuOffline {
+            self.replace_ring(&gap, deliver);
+        }
+    }
+
+    /// A CPU that has been offline has a dead ring or none, which shows when a batch is sent.
+    fn replace_ring(&mut self, gap: &Gap, deliver: &mut Deliver) {
+        let needs_one = |cpu: &&mut Cpu| gap.cpu == Some(cpu.number) && gap.ts > cpu.reopened;
+        let Some(cpu) = self.cpus.iter_mut().find(needs_one) else { return };
+        cpu.read_ring(u64::MAX, deliver);
+        // It may be going offline again. Its next loss is the time to retry.
+        let opened = cpu.open_ring(self.rings.as_fd(), self.ring_size);
+        if let Err(error) = opened.and_then(|ring| Ok(wake_on(&self.wakeups, ring)?)) {
+            log::debug!("CPU {} has no ring yet: {error}", cpu.number);
+        }
+        cpu.reopened = self.clock.now();
+    }
+
+    /// Waits for a well-filled ring or a stop, at most this long.
+    pub fn pause(&mut self, longest: Duration) {
+        let mut events = [const { MaybeUninit::uninit() }; 8];
+        match epoll::wait(&self.wakeups, &mut events, longest.try_into().ok().as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(_) => std::thread::sleep(longest),
+        }
+    }
+
+    /// Like [`Self::pause`], but the next record ends it too. Returns false, at once, if a writer
+    /// is at work or has been since the last round.
+    pub fn sleep(&mut self, longest: Duration) -> bool {
+        let words = |cpu: &Cpu| self.shared.cpu(cpu.number);
+        self.cpus.iter().for_each(|cpu| words(cpu).armed.store(1, SeqCst));
+        let barrier = self.barrier.as_ref().map(AsFd::as_fd);
+        let quiet = self.cpus.iter().all(|cpu| {
+            // In this order: a writer stores its news before it lowers the depth.
+            cpu.fence(barrier)
+                && words(cpu).depth.load(SeqCst) == 0
+                && words(cpu).news.load(SeqCst) == 0
+        });
+        if quiet {
+            self.pause(longest);
+        }
+        self.cpus.iter().for_each(|cpu| self.shared.cpu(cpu.number).armed.store(0, SeqCst));
+        while self.doorbell.next().is_some() {}
+        quiet
+    }
+
+    /// The kernel's side of the books: all but `emitted`.
+    pub fn books(&self) -> Vec<Books> {
+        self.ledger.books()
+    }
+}

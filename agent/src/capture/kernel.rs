@@ -1,0 +1,108 @@
+//! What the programs, and the choice of attach points, depend on in the running kernel.
+
+use aya::util::KernelVersion;
+use tripline_common::settings::{self, SYSCALL_ARGS};
+
+use super::Error;
+use crate::host::btf::{self, KernelTypes};
+
+const IS_X86: bool = cfg!(target_arch = "x86_64");
+
+pub struct Kernel {
+    pub layout: settings::Kernel,
+    /// The types of the raw tracepoints `sys_enter` and `sys_exit`.
+    pub sys_enter_type: u32,
+    pub sys_exit_type: u32,
+    /// Whether it counts the runs of perf-attached programs that it skips.
+    pub counts_skips: bool,
+}
+
+impl Kernel {
+    pub fn inspect() -> Result<Self, Error> {
+        let version = KernelVersion::current().map_err(std::io::Error::other)?;
+        let at_least = |major, minor| version >= KernelVersion::new(major, minor, 0);
+        if !at_least(5, 10) {
+            return Err(Error::OldKernel(version.to_string()));
+        }
+        let types = KernelTypes::load()?;
+        Ok(Self {
+            layout: layout(&types, at_least(5, 11))?,
+            sys_enter_type: types.typedef_id("btf_trace_sys_enter")?,
+            sys_exit_type: types.typedef_id("btf_trace_sys_exit")?,
+            counts_skips: at_least(6, 7),
+        })
+    }
+}
+
+fn layout(types: &KernelTypes, direct_loads: bool) -> Result<settings::Kernel, btf::Error> {
+    let offset = |structure, path| types.structure(structure).offset(path);
+    let [task, pid, mm, fs, fdtable, dentry, mount, kernfs, regs] = [
+        "task_struct",
+        "pid",
+        "mm_struct",
+        "fs_struct",
+        "fdtable",
+        "dentry",
+        "mount",
+        "kernfs_node",
+        "pt_regs",
+    ]
+    .map(|name| types.structure(name));
+    let mut regs_arguments = [0; SYSCALL_ARGS];
+    for (position, to) in regs_arguments.iter_mut().enumerate() {
+        *to = match position {
+            _ if IS_X86 => regs.offset(["di", "si", "dx", "r10", "r8", "r9"][position])?,
+            0 => regs.offset("orig_x0")?,
+            _ => regs.offset("regs")? + position as u32 * 8,
+        };
+    }
+    Ok(settings::Kernel {
+        direct_loads: direct_loads.into(),
+        task_compat: task.offset(if IS_X86 {
+            "thread_info.status"
+        } else {
+            "thread_info.flags"
+        })?,
+        // TS_COMPAT, and TIF_32BIT.
+        compat_mask: if IS_X86 { 2 } else { 1 << 22 },
+        task_pid: task.offset("pid")?,
+        task_tgid: task.offset("tgid")?,
+        task_comm: task.offset("comm")?,
+        task_cred: task.offset("cred")?,
+        task_thread_pid: task.offset("thread_pid")?,
+        task_group_leader: task.offset("group_leader")?,
+        task_real_parent: task.offset("real_parent")?,
+        task_mm: task.offset("mm")?,
+        task_fs: task.offset("fs")?,
+        task_files: task.offset("files")?,
+        task_cgroups: task.offset("cgroups")?,
+        cred_uid: offset("cred", "uid")?,
+        pid_level: pid.offset("level")?,
+        pid_numbers: pid.offset("numbers")?,
+        mm_exe_file: mm.offset("exe_file")?,
+        mm_arg_start: mm.offset("arg_start")?,
+        mm_arg_end: mm.offset("arg_end")?,
+        fs_root: fs.offset("root")?,
+        fs_pwd: fs.offset("pwd")?,
+        files_fdt: offset("files_struct", "fdt")?,
+        fdtable_max_fds: fdtable.offset("max_fds")?,
+        fdtable_fd: fdtable.offset("fd")?,
+        file_path: offset("file", "f_path")?,
+        dentry_parent: dentry.offset("d_parent")?,
+        dentry_name: dentry.offset("d_name.name")?,
+        mount_mnt: mount.offset("mnt")?,
+        mount_root: mount.offset("mnt.mnt_root")?,
+        mount_parent: mount.offset("mnt_parent")?,
+        mount_mountpoint: mount.offset("mnt_mountpoint")?,
+        css_set_dfl_cgrp: offset("css_set", "dfl_cgrp")?,
+        cgroup_kn: offset("cgroup", "kn")?,
+        // Renamed in Linux 6.15.
+        kernfs_parent: kernfs.offset("__parent").or_else(|_| kernfs.offset("parent"))?,
+        kernfs_name: kernfs.offset("name")?,
+        kernfs_id: kernfs.offset("id")?,
+        binprm_filename: offset("linux_binprm", "filename")?,
+        regs_ip: regs.offset(if IS_X86 { "ip" } else { "pc" })?,
+        regs_syscall: regs.offset(if IS_X86 { "orig_ax" } else { "syscallno" })?,
+        regs_arguments,
+    })
+}

@@ -1,0 +1,154 @@
+//! Turns the kernel's counters into gaps for the stream, and into the books.
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustc_hash::FxHashMap;
+use tripline_common::shared::{Counters, loss};
+
+use super::shared::Shared;
+use crate::model::books::{Books, Cause, Gap};
+use crate::sys::bpf;
+
+const CAUSES: [(usize, Cause); loss::KINDS] = [
+    (loss::RING_FULL, Cause::RingFull),
+    (loss::NESTING, Cause::Nesting),
+    (loss::NO_RING, Cause::CpuOffline),
+];
+
+/// Asking after one program's skips takes about a microsecond; this keeps that to a small share.
+const POLL_INTERVAL_PER_SOURCE: u64 = 25_000;
+
+/// Something that counts the runs that the kernel withheld from a program.
+pub struct SkipSource {
+    /// Without one, a witness counts for the only event.
+    program: Option<OwnedFd>,
+    /// Any of these may have been the one that was hit.
+    events: Vec<u16>,
+    seen: u64,
+    reported: u64,
+}
+
+impl SkipSource {
+    pub fn of_program(program: OwnedFd, events: Vec<u16>) -> Self {
+        Self { program: Some(program), events, seen: 0, reported: 0 }
+    }
+
+    pub fn of_witness(event: u16) -> Self {
+        Self { program: None, events: vec![event], seen: 0, reported: 0 }
+    }
+
+    /// How many more there are than at the last call.
+    fn poll(&mut self, shared: &Shared) -> u64 {
+        let total = match &self.program {
+            Some(program) => {
+                bpf::program_info(program.as_fd()).map_or(self.seen, |info| info.recursion_misses)
+            }
+            None => total(shared, self.events[0], offset_of!(Counters, skipped)),
+        };
+        total - std::mem::replace(&mut self.seen, total)
+    }
+}
+
+fn total(shared: &Shared, event: u16, offset: usize) -> u64 {
+    (0..shared.possible_cpus).map(|cpu| shared.counter(cpu, event, offset).load(SeqCst)).sum()
+}
+
+fn lost_offset(kind: usize) -> usize {
+    offset_of!(Counters, lost) + kind * size_of::<u64>()
+}
+
+pub struct Ledger {
+    shared: Arc<Shared>,
+    events: u16,
+    /// Each CPU's count of losses when its counters were last read.
+    losses_seen: Vec<u64>,
+    reported: FxHashMap<(u32, u16, Cause), u64>,
+    skip_sources: Vec<SkipSource>,
+    /// Every skip before this time has been reported.
+    pub skips_polled: u64,
+}
+
+impl Ledger {
+    pub fn new(shared: Arc<Shared>, events: u16, mut sources: Vec<SkipSource>, now: u64) -> Self {
+        // Skips from before the start are nobody's loss.
+        for source in &mut sources {
+            source.poll(&shared);
+        }
+        Self {
+            losses_seen: vec![0; shared.possible_cpus as usize],
+            shared,
+            events,
+            reported: FxHashMap::default(),
+            skip_sources: sources,
+            skips_polled: now,
+        }
+    }
+
+    /// Reports what a CPU has lost since the last call, none of it earlier than `since`.
+    pub fn find_losses(&mut self, cpu: u32, since: u64, report: &mut impl FnMut(Gap)) {
+        let losses = self.shared.cpu(cpu).losses.load(SeqCst);
+        if std::mem::replace(&mut self.losses_seen[cpu as usize], losses) == losses {
+            return;
+        }
+        for event in 0..self.events {
+            let counter = |offset| self.shared.counter(cpu, event, offset);
+            let mut interval = None;
+            for (kind, cause) in CAUSES {
+                let lost = counter(lost_offset(kind)).load(SeqCst);
+                if lost == 0 {
+                    continue;
+                }
+                let count = lost - self.reported.insert((cpu, event, cause), lost).unwrap_or(0);
+                if count > 0 {
+                    let (from, ts) = *interval.get_or_insert_with(|| {
+                        let from = counter(offset_of!(Counters, first_loss)).swap(0, SeqCst);
+                        let last = counter(offset_of!(Counters, last_loss)).load(SeqCst);
+                        (from.max(since), last.max(from).max(since))
+                    });
+                    report(Gap { from, ts, cpu: Some(cpu), event, count: Some(count), cause });
+                }
+            }
+        }
+    }
+
+    /// Reports the skips up to `now`, unless it has just done so and `force` is not set.
+    pub fn find_skips(&mut self, now: u64, force: bool, report: &mut impl FnMut(Gap)) {
+        let interval = self.skip_sources.len() as u64 * POLL_INTERVAL_PER_SOURCE;
+        if now <= self.skips_polled + if force { 0 } else { interval } {
+            return;
+        }
+        let from = std::mem::replace(&mut self.skips_polled, now);
+        for source in &mut self.skip_sources {
+            let count = source.poll(&self.shared);
+            source.reported += count;
+            for &event in source.events.iter().filter(|_| count > 0) {
+                let (count, cause) = (Some(count), Cause::Skipped);
+                report(Gap { from, ts: now, cpu: None, event, count, cause });
+            }
+        }
+    }
+
+    /// The kernel's side of the books: all but `emitted`.
+    pub fn books(&self) -> Vec<Books> {
+        let of_event = |event| {
+            let total = |offset| total(&self.shared, event, offset);
+            let lost = CAUSES.map(|(kind, cause)| (cause, total(lost_offset(kind))));
+            Books {
+                hits: total(offset_of!(Counters, hits)),
+                filtered: total(offset_of!(Counters, filtered)),
+                lost: lost.into_iter().filter(|&(_, count)| count > 0).collect(),
+                ..Books::default()
+            }
+        };
+        let mut books: Vec<_> = (0..self.events).map(of_event).collect();
+        for source in &self.skip_sources {
+            for &event in &source.events {
+                books[usize::from(event)].skipped = Some(source.reported);
+            }
+        }
+        books
+    }
+}

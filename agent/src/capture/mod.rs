@@ -1,0 +1,171 @@
+//! The agent's side of the kernel programs: loading, attaching, and collecting their records.
+
+mod clock;
+
+mod collector;
+
+mod cpu;
+
+mod error;
+
+mod kernel;
+
+mod ledger;
+
+mod object;
+
+mod scope;
+
+mod shared;
+
+mod syscalls;
+
+mod tracepoint;
+
+mod watch;
+
+use std::ffi::CString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use aya_log::EbpfLogger;
+pub use collector::{Collector, Round, Stopper};
+pub use error::Error;
+use kernel::Kernel;
+use ledger::SkipSource;
+use object::Object;
+use shared::Shared;
+use tripline_common::record::meta;
+use tripline_common::settings::{Settings, feature};
+use zerocopy::FromZeros;
+
+use crate::host::cpus;
+use crate::model::filter::Filter;
+use crate::model::plan::{Detail, Origin, PlannedEvent};
+use crate::model::scope::Scope;
+use crate::sys::{bpf, closer};
+
+/// The reader of the programs' own diagnostics.
+pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
+
+/// Programs that are attached. They record nothing until a [`Collector`] opens the gate.
+pub struct Capture {
+    kernel: Kernel,
+    object: Object,
+    /// What every instance's settings start from.
+    settings: Box<Settings>,
+    shared: Arc<Shared>,
+    scope: Scope,
+    /// Those that attached, by number.
+    events: Vec<PlannedEvent>,
+    skip_sources: Vec<SkipSource>,
+    /// Holds each program in place.
+    links: Vec<OwnedFd>,
+    /// Links that take the kernel long to close.
+    slow_links: Vec<OwnedFd>,
+}
+
+impl Capture {
+    /// Creates the maps, with room for this many events, and starts to follow the scope's tasks.
+    pub fn new(scope: &Scope, events: usize, details: &[Detail]) -> Result<Self, Error> {
+        if events >= meta::FIRST.into() {
+            return Err(Error::TooManyEvents);
+        }
+        let possible_cpus = cpus::possible()?.last().map_or(1, |last| last + 1);
+        let object = Object::load(possible_cpus, events as u32)?;
+        let kernel = Kernel::inspect()?;
+        let mut settings = Box::new(Settings::new_zeroed());
+        settings.kernel = kernel.layout;
+        settings.session.possible_cpus = possible_cpus;
+        settings.session.events = events as u32;
+        settings.features = details.iter().fold(0, |bits, &detail| bits | feature_of(detail));
+        let mut capture = Self {
+            shared: Arc::new(Shared::map(&object, possible_cpus, events as u32)?),
+            kernel,
+            object,
+            settings,
+            scope: scope.clone(),
+            events: Vec::new(),
+            skip_sources: Vec::new(),
+            links: Vec::new(),
+            slow_links: Vec::new(),
+        };
+        capture.follow_scope()?;
+        Ok(capture)
+    }
+
+    /// Numbers the events in order, passing over the optional ones that the kernel refuses.
+    pub fn attach(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
+        self.classify_subjects(planned)?;
+        let (mut syscalls, mut refused) = (Vec::new(), Vec::new());
+        for event in planned {
+            let number = self.events.len() as u16;
+            let attached = match &event.origin {
+                &Origin::Tracepoint { id, fixed_len } => {
+                    self.attach_tracepoint(event, number, id, fixed_len)
+                }
+                Origin::Syscall(call) => {
+                    syscalls.push((number, event, call));
+                    Ok(())
+                }
+                Origin::Watch { .. } => self.attach_watch(event, number),
+            };
+            match attached {
+                Ok(()) => self.events.push(event.clone()),
+                Err(error) if event.optional && error.concerns_one_event() => refused.push(error),
+                Err(error) => return Err(error),
+            }
+        }
+        self.attach_syscalls(&syscalls)?;
+        error::pass_over(refused, self.events.is_empty())
+    }
+
+    pub fn events(&self) -> &[PlannedEvent] {
+        &self.events
+    }
+
+    /// `None` unless `-v` asks for it.
+    pub fn kernel_log(&self) -> Option<KernelLog> {
+        self.object.kernel_log(&self.settings)
+    }
+
+    /// Detaches as dropping does, but leaves the slow part to a process that outlives this one.
+    pub fn detach_in_background(self) {
+        if let Err(error) = closer::close_in_background(self.slow_links) {
+            log::debug!("detached in the foreground: {error}");
+        }
+    }
+
+    /// Settings for one event's own instance.
+    fn settings_for(&self, number: u16, filter: Option<&Filter>) -> Box<Settings> {
+        let mut settings = self.settings.clone();
+        settings.event.number = number;
+        settings.event.filter = filter.is_some().into();
+        settings
+    }
+
+    /// Attaches a raw-tracepoint program. A typed one needs no tracepoint's name.
+    fn link(program: &OwnedFd, tracepoint: &str, typed: bool) -> Result<OwnedFd, Error> {
+        let name = CString::new(tracepoint).ok().filter(|_| !typed);
+        bpf::attach_raw_tracepoint(program.as_fd(), name.as_deref())
+            .map_err(|source| Error::Attach { event: tracepoint.to_owned(), source })
+    }
+
+    /// Keeps a program that has no events of its own on a raw tracepoint.
+    fn hook(&mut self, program: &str, tracepoint: &str, settings: &Settings) -> Result<(), Error> {
+        let program = self.object.instance(program, settings, None, None)?;
+        self.links.push(Self::link(&program, tracepoint, false)?);
+        Ok(())
+    }
+}
+
+fn feature_of(detail: Detail) -> u32 {
+    match detail {
+        Detail::Uid => 0,
+        Detail::Exe => feature::EXECUTABLE,
+        Detail::Args => feature::ARGUMENTS,
+        Detail::Parents => feature::PARENTS,
+        Detail::Cgroup => feature::CGROUP,
+        Detail::Path => feature::DIRECTORIES,
+    }
+}

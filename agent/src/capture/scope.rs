@@ -1,0 +1,168 @@
+//! Tells the programs whose hits are wanted.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::{io, mem, process};
+
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+use tripline_common::settings::{feature, scope};
+use tripline_common::shared::{Translation, task};
+
+use super::{Capture, Error, shared, tracepoint};
+use crate::host::{consumers, threads};
+use crate::model::plan::PlannedEvent;
+use crate::model::scope::Tasks;
+use crate::sys::bpf;
+use crate::sys::mapping::Mapping;
+
+/// The inode that the kernel gives its initial PID namespace.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+/// Raw tracepoints that run before any event about a task, and which argument is that task.
+const SUBJECT_HOOKS: [(&str, u32); 4] =
+    [("sched_waking", 0), ("sched_wakeup_new", 0), ("sched_switch", 2), ("signal_generate", 2)];
+
+impl Capture {
+    /// Attaches the hooks that pass marks on to new tasks, and only then marks those that exist.
+    pub(super) fn follow_scope(&mut self) -> Result<(), Error> {
+        let translator = self.enter_namespace()?;
+        let session = &mut self.settings.session;
+        session.inherit = self.scope.inherit.into();
+        session.scope = match &self.scope.tasks {
+            Tasks::All => scope::ALL,
+            Tasks::Cgroup(path) => {
+                let directory = File::open(path)?;
+                session.cgroup_id = directory.metadata()?.ino();
+                let descriptor = directory.as_raw_fd().to_ne_bytes();
+                bpf::set_element(self.object.map("CGROUP"), 0, &descriptor)?;
+                scope::CGROUP
+            }
+            Tasks::Threads(_) => {
+                session.inherit = 0;
+                scope::TASKS
+            }
+            Tasks::Command(_) | Tasks::Processes(_) => scope::TASKS,
+        };
+        let mut settings = self.settings.clone();
+        settings.features = feature::STRINGS;
+        self.hook("tl_new_task", "sched_wakeup_new", &settings)?;
+        self.hook("tl_exec", "sched_process_exec", &settings)?;
+
+        let table = shared::map::<u8>(&self.object, "TASKS", task::LIMIT)?;
+        let marks = Marks { table, translator };
+        match &self.scope.tasks {
+            &Tasks::Command(pid) => marks.set_thread(pid, task::LAUNCHING)?,
+            Tasks::Threads(tids) => {
+                tids.iter().try_for_each(|&tid| marks.set_thread(tid, task::TRACED))?;
+            }
+            Tasks::Processes(pids) => {
+                pids.iter().try_for_each(|&pid| marks.set_process(pid, task::TRACED))?;
+            }
+            Tasks::All | Tasks::Cgroup(_) => {}
+        }
+        if self.scope.tasks == Tasks::All {
+            ignore_consumers(&marks);
+        }
+        marks.set_process(process::id(), task::IGNORED)
+    }
+
+    /// In a cgroup's scope, marks are kept only for the sake of events about other tasks.
+    pub(super) fn classify_subjects(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
+        let has_subjects = planned.iter().any(|event| tracepoint::subject(&event.ty).is_some());
+        if matches!(self.scope.tasks, Tasks::Cgroup(_)) && has_subjects {
+            let mut settings = self.settings.clone();
+            for (tracepoint, argument) in SUBJECT_HOOKS {
+                settings.task_argument = argument;
+                self.hook("tl_classify", tracepoint, &settings)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the programs which PID namespace the agent is in, unless that is the initial one.
+    fn enter_namespace(&mut self) -> Result<Option<Translator>, Error> {
+        let namespace = fs::metadata("/proc/self/ns/pid")?;
+        if namespace.ino() == INITIAL_PID_NAMESPACE {
+            return Ok(None);
+        }
+        let session = &mut self.settings.session;
+        (session.namespace_device, session.namespace_inode) = (namespace.dev(), namespace.ino());
+        session.agent_tid = rustix::thread::gettid().as_raw_pid() as u64;
+        let program = self.object.instance("tl_translate", &self.settings, None, None)?;
+        let translator = Translator {
+            _link: Self::link(&program, "sched_process_wait", false)?,
+            answer: shared::map::<Translation>(&self.object, "TRANSLATION", 1)?,
+        };
+        translator.global_id(process::id()).ok_or(Error::NoThread(process::id()))?;
+        let session = &mut self.settings.session;
+        session.pid_level = translator.take(mem::offset_of!(Translation, level));
+        session.pid_namespace = translator.take(mem::offset_of!(Translation, namespace));
+        Ok(Some(translator))
+    }
+}
+
+/// Their reading of the output would be events, which would be more output, without end.
+fn ignore_consumers(marks: &Marks) {
+    let mut consumers = consumers::of_own_output();
+    consumers.retain(|&pid, _| marks.set_process(pid, task::IGNORED).is_ok());
+    if !consumers.is_empty() {
+        let names: Vec<_> = consumers.iter().map(|(pid, name)| format!("{name} ({pid})")).collect();
+        log::info!("not tracing what reads this output: {}", names.join(", "));
+    }
+}
+
+/// Finds the id that the initial PID namespace has for one of ours.
+struct Translator {
+    _link: OwnedFd,
+    answer: Mapping,
+}
+
+impl Translator {
+    fn global_id(&self, tid: u32) -> Option<u32> {
+        // The wait reaps nothing, and usually fails. Its tracepoint fires all the same.
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let _ = waitid(WaitId::Pid(Pid::from_raw(tid as i32)?), options);
+        Some(self.take(mem::offset_of!(Translation, global_id)) as u32).filter(|&id| id != 0)
+    }
+
+    fn take(&self, offset: usize) -> u64 {
+        self.answer.word(offset).swap(0, SeqCst)
+    }
+}
+
+struct Marks {
+    table: Mapping,
+    translator: Option<Translator>,
+}
+
+impl Marks {
+    fn set_thread(&self, tid: u32, mark: u8) -> Result<(), Error> {
+        let global = self.translator.as_ref().map_or(Some(tid), |it| it.global_id(tid));
+        let global = global.filter(|&id| id < task::LIMIT).ok_or(Error::NoThread(tid))?;
+        self.table.byte(global as usize).store(mark, SeqCst);
+        Ok(())
+    }
+
+    /// A thread that is not marked yet can start others, so this looks until it finds no new one.
+    fn set_process(&self, pid: u32, mark: u8) -> Result<(), Error> {
+        const MAX_PASSES: usize = 16;
+        let mut seen = HashSet::new();
+        for _ in 0..MAX_PASSES {
+            let tids = match threads::of_process(pid) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound && !seen.is_empty() => break,
+                tids => tids?,
+            };
+            for &tid in &tids {
+                // It may have ended since the listing.
+                let _ = self.set_thread(tid, mark);
+            }
+            if tids.into_iter().filter(|&tid| seen.insert(tid)).count() == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! Attaches any number of system-call events through `sys_enter` and `sys_exit`.
+
+use tripline_common::settings::{self, MAX_SYSCALLS, Settings, feature};
+use zerocopy::FromZeros;
+
+use super::ledger::SkipSource;
+use super::{Capture, Error};
+use crate::model::catalog::EventKind;
+use crate::model::filter::Filter;
+use crate::model::plan::{PathBase, PlannedEvent, Syscall};
+
+/// One program instance. It has one event for each call, so a call that is traced under two names
+/// needs two.
+struct Dispatcher<'a> {
+    is_exit: bool,
+    settings: Box<Settings>,
+    filters: Filter,
+    /// The filters that it has, and where each starts.
+    placed: Vec<(&'a Filter, u16)>,
+    events: Vec<u16>,
+}
+
+impl<'a> Dispatcher<'a> {
+    fn place(&mut self, filter: &'a Filter) -> Result<u16, Error> {
+        if let Some(&(_, start)) = self.placed.iter().find(|(placed, _)| *placed == filter) {
+            return Ok(start);
+        }
+        let start = self.filters.append(filter).ok_or(Error::TooManyFilters)? + 1;
+        self.placed.push((filter, start));
+        Ok(start)
+    }
+}
+
+fn entry(number: u16, call: &Syscall) -> settings::Event {
+    let mut entry = settings::Event::new_zeroed();
+    (entry.number, entry.traced, entry.arguments) = (number, 1, call.arguments);
+    for string in &call.strings {
+        let bit = 1 << string.position;
+        entry.strings |= bit;
+        match string.path {
+            Some(PathBase::WorkingDirectory) => entry.paths |= bit,
+            Some(PathBase::Descriptor { position }) => {
+                debug_assert_eq!(position + 1, string.position);
+                (entry.paths, entry.paths_at) = (entry.paths | bit, entry.paths_at | bit);
+            }
+            None => {}
+        }
+    }
+    entry
+}
+
+impl Capture {
+    pub(super) fn attach_syscalls(
+        &mut self,
+        events: &[(u16, &PlannedEvent, &Syscall)],
+    ) -> Result<(), Error> {
+        let mut dispatchers: Vec<Dispatcher> = Vec::new();
+        let mut rereader = self.settings.clone();
+        rereader.features = 0;
+        for &(number, event, call) in events {
+            let is_exit = matches!(event.ty.kind, EventKind::SyscallExit(_));
+            let slot = call.number as usize % MAX_SYSCALLS;
+            let has_room =
+                |it: &Dispatcher| it.is_exit == is_exit && it.settings.syscalls[slot].traced == 0;
+            let index = dispatchers.iter().position(has_room).unwrap_or_else(|| {
+                let (settings, filters) = (self.settings.clone(), Filter::default());
+                let (placed, events) = (Vec::new(), Vec::new());
+                dispatchers.push(Dispatcher { is_exit, settings, filters, placed, events });
+                dispatchers.len() - 1
+            });
+            let dispatcher = &mut dispatchers[index];
+            let mut entry = entry(number, call);
+            entry.filter = event.filter.as_ref().map_or(Ok(0), |it| dispatcher.place(it))?;
+            dispatcher.settings.syscalls[slot] = entry;
+            dispatcher.events.push(number);
+            if entry.strings != 0 {
+                dispatcher.settings.features |= feature::STRINGS;
+                rereader.features = feature::STRINGS;
+                rereader.syscalls[slot] = entry;
+            }
+        }
+
+        if rereader.features != 0 {
+            let exit_type = Some(self.kernel.sys_exit_type);
+            let program = self.object.instance("tl_sys_reread", &rereader, None, exit_type)?;
+            self.links.push(Self::link(&program, "sys_exit", true)?);
+        }
+        for Dispatcher { is_exit, settings, filters, placed, events } in dispatchers {
+            let (name, tracepoint, type_id) = match is_exit {
+                false => ("tl_sys_enter", "sys_enter", self.kernel.sys_enter_type),
+                true => ("tl_sys_exit", "sys_exit", self.kernel.sys_exit_type),
+            };
+            let filters = (!placed.is_empty()).then_some(&filters);
+            let program = self.object.instance(name, &settings, filters, Some(type_id))?;
+            self.links.push(Self::link(&program, tracepoint, true)?);
+            self.skip_sources.push(SkipSource::of_program(program, events));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! Attaches a tracepoint through its perf event.
+
+use std::os::fd::AsFd;
+
+use tripline_common::settings::{self, DynamicField, SUBJECT_REACH, feature};
+
+use super::ledger::SkipSource;
+use super::{Capture, Error};
+use crate::model::catalog::{EventType, Place, TRACEPOINT_PREFIX};
+use crate::model::plan::PlannedEvent;
+use crate::open::{self, Request};
+
+const PREFIX: u16 = TRACEPOINT_PREFIX as u16;
+
+/// Where the id of the thread that an event is about lies in the kernel's entry.
+pub fn subject(event: &EventType) -> Option<u32> {
+    let tracepoint = event.kind.tracepoint()?;
+    let field = match (tracepoint.system.as_str(), tracepoint.name.as_str()) {
+        ("sched", "sched_switch") => "next_pid",
+        ("sched", "sched_waking" | "sched_wakeup" | "sched_wakeup_new" | "sched_migrate_task")
+        | ("sched", "sched_pi_setprio" | "sched_process_hang")
+        | ("signal", "signal_generate")
+        | ("oom", "mark_victim") => "pid",
+        ("sched", name) if name.starts_with("sched_stat_") => "pid",
+        _ => return None,
+    };
+    match event.fields.iter().find(|it| it.name == field)?.place {
+        Place::Fixed { offset, size: 4 } => {
+            Some((offset + PREFIX).into()).filter(|&offset| offset < SUBJECT_REACH)
+        }
+        _ => None,
+    }
+}
+
+fn describe(event: &EventType, fixed_len: u16, layout: &mut settings::Tracepoint) {
+    layout.fixed_end = (fixed_len + PREFIX).into();
+    layout.subject = subject(event).unwrap_or(0);
+    let dynamic = event.fields.iter().rev().filter_map(|field| match field.place {
+        Place::DataLoc { offset } => Some(DynamicField { offset: offset + PREFIX, base: 0 }),
+        Place::RelLoc { offset } => {
+            Some(DynamicField { offset: offset + PREFIX, base: offset + PREFIX + 4 })
+        }
+        _ => None,
+    });
+    layout.dynamic.iter_mut().zip(dynamic).for_each(|(to, field)| *to = field);
+}
+
+impl Capture {
+    pub(super) fn attach_tracepoint(
+        &mut self,
+        event: &PlannedEvent,
+        number: u16,
+        id: u32,
+        fixed_len: u16,
+    ) -> Result<(), Error> {
+        let Some(tracepoint) = event.ty.kind.tracepoint() else { return Ok(()) };
+        // The program runs for every task and CPU whatever this event covers, so it stays disabled.
+        let request = Request {
+            event: event.ty.name.clone(),
+            ..Request::tracepoint(&format!("{}:{}", tracepoint.system, tracepoint.name), id.into())
+        };
+        let perf_event = open::open(&request)?;
+
+        let mut settings = self.settings_for(number, event.filter.as_ref());
+        describe(&event.ty, fixed_len, &mut settings.tracepoint);
+        if !self.kernel.counts_skips {
+            settings.features |= feature::WITNESSED;
+        }
+        let program =
+            self.object.instance("tl_tracepoint", &settings, event.filter.as_ref(), None)?;
+        let attached = perf_event.set_bpf(program.as_fd());
+        self.slow_links.push(perf_event.into());
+        attached.map_err(|source| Error::Attach { event: event.ty.name.clone(), source })?;
+
+        if self.kernel.counts_skips {
+            self.skip_sources.push(SkipSource::of_program(program, vec![number]));
+        } else {
+            // Events that are not true tracepoints have no raw form; their `skipped` is unknown.
+            match self.hook("tl_witness", &tracepoint.name, &settings) {
+                Ok(()) => self.skip_sources.push(SkipSource::of_witness(number)),
+                Err(error) if error.concerns_one_event() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}

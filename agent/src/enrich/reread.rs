@@ -1,0 +1,166 @@
+//! Fills in the strings that a system call's entry could not read, from its exit.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use tripline_common::record::{Header, flag, meta, section, state};
+
+use super::Filtered;
+use crate::model::books::Summary;
+use crate::model::filter::{Filter, Verdict};
+use crate::model::record::{Record, RecordWriter, Section};
+use crate::model::stream::{Block, Sink};
+
+/// The whole stream waits for the exit, so a call that blocks for longer keeps its unreadable string.
+pub const LONGEST_WAIT: Duration = Duration::from_millis(250);
+const MOST_HELD_BYTES: usize = 8 << 20;
+
+struct Held {
+    block: Block,
+    since: Instant,
+    /// The thread and time of each entry that awaits its strings.
+    due: Vec<(u32, u64)>,
+    /// Whether the block must be rewritten.
+    touched: bool,
+}
+
+pub struct Reread {
+    held: VecDeque<Held>,
+    held_bytes: usize,
+    /// Each thread's `REREAD` records in the held blocks, oldest first.
+    answers: FxHashMap<u32, VecDeque<Bytes>>,
+    filters: Vec<Option<Filter>>,
+    filtered: Filtered,
+    next: Box<dyn Sink>,
+}
+
+impl Reread {
+    /// `filters` has each event's: a hit that the kernel could not decide is judged again.
+    pub fn new(filters: Vec<Option<Filter>>, next: Box<dyn Sink>) -> Self {
+        let filtered = Filtered(vec![0; filters.len()]);
+        let (held, answers) = Default::default();
+        Self { held, held_bytes: 0, answers, filters, filtered, next }
+    }
+
+    fn answer(&self, tid: u32, after: u64) -> Option<Record<'_>> {
+        let answers = self.answers.get(&tid)?.iter().filter_map(|bytes| Record::parse(bytes));
+        { answers }.find(|answer| answer.header.ts >= after)
+    }
+
+    fn release(&mut self, all: bool) -> io::Result<()> {
+        while let Some(front) = self.held.front() {
+            let is_answered = || front.due.iter().all(|&(tid, ts)| self.answer(tid, ts).is_some());
+            let may_wait =
+                || front.since.elapsed() < LONGEST_WAIT && self.held_bytes < MOST_HELD_BYTES;
+            if !all && !is_answered() && may_wait() {
+                break;
+            }
+            let Some(Held { mut block, touched, .. }) = self.held.pop_front() else { break };
+            self.held_bytes -= block.records.len();
+            if touched {
+                block.records = self.rewrite(&block).into();
+            }
+            self.next.write(&block)?;
+        }
+        Ok(())
+    }
+
+    fn rewrite(&mut self, block: &Block) -> Vec<u8> {
+        let mut out = Vec::with_capacity(2 * block.records.len());
+        for record in block.records() {
+            if record.header.event == meta::REREAD {
+                self.forget_oldest_answer(record.header.tid);
+            } else if record.header.flags & flag::REREAD_DUE == 0 {
+                out.extend_from_slice(record.bytes);
+            } else {
+                self.complete(&record, &mut out);
+            }
+        }
+        out
+    }
+
+    fn forget_oldest_answer(&mut self, tid: u32) {
+        if let Some(answers) = self.answers.get_mut(&tid)
+            && answers.pop_front().is_some()
+            && answers.is_empty()
+        {
+            self.answers.remove(&tid);
+        }
+    }
+
+    fn complete(&mut self, entry: &Record, out: &mut Vec<u8>) {
+        // If this call's answer was lost, the next is another call's. That of an exec has no
+        // arguments to compare.
+        let is_same_call =
+            |it: &Record| it.payload().iter().zip(entry.payload()).all(|(a, b)| a == b);
+        let answer = self.answer(entry.header.tid, entry.header.ts).filter(is_same_call);
+        let text = |index| {
+            let was_unreadable = entry.section(section::TEXT, index)?.state == state::UNREADABLE;
+            answer?.section(section::TEXT, index).filter(|_| was_unreadable)
+        };
+        let (event, start) = (usize::from(entry.header.event), out.len());
+        let write = |flags, out: &mut Vec<u8>| {
+            let mut writer =
+                RecordWriter::new(out, Header { flags, ..entry.header }, entry.payload());
+            for old in entry.sections() {
+                writer.section(match (old.kind, text(old.index)) {
+                    (section::TEXT, Some(text)) => text,
+                    // The kernel took the path for a relative one.
+                    (section::DIRECTORY, Some(Section { data: [b'/', ..], .. })) => {
+                        Section::whole(old.kind, old.index, b"")
+                    }
+                    _ => old,
+                });
+            }
+        };
+        let flags = entry.header.flags & !(flag::REREAD_DUE | flag::UNDECIDED);
+        write(flags, out);
+        let filter = self.filters[event].as_ref().zip(Record::parse(&out[start..]));
+        match filter.map_or(Verdict::Accept, |(filter, record)| filter.verdict(&record)) {
+            Verdict::Accept => {}
+            Verdict::Undecided => {
+                out.truncate(start);
+                write(flags | flag::UNDECIDED, out);
+            }
+            Verdict::Reject => {
+                out.truncate(start);
+                self.filtered.0[event] += 1;
+            }
+        }
+    }
+}
+
+impl Sink for Reread {
+    fn write(&mut self, block: &Block) -> io::Result<()> {
+        let (mut due, mut touched) = (Vec::new(), false);
+        for record in block.records() {
+            let Header { event, flags, tid, ts, .. } = record.header;
+            if event == meta::REREAD {
+                self.answers
+                    .entry(tid)
+                    .or_default()
+                    .push_back(block.records.slice_ref(record.bytes));
+                touched = true;
+            } else if flags & flag::REREAD_DUE != 0 {
+                due.push((tid, ts));
+                touched = true;
+            }
+        }
+        self.held_bytes += block.records.len();
+        self.held.push_back(Held { block: block.clone(), since: Instant::now(), due, touched });
+        self.release(false)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.release(false)?;
+        self.next.flush()
+    }
+
+    fn finish(&mut self, summary: &Summary) -> io::Result<()> {
+        self.release(true)?;
+        self.next.finish(&self.filtered.settle(summary))
+    }
+}

@@ -1,0 +1,84 @@
+//! What to attach, and what to record of each hit.
+
+use super::catalog::EventType;
+use super::filter::Filter;
+use super::spec::{Access, Modifiers};
+
+#[derive(Clone, Debug)]
+pub struct PlannedEvent {
+    pub ty: EventType,
+    pub origin: Origin,
+    pub filter: Option<Filter>,
+    /// A glob matched it, so it is passed over if the kernel refuses it.
+    pub optional: bool,
+}
+
+impl PlannedEvent {
+    /// The call's number, if this is the entry of a system call that takes a path.
+    pub fn call_on_paths(&self) -> Option<u32> {
+        let Origin::Syscall(call) = &self.origin else { return None };
+        call.strings.iter().any(|it| it.path.is_some()).then_some(call.number)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Origin {
+    Tracepoint {
+        /// The `config` of its perf event.
+        id: u32,
+        /// Where the payload's last fixed field ends.
+        fixed_len: u16,
+    },
+    Syscall(Syscall),
+    Watch {
+        address: u64,
+        len: u64,
+        access: Access,
+        modifiers: Modifiers,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Syscall {
+    /// For this architecture's 64-bit tasks.
+    pub number: u32,
+    /// Zero for an exit.
+    pub arguments: u8,
+    /// Empty for an exit.
+    pub strings: Vec<StringArgument>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StringArgument {
+    pub position: u8,
+    /// Set if the kernel looks it up as a path.
+    pub path: Option<PathBase>,
+}
+
+/// What a relative path starts from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PathBase {
+    WorkingDirectory,
+    /// The descriptor in this argument, which may be `AT_FDCWD`.
+    Descriptor {
+        position: u8,
+    },
+}
+
+/// Something that every event carries on request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Detail {
+    /// The real user id
+    Uid,
+    /// The executable's path
+    Exe,
+    /// The command line
+    Args,
+    /// The chain of parents
+    Parents,
+    /// The cgroup, and the container if it names one
+    Cgroup,
+    /// The absolute form of each path argument
+    Path,
+}

@@ -1,0 +1,100 @@
+//! What ends a capture, as futures.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+use std::{future, io};
+
+use anyhow::{Result, anyhow};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+use tokio::signal::unix::{self, SignalKind};
+
+use crate::capture::KernelLog;
+use crate::model::scope::Tasks;
+use crate::sys::readiness::readable;
+
+/// A thread has no pidfd before Linux 6.9.
+const THREAD_POLL: Duration = Duration::from_millis(200);
+
+/// The signals that ask for a stop. Once this exists, they no longer kill.
+pub struct Signals([unix::Signal; 3]);
+
+impl Signals {
+    pub fn catch() -> io::Result<Self> {
+        let [interrupt, terminate, hangup] =
+            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()]
+                .map(unix::signal);
+        Ok(Self([interrupt?, terminate?, hangup?]))
+    }
+
+    pub async fn next(&mut self) -> Signal {
+        let [interrupt, terminate, hangup] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => Signal::INT,
+            _ = terminate.recv() => Signal::TERM,
+            _ = hangup.recv() => Signal::HUP,
+        }
+    }
+}
+
+/// The tasks of `-p` or `-t`.
+#[derive(Default)]
+pub struct Targets {
+    processes: Vec<OwnedFd>,
+    threads: Vec<u32>,
+}
+
+impl Targets {
+    /// Fails unless they all exist.
+    pub fn find(tasks: &Tasks) -> Result<Self> {
+        Ok(match tasks {
+            Tasks::Processes(pids) => {
+                let processes = pids.iter().map(|&pid| process(pid)).collect::<Result<_>>()?;
+                Self { processes, threads: Vec::new() }
+            }
+            Tasks::Threads(tids) => match tids.iter().find(|&&tid| !exists(tid)) {
+                Some(tid) => return Err(anyhow!("there is no thread {tid}")),
+                None => Self { processes: Vec::new(), threads: tids.clone() },
+            },
+            _ => Self::default(),
+        })
+    }
+
+    /// Never, if there are none.
+    pub async fn ended(&self) {
+        if self.processes.is_empty() && self.threads.is_empty() {
+            return future::pending().await;
+        }
+        for process in &self.processes {
+            readable(process).await;
+        }
+        for &tid in &self.threads {
+            while exists(tid) {
+                tokio::time::sleep(THREAD_POLL).await;
+            }
+        }
+    }
+}
+
+fn exists(tid: u32) -> bool {
+    // A zombie is still listed, but has no mount namespace.
+    std::fs::File::open(format!("/proc/{tid}/mounts")).is_ok()
+}
+
+fn process(pid: u32) -> Result<OwnedFd> {
+    let opened = Pid::from_raw(pid as i32).ok_or(Errno::SRCH);
+    opened.and_then(|pid| pidfd_open(pid, PidfdFlags::empty())).map_err(|errno| match errno {
+        Errno::INVAL | Errno::NOENT if exists(pid) => anyhow!("{pid} is a thread: use -t {pid}"),
+        Errno::SRCH | Errno::INVAL | Errno::NOENT => anyhow!("there is no process {pid}"),
+        errno => anyhow!("cannot follow process {pid}: {errno}"),
+    })
+}
+
+/// Passes the programs' diagnostics to the logger for as long as it is polled.
+pub async fn relay(log: &mut Option<KernelLog>) -> std::convert::Infallible {
+    while let Some(log) = log {
+        readable(&*log).await;
+        log.flush();
+    }
+    future::pending().await
+}

@@ -1,0 +1,154 @@
+//! The two threads of a running capture: one collects and merges, the other feeds the sink.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use tokio::sync::oneshot;
+
+use crate::capture::{Collector, Stopper};
+use crate::enrich::reread;
+use crate::merge::{Flush, Merger};
+use crate::model::books::{Books, Summary};
+use crate::model::stream::{Block, Sink};
+use crate::model::tally::Tally;
+
+/// Blocks between the threads. When these are full, the rings fill, and then programs count losses.
+const BLOCKS_IN_FLIGHT: usize = 16;
+/// The longest sleep. A skipped run cannot ring the doorbell, so something must look for it.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// A round that delivers this much is part of a flood, where fewer and larger rounds cost less.
+const FLOOD_BYTES: usize = 32 << 10;
+const FLOOD_PACE: Duration = Duration::from_millis(4);
+/// How long a stop waits for a writer that is still inside a program.
+const LONGEST_STALL: Duration = Duration::from_secs(5);
+/// At normal priority the threads lose a fifth of a flood to eight busy ones.
+const NICE: i32 = -19;
+
+enum Message {
+    Block(Block),
+    /// The kernel's side of the books.
+    End(Vec<Books>),
+}
+
+pub struct Stream {
+    pub stopper: Stopper,
+    /// Rises with each block that the sink takes.
+    pub progress: Arc<AtomicU64>,
+    /// The summary that the sink was given, or why the sink failed.
+    pub finished: oneshot::Receiver<io::Result<Summary>>,
+}
+
+impl Stream {
+    pub fn start(
+        collector: Collector,
+        merger: Merger,
+        pace: Duration,
+        mut sink: Box<dyn Sink>,
+    ) -> io::Result<Self> {
+        let (sender, receiver) = mpsc::sync_channel(BLOCKS_IN_FLIGHT);
+        let (finish, finished) = oneshot::channel();
+        let stream =
+            Self { stopper: collector.stopper.clone(), progress: Arc::default(), finished };
+        let (stopper, progress) = (stream.stopper.clone(), stream.progress.clone());
+        let events = collector.books().len();
+        spawn("tripline-merge", move || merge(collector, merger, pace, &sender))?;
+        spawn("tripline-sink", move || {
+            let result = feed(&mut *sink, Tally::new(events), receiver, &progress);
+            stopper.stop();
+            drop(sink);
+            let _ = finish.send(result);
+        })?;
+        Ok(stream)
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let spawned = thread::Builder::new().name(name.into()).spawn(|| {
+        // On Linux this is the calling thread's own value. Without the right, it stays as it is.
+        let _ = rustix::process::setpriority_process(None, NICE);
+        work();
+    });
+    spawned.map(drop)
+}
+
+fn merge(mut collector: Collector, mut merger: Merger, pace: Duration, out: &SyncSender<Message>) {
+    // A sink that has failed stops the capture, so there is no need to notice here.
+    let flush = |merger: &mut Merger, collector: &mut Collector, kind| {
+        let (wall_offset, mut bytes) = (collector.clock.wall_offset(), 0);
+        merger.flush(kind, |records| {
+            bytes += records.len();
+            let _ = out.send(Message::Block(Block { records, wall_offset, frames: Vec::new() }));
+        });
+        bytes
+    };
+    let mut stalled_since = None;
+    loop {
+        let stopping = collector.stopper.is_stopped();
+        let round =
+            collector.round(merger.is_full(), &mut |cpu, records| merger.push(cpu, records));
+        if stopping && !round.active && !round.behind {
+            break;
+        }
+        let (watermark, held_by) = (round.watermark, round.held_by);
+        let flushed = flush(&mut merger, &mut collector, Flush::Round { watermark, held_by });
+        if round.stuck && merger.is_full() {
+            flush(&mut merger, &mut collector, Flush::Half);
+        }
+        if !round.stuck || !stopping {
+            stalled_since = None;
+        } else if stalled_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_STALL {
+            log::warn!("CPU {held_by} never left a program, so its last records are missing");
+            break;
+        }
+        if round.behind || stopping && !round.stuck {
+            continue;
+        }
+        if round.active || merger.held_bytes() > 0 || !collector.sleep(HEARTBEAT) {
+            let pace = if flushed < FLOOD_BYTES { pace } else { pace.max(FLOOD_PACE) };
+            collector.pause(if stopping { Duration::from_millis(1) } else { pace });
+        }
+    }
+    flush(&mut merger, &mut collector, Flush::Final);
+    let _ = out.send(Message::End(collector.books()));
+}
+
+fn feed(
+    sink: &mut dyn Sink,
+    mut tally: Tally,
+    messages: Receiver<Message>,
+    progress: &AtomicU64,
+) -> io::Result<Summary> {
+    loop {
+        let block = match next(sink, &messages)? {
+            Message::Block(block) => block,
+            Message::End(mut events) => {
+                let mut summary = tally.summary();
+                for (books, counted) in events.iter_mut().zip(&summary.events) {
+                    books.emitted = counted.emitted;
+                }
+                summary.events = events;
+                return sink.finish(&summary).map(|()| summary);
+            }
+        };
+        block.records().for_each(|record| tally.pass(&record));
+        sink.write(&block)?;
+        progress.fetch_add(1, Relaxed);
+    }
+}
+
+/// Flushes before it waits, and once more when any stage that holds blocks back has given up.
+fn next(sink: &mut dyn Sink, messages: &Receiver<Message>) -> io::Result<Message> {
+    if let Ok(message) = messages.try_recv() {
+        return Ok(message);
+    }
+    sink.flush()?;
+    if let Ok(message) = messages.recv_timeout(reread::LONGEST_WAIT) {
+        return Ok(message);
+    }
+    sink.flush()?;
+    messages.recv().map_err(io::Error::other)
+}

@@ -1,0 +1,151 @@
+//! The `bpf(2)` commands that aya does not expose. It loads a program once for each object, and a
+//! capture needs many instances of one program that share their maps.
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::zeroed;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use aya_obj::Function;
+use aya_obj::generated::{
+    BPF_F_TEST_RUN_ON_CPU, bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info, bpf_prog_type,
+};
+
+/// Runs a command on the attribute that `fill` sets up.
+///
+/// # Safety
+/// Each address in the attribute must be valid for what the command does with it.
+unsafe fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<RawFd> {
+    // SAFETY: the attribute is plain integers, and its addresses are the caller's concern.
+    let result = unsafe {
+        let mut attr = zeroed();
+        fill(&mut attr);
+        libc::syscall(libc::SYS_bpf, command as u32, &raw mut attr, size_of::<bpf_attr>())
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as RawFd) }
+}
+
+/// # Safety
+/// As for [`bpf`], and the command must return a new descriptor.
+unsafe fn bpf_open(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
+    // SAFETY: by the caller's promise.
+    unsafe { bpf(command, fill).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+fn number(fd: BorrowedFd) -> u32 {
+    fd.as_raw_fd() as u32
+}
+
+pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
+    // SAFETY: the kernel only reads the slice.
+    unsafe {
+        bpf_open(bpf_cmd::BPF_BTF_LOAD, |attr| {
+            attr.__bindgen_anon_7.btf = btf.as_ptr() as u64;
+            attr.__bindgen_anon_7.btf_size = btf.len() as u32;
+        })
+    }
+}
+
+pub struct Program<'a> {
+    pub function: &'a Function,
+    pub license: &'a CStr,
+    pub kind: bpf_prog_type,
+    pub btf: BorrowedFd<'a>,
+    /// For a program on a typed raw tracepoint, the id of that type in the kernel's BTF.
+    pub attach_type_id: Option<u32>,
+}
+
+/// The verifier explains itself in `log`, if that is not empty.
+pub fn load_program(program: &Program, log: &mut [u8]) -> io::Result<OwnedFd> {
+    let function = program.function;
+    let (functions, lines) =
+        (function.func_info.func_info_bytes(), function.line_info.line_info_bytes());
+    // SAFETY: each address goes with its slice's length, and the kernel writes only to `log`.
+    unsafe {
+        bpf_open(bpf_cmd::BPF_PROG_LOAD, |attr| {
+            let attr = &mut attr.__bindgen_anon_3;
+            for (to, from) in attr.prog_name.iter_mut().zip(function.name.bytes().take(15)) {
+                *to = from as _;
+            }
+            attr.prog_type = program.kind as u32;
+            attr.insns = function.instructions.as_ptr() as u64;
+            attr.insn_cnt = function.instructions.len() as u32;
+            attr.license = program.license.as_ptr() as u64;
+            attr.prog_btf_fd = number(program.btf);
+            attr.func_info = functions.as_ptr() as u64;
+            attr.func_info_cnt = function.func_info.len() as u32;
+            attr.func_info_rec_size = function.func_info_rec_size as u32;
+            if let Some(id) = program.attach_type_id {
+                attr.attach_btf_id = id;
+                attr.expected_attach_type = bpf_attach_type::BPF_TRACE_RAW_TP as u32;
+            }
+            if !log.is_empty() {
+                attr.line_info = lines.as_ptr() as u64;
+                attr.line_info_cnt = function.line_info.len() as u32;
+                attr.line_info_rec_size = function.line_info_rec_size as u32;
+                attr.log_buf = log.as_mut_ptr() as u64;
+                attr.log_size = log.len() as u32;
+                attr.log_level = 1;
+            }
+        })
+    }
+}
+
+/// A typed program knows its tracepoint, and takes no name.
+pub fn attach_raw_tracepoint(program: BorrowedFd, name: Option<&CStr>) -> io::Result<OwnedFd> {
+    // SAFETY: the kernel only reads the name.
+    unsafe {
+        bpf_open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attr| {
+            attr.raw_tracepoint.name = name.map_or(0, |name| name.as_ptr() as u64);
+            attr.raw_tracepoint.prog_fd = number(program);
+        })
+    }
+}
+
+/// Sets an element of an array. `value` must be as long as the map's values are.
+pub fn set_element(map: BorrowedFd, index: u32, value: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel only reads through these addresses, and checks that it can.
+    let result = unsafe {
+        bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, |attr| {
+            attr.__bindgen_anon_2.map_fd = number(map);
+            attr.__bindgen_anon_2.key = &raw const index as u64;
+            attr.__bindgen_anon_2.__bindgen_anon_1.value = value.as_ptr() as u64;
+        })
+    };
+    result.map(drop)
+}
+
+/// After this the verifier treats the map's contents as constants.
+pub fn freeze(map: BorrowedFd) -> io::Result<()> {
+    // SAFETY: it takes no address.
+    unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, |attr| attr.__bindgen_anon_2.map_fd = number(map)) }
+        .map(drop)
+}
+
+/// Runs a raw-tracepoint program on a CPU, and waits for it.
+pub fn run_on_cpu(program: BorrowedFd, cpu: u32) -> io::Result<()> {
+    // SAFETY: it takes no address.
+    let result = unsafe {
+        bpf(bpf_cmd::BPF_PROG_TEST_RUN, |attr| {
+            attr.test.prog_fd = number(program);
+            attr.test.flags = BPF_F_TEST_RUN_ON_CPU;
+            attr.test.cpu = cpu;
+        })
+    };
+    result.map(drop)
+}
+
+/// Fields that the kernel does not know are zero.
+pub fn program_info(program: BorrowedFd) -> io::Result<bpf_prog_info> {
+    // SAFETY: the structure is plain integers, and with its own addresses zero the kernel writes
+    // nothing else.
+    unsafe {
+        let mut info: bpf_prog_info = zeroed();
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attr| {
+            attr.info.bpf_fd = number(program);
+            attr.info.info = &raw mut info as u64;
+            attr.info.info_len = size_of::<bpf_prog_info>() as u32;
+        })?;
+        Ok(info)
+    }
+}

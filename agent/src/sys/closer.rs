@@ -1,0 +1,42 @@
+//! Closing descriptors after this process has gone.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+/// The last close of a tracepoint's perf event waits tens of milliseconds for the kernel. This
+/// leaves that to a detached process, which holds nothing else and does nothing else.
+pub fn close_in_background(descriptors: Vec<OwnedFd>) -> io::Result<()> {
+    if descriptors.is_empty() {
+        return Ok(());
+    }
+    // The pipe ends once our copies are closed, so that the child's are the last.
+    let (ours_closed, writer) = io::pipe()?;
+    let mut kept: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+    kept.push(ours_closed.as_raw_fd());
+    kept.sort_unstable();
+    // SAFETY: the child makes only system calls, and never returns to its descriptors' owners.
+    unsafe {
+        match libc::fork() {
+            0 => {}
+            ..0 => return Err(io::Error::last_os_error()),
+            _ => {
+                drop((descriptors, writer));
+                return Ok(());
+            }
+        }
+        libc::setsid();
+        libc::chdir(c"/".as_ptr());
+        libc::prctl(libc::PR_SET_NAME, c"tripline-close".as_ptr());
+        let mut first = 0;
+        for &fd in kept.iter().chain(&[i32::MAX]) {
+            if first < fd {
+                libc::syscall(libc::SYS_close_range, first, fd - 1, 0);
+            }
+            first = fd.saturating_add(1);
+        }
+        // A sandbox may forbid close_range, and the read must still end.
+        libc::close(writer.as_raw_fd());
+        libc::read(ours_closed.as_raw_fd(), (&raw mut first).cast(), 1);
+        libc::_exit(0)
+    }
+}
