@@ -141,7 +141,7 @@ impl Writer {
         // SAFETY: the bytes follow `proof`, and `len` stays within them.
         unsafe {
             proof.write_volatile((in_batch && get(member!(self.cpu, depth)) == 1).into());
-            let (rings, cpu) = (raw(&RINGS), BPF_F_CURRENT_CPU as u64);
+            let (rings, cpu) = (raw(&RINGS), BPF_F_CURRENT_CPU);
             bpf_perf_event_output(self.context, rings, cpu, proof.cast(), len as u64)
         }
     }

@@ -101,6 +101,7 @@ fn catalog(capture: &Capture, request: &Request) -> Catalog {
         kernel: system.release().to_string_lossy().into(),
         arch: system.machine().to_string_lossy().into(),
         show_uid: request.details.contains(&Detail::Uid),
+        stacks: false,
         events: capture.events().iter().map(|event| event.ty.clone()).collect(),
     }
 }
