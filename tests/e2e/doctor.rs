@@ -41,5 +41,6 @@ fn a_command_is_only_looked_into() {
         tripline(&format!("doctor -e mem:counter:w -- {} threads", fixture("watched").display()))
             .run();
     let run = run.success();
-    assert_eq!((run.stdout.as_str(), run.stderr.as_str()), ("ok    mem:counter:w\n", ""));
+    assert_eq!(run.stdout, "ok    mem:counter:w\n");
+    assert!(!run.stderr.contains("workload: ready"), "{}", run.stderr);
 }

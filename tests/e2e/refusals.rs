@@ -61,6 +61,13 @@ error: cannot open mem:0x1001/8:w (EINVAL)
 fn a_watch_of_the_wrong_shape() {
     suggested_watches_open("mem:0x1001/8:w", "one aligned 8-byte word");
     suggested_watches_open("mem:0x1000/64:w", "one aligned 8-byte word");
+    assert_eq!(
+        refused(doctor("-e mem:0xffff800080000000/8:w"), BREAKPOINT, "only on whole CPUs"),
+        "use -a or -C"
+    );
+    // Another test may have all the slots for a moment.
+    let opens = || doctor("-e mem:0xffff800080000000/8:w -a").run().status.success();
+    tripline_tests::wait_until("the fix works", opens);
 }
 
 #[test]

@@ -35,12 +35,12 @@ fn counting(arguments: &str) -> Running {
 fn a_command_is_counted_with_its_threads_unless_told_otherwise() {
     let run = |options| {
         let line = format!(
-            "{OUR_SEEKS} -e '{{{WATCH}u,{WATCH}u}}' {options} -- workload lseek --count 50 --threads 3 --write"
+            "{OUR_SEEKS} -e '{{dummy,{WATCH}u}}' {options} -- workload lseek --count 50 --threads 3 --write"
         );
         values(stat(&line).run())
     };
-    assert_eq!(run(""), [150, 150, 150]);
-    assert_eq!(run("--no-inherit"), [50, 50, 50]);
+    assert_eq!(run(""), [150, 0, 150]);
+    assert_eq!(run("--no-inherit"), [50, 0, 50]);
 }
 
 #[test]

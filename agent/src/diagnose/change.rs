@@ -114,15 +114,13 @@ fn another_config(trial: &Trial, pmu: &str) -> Option<Finding> {
 }
 
 pub(super) fn leave_group(trial: &Trial) -> Option<Finding> {
-    let group = &trial.error.group;
-    let (event, leader) = (&trial.request().event, &group.first()?.event);
+    let (event, before) = (&trial.request().event, trial.error.group.len());
     let is_out_of_slots = trial.errno() == rustix::io::Errno::NOSPC;
-    (!is_out_of_slots && trial.opens(|_| {})).then(|| {
+    (before > 0 && !is_out_of_slots && trial.opens(|_| {})).then(|| {
         Finding::shown(
             format!(
-                "it opens alone, but cannot be scheduled with the {} before it in {leader}'s group; \
-                 a group must fit on one PMU's counters at once",
-                group.len()
+                "it opens alone, but cannot be scheduled with the {before} before it in its group, \
+                 which must fit on one PMU's counters at once"
             ),
             format!("move {event} out of the group"),
         )

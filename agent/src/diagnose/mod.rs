@@ -17,7 +17,7 @@ use trial::Trial;
 use crate::host::pmu::Pmus;
 use crate::host::policy::Policy;
 use crate::launch::Child;
-use crate::open::{self, OpenError, Target};
+use crate::open::{self, OpenError, Request, Target};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Explanation {
@@ -88,16 +88,20 @@ pub fn event(error: &OpenError) -> Explanation {
         }
         _ => None,
     };
-    for request in error.group.iter_mut().chain([&mut *error.request]) {
-        request.attr.set_disabled(1);
-        request.attr.set_enable_on_exec(0);
-        if let Some(child) = &stand_in {
+    if let Some(child) = &stand_in {
+        for request in error.group.iter_mut().chain([&mut *error.request]) {
             request.target = Target::Task(child.pid());
         }
     }
+    // Only the leader is disabled: drivers leave a disabled member out when they size a group.
+    let open = |group: &[Request]| {
+        let mut group = group.to_vec();
+        group[0].attr.set_disabled(1);
+        open::open_group(&group, true).map(drop).map_err(|error| error.errno)
+    };
     let trial = Trial {
         error: &error,
-        open: &|group| open::open_group(group, true).map(drop).map_err(|error| error.errno),
+        open: &open,
         reaches_kernel: open::reaches_kernel(),
         pmus: Pmus::host(),
         policy: Policy::read(),

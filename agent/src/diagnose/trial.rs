@@ -62,11 +62,13 @@ impl Trial<'_> {
         request.target = target;
     }
 
+    pub fn opens_only_on_a_cpu(&self) -> bool {
+        !self.opens(|_| {}) && self.opens(|request| self.on_a_cpu(request, Target::Everything))
+    }
+
     /// The kernel refuses such an event after its driver has accepted it.
     pub fn is_uncore_for_a_task(&self) -> bool {
-        self.request().target != Target::Everything
-            && self.pmu().is_some_and(|pmu| pmu.is_uncore())
-            && self.opens(|request| self.on_a_cpu(request, Target::Everything))
+        self.pmu().is_some_and(|pmu| pmu.is_uncore()) && self.opens_only_on_a_cpu()
     }
 
     /// `perf_event_open` makes generic checks, calls the driver, and makes more generic checks.
@@ -87,17 +89,30 @@ impl Trial<'_> {
             // The cgroup experiment says nothing here: these PMUs take no cgroups.
             return if self.is_uncore_for_a_task() { Refuser::Generic } else { Refuser::Unknown };
         }
-        // No generic check gives ENOSPC, and the slots may be free again by now.
-        if errno == Errno::NOSPC && pmu.type_ == abi::PERF_TYPE_BREAKPOINT {
+        if pmu.type_ == abi::PERF_TYPE_BREAKPOINT && self.is_about_the_watch() {
             return Refuser::Driver(pmu.name);
         }
         match self.in_group(|request| self.on_a_cpu(request, Target::ClosedCgroup)) {
-            Err(Errno::BADF) if self.in_group(|_| {}) == Err(errno) => Refuser::Generic,
+            Err(Errno::BADF) if self.in_group(|_| {}) != Err(errno) => Refuser::Unknown,
+            // The experiment moved it from a task to a CPU, and only a driver can mind that.
+            Err(Errno::BADF) if errno == Errno::INVAL && self.opens_only_on_a_cpu() => {
+                Refuser::Driver(pmu.name)
+            }
+            Err(Errno::BADF) => Refuser::Generic,
             Err(driver) if driver == errno && self.cgroup_experiment_works() => {
                 Refuser::Driver(pmu.name)
             }
             _ => Refuser::Unknown,
         }
+    }
+
+    /// Only the driver hands out slots, or reads a watch's address, length and access. This spares
+    /// the cgroup experiment, which needs a slot that no task on the machine is using.
+    fn is_about_the_watch(&self) -> bool {
+        let plain = |Request { attr, .. }: &mut Request| {
+            (attr.bp_addr, attr.bp_len, attr.bp_type) = (0x1000, 1, abi::HW_BREAKPOINT_W);
+        };
+        self.errno() == Errno::NOSPC || (self.opens(plain) && !self.opens(|_| {}))
     }
 
     /// A kernel without cgroup events answers EINVAL whatever the driver thinks.

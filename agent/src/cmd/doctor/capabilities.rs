@@ -129,5 +129,7 @@ fn kernel_symbol(name: &str) -> Result<u64> {
 }
 
 fn kernel_variables() -> Result<()> {
-    opens(&format!("mem:{:#x}/8:w", kernel_symbol("jiffies_64")?), this_thread()).map(drop)
+    // arm64 watches the kernel only on whole CPUs.
+    let tasks = if cfg!(target_arch = "aarch64") { Tasks::All } else { this_thread() };
+    opens(&format!("mem:{:#x}/8:w", kernel_symbol("jiffies_64")?), tasks).map(drop)
 }
