@@ -1,6 +1,10 @@
 //! Tripline against a real kernel. One module a topic; `docs/testing.md` says how to run them.
 
+mod analysis;
+
 mod attribute_dump;
+
+mod decoding;
 
 mod doctor;
 

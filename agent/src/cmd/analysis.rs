@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use globset::Glob;
 
 use super::exit::Usage;
 use super::options::EventArgs;
 use super::values;
-use crate::model::catalog::Catalog;
+use crate::filter::{self, Expression};
+use crate::model::catalog::{Catalog, EventType};
+use crate::model::filter::Filter;
 use crate::model::spec::{EventSpec, Selection, Source};
+use crate::resolve::tracepoint;
 use crate::sink::summary::Summarizer;
 use crate::spans::{self, Form, Pairing};
 use crate::spec;
@@ -62,6 +65,44 @@ impl AnalysisArgs {
         Ok((!self.span.is_empty()).then(pairing).transpose().map_err(usage)?)
     }
 
+    /// Refuses to leave out both starts and ends of calls, since what remained could pair wrongly.
+    pub fn check_narrowing(
+        &self,
+        catalog: &Catalog,
+        events: &EventArgs,
+        some_cpus: bool,
+    ) -> Result<()> {
+        let Some(pairing) = self.pairing(catalog, false)? else { return Ok(()) };
+        let shared = Expression::parse_all(&events.global_filters)?;
+        let filters = |event: u16| -> Result<Vec<Filter>> {
+            let event = &catalog.events[usize::from(event)];
+            let selection = events
+                .selections
+                .iter()
+                .filter(|it| !it.filters.is_empty())
+                .find(|it| it.events.iter().any(|it| selects(it, event)));
+            let own = Expression::parse_all(selection.map_or(&[], |it| &it.filters))?;
+            let each = own.iter().chain(shared.iter().filter(|it| it.applies_to(event)));
+            let each =
+                each.map(|it| filter::compile(event, std::slice::from_ref(it), &[]).transpose());
+            Ok(each.flatten().collect::<Result<_, _>>()?)
+        };
+        for (name, [start, end]) in pairing.calls() {
+            let (start, end) = (filters(start)?, filters(end)?);
+            let within = |some: &[Filter], all: &[Filter]| some.iter().all(|it| all.contains(it));
+            if some_cpus {
+                bail!(usage(format!(
+                    "a call can change CPU, so --span {name} cannot take -C; --by cpu tells CPUs apart"
+                )));
+            } else if !within(&start, &end) && !within(&end, &start) {
+                bail!(usage(format!(
+                    "filter either the start or the end of --span {name}: with both, one call's start could pair with another's end"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     pub fn summarizer(&self, catalog: &Catalog) -> Result<Summarizer> {
         Ok(Summarizer::new(catalog, &self.by, &self.hist).map_err(usage)?)
     }
@@ -84,8 +125,22 @@ fn return_probe(entry: &EventSpec) -> Option<EventSpec> {
     Some(probe)
 }
 
+/// Whether an event of a stream is one that `spec` names.
+pub fn selects(spec: &EventSpec, event: &EventType) -> bool {
+    match (&spec.source, event.kind.tracepoint()) {
+        (Source::Tracepoint { system, name }, Some(it)) if spec.name.is_none() => {
+            spec.text == event.name || matches(system, &it.system) && matches(name, &it.name)
+        }
+        _ => spec.label() == event.name,
+    }
+}
+
+fn matches(glob: &str, name: &str) -> bool {
+    let compiled = || Glob::new(glob).is_ok_and(|it| it.compile_matcher().is_match(name));
+    glob == name || tracepoint::is_glob(glob) && compiled()
+}
+
 fn covers(given: &EventSpec, needed: &EventSpec) -> bool {
-    let matches = |glob, name| Glob::new(glob).is_ok_and(|it| it.compile_matcher().is_match(name));
     match (&given.source, &needed.source) {
         (
             Source::Tracepoint { system, name },

@@ -32,5 +32,9 @@ pub struct Args {
 pub fn run(mut args: Args, inherited: &Inherited) -> Result<ExitCode> {
     args.output.analysis.add_span_events(&mut args.capture.events)?;
     let delivery = Delivery { takes_stdout: args.output.takes_stdout(), pace: PACE };
-    args.capture.run(inherited, delivery, |catalog, _| args.output.sink(catalog))
+    args.capture.run(inherited, delivery, |catalog, _| {
+        let CaptureArgs { events, scope, .. } = &args.capture;
+        args.output.analysis.check_narrowing(catalog, events, scope.cpus.is_some())?;
+        args.output.sink(catalog)
+    })
 }

@@ -1,6 +1,8 @@
 //! The running kernel's types.
 
-use btf_rs::{Backend, Btf, Struct, Type};
+use std::collections::{HashMap, HashSet};
+
+use btf_rs::{Backend, Btf, BtfType, Struct, Type};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 
@@ -25,6 +27,29 @@ impl KernelTypes {
         let is_typedef = |&id: &u32| matches!(self.0.resolve_type_by_id(id), Ok(Type::Typedef(_)));
         let ids = self.0.resolve_ids_by_name(name).unwrap_or_default();
         ids.into_iter().find(is_typedef).ok_or_else(|| Error::Missing(name.into()))
+    }
+
+    /// The values of those enum constants that have one; two enums may use the same name.
+    pub fn enumerators(&self, names: &HashSet<&str>) -> HashMap<String, i64> {
+        let mut found = HashMap::new();
+        let mut note = |member: &dyn BtfType, value: i64| {
+            if let Ok(name) = self.0.resolve_name(member)
+                && names.contains(name.as_str())
+            {
+                found.entry(name).or_insert(Some(value)).take_if(|earlier| *earlier != value);
+            }
+        };
+        for ty in (1..).map_while(|id| self.0.resolve_type_by_id(id).ok()) {
+            match ty {
+                Type::Enum(it) if it.is_signed() => {
+                    it.members.iter().for_each(|it| note(it, (it.val() as i32).into()))
+                }
+                Type::Enum(it) => it.members.iter().for_each(|it| note(it, it.val().into())),
+                Type::Enum64(it) => it.members.iter().for_each(|it| note(it, it.val() as i64)),
+                _ => {}
+            }
+        }
+        found.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
 
     pub fn structure<'a>(&'a self, name: &'a str) -> Structure<'a> {

@@ -24,6 +24,7 @@ use crate::model::plan::{Detail, Origin};
 use crate::model::scope::Scope;
 use crate::model::spec::Selection;
 use crate::model::stream::Sink;
+use crate::resolve::tracepoint;
 
 pub const DEFAULT_QUEUE_SIZE: u64 = 32 << 20;
 
@@ -93,6 +94,8 @@ impl Session {
 }
 
 fn catalog(capture: &Capture, request: &Request) -> Catalog {
+    let mut events: Vec<_> = capture.events().iter().map(|event| event.ty.clone()).collect();
+    tracepoint::define_constants(&mut events);
     let system = rustix::system::uname();
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     Catalog {
@@ -102,6 +105,6 @@ fn catalog(capture: &Capture, request: &Request) -> Catalog {
         arch: system.machine().to_string_lossy().into(),
         show_uid: request.details.contains(&Detail::Uid),
         stacks: false,
-        events: capture.events().iter().map(|event| event.ty.clone()).collect(),
+        events,
     }
 }

@@ -13,7 +13,7 @@ use tripline_common::record::flag;
 use self::pairer::{Pairer, Workspace};
 pub use self::spec::{Form, Spec};
 use crate::model::books::Summary;
-use crate::model::catalog::{Catalog, EventKind};
+use crate::model::catalog::Catalog;
 use crate::model::record::Record;
 use crate::model::span::SpanBooks;
 use crate::model::stream::{Block, Sink};
@@ -89,9 +89,7 @@ impl Pairing {
                 let (start, end) = (usize::from(rule.start.event), usize::from(rule.end.event));
                 pairing.roles[start].starts.push(pairing.pairers.len());
                 pairing.roles[end].ends.push(pairing.pairers.len());
-                let may_sleep =
-                    rule.nests || matches!(catalog.events[start].kind, EventKind::SyscallEnter(_));
-                pairing.pairers.push(Pairer::new(rule, !may_sleep));
+                pairing.pairers.push(Pairer::new(rule));
             }
         }
         Ok(pairing)
@@ -100,6 +98,13 @@ impl Pairing {
     /// The event numbers of each span's start and end.
     pub fn pairs(&self) -> impl Iterator<Item = [u16; 2]> {
         self.pairers.iter().map(|it| [it.rule.start.event, it.rule.end.event])
+    }
+
+    /// The name, start and end of each span of a system call or a function. Nothing but their
+    /// alternation on a thread ties such a start to its end.
+    pub fn calls(&self) -> impl Iterator<Item = (&str, [u16; 2])> {
+        let calls = self.pairers.iter().map(|it| &it.rule).filter(|rule| rule.is_call);
+        calls.map(|rule| (rule.name.as_str(), [rule.start.event, rule.end.event]))
     }
 
     /// A sink that adds spans to what it passes on.
@@ -111,7 +116,7 @@ impl Pairing {
         self.work.frames.clone_from(&block.frames);
         for record in block.records() {
             self.latest = self.latest.max(record.header.ts);
-            if let Some(gap) = record.gap() {
+            if let Some(gap) = record.gap().or(record.gap_ahead()) {
                 self.blind(gap.event, gap.ts);
             } else if record.header.flags & flag::LATE != 0 {
                 // What came before it was paired as if it had been lost.

@@ -45,8 +45,7 @@ type Identity = SmallVec<[u8; 24]>;
 pub struct Pairer {
     pub rule: Rule,
     pub books: SpanBooks,
-    /// Whether a thread that has no id here, such as an idle one, is known by its CPU.
-    bound_to_cpu: bool,
+
     /// Innermost last. Keys come from traced programs, so the hash is seeded.
     open: HashMap<Identity, SmallVec<[Held; 1]>>,
     /// Up to this time, a start or an end may have been lost.
@@ -54,9 +53,9 @@ pub struct Pairer {
 }
 
 impl Pairer {
-    pub fn new(rule: Rule, bound_to_cpu: bool) -> Self {
+    pub fn new(rule: Rule) -> Self {
         let (books, open) = Default::default();
-        Self { rule, books, bound_to_cpu, open, blind_until: None }
+        Self { rule, books, open, blind_until: None }
     }
 
     pub fn blind(&mut self, until: u64) {
@@ -147,9 +146,10 @@ impl Pairer {
         }
         let (tid, cpu) = (record.header.tid, record.header.cpu);
         work.key.extend_from_slice(&tid.to_ne_bytes());
+        // A thread with no id here, such as an idle one, is known by its CPU if it cannot move.
         if tid == 0 {
             work.key.extend_from_slice(&cpu.to_ne_bytes());
         }
-        tid != 0 || self.bound_to_cpu
+        tid != 0 || !self.rule.is_call
     }
 }

@@ -13,6 +13,8 @@ pub struct Rule {
     pub name: String,
     pub start: Side,
     pub end: Side,
+    /// Whether it is a system call or a function, during which its thread may change CPU.
+    pub is_call: bool,
     /// Whether a start inside another is a recursive call, rather than a new beginning.
     pub nests: bool,
 }
@@ -71,7 +73,7 @@ fn between(spec: &Spec, start: &End, end: &End, catalog: &Catalog) -> Result<Rul
     if start.keys.iter().zip(&end.keys).any(|(one, other)| one.is_number() != other.is_number()) {
         return Err(Error::KeyType(spec.text.clone()));
     }
-    Ok(Rule { name: spec.text.clone(), start, end, nests: false })
+    Ok(Rule { name: spec.text.clone(), start, end, is_call: false, nests: false })
 }
 
 fn by_stem(system: &str, stem: &str, catalog: &Catalog) -> Result<Vec<Rule>, Error> {
@@ -83,7 +85,8 @@ fn by_stem(system: &str, stem: &str, catalog: &Catalog) -> Result<Vec<Rule>, Err
         let stem = entry.name.strip_prefix(before)?.strip_suffix(after)?;
         stems.is_match(stem).then_some(())?;
         let (end, _) = find(&format!("{}:{exit_before}{stem}{exit_after}", entry.system), catalog)?;
-        Some(on_one_thread(format!("{}:{stem}", entry.system), start, end, false))
+        let is_call = entry.system.ends_with("syscalls");
+        Some(Rule { is_call, ..on_one_thread(format!("{}:{stem}", entry.system), start, end) })
     };
     Ok(numbered(catalog).filter_map(rule).collect())
 }
@@ -96,10 +99,10 @@ fn call(name: &str, catalog: &Catalog) -> Option<Rule> {
     let EventKind::Probe { function, .. } = &entry.kind else { return None };
     let wanted = EventKind::Probe { function: function.clone(), is_return: true };
     let (end, _) = numbered(catalog).find(|(_, it)| it.kind == wanted)?;
-    Some(on_one_thread(entry.name.clone(), start, end, true))
+    Some(Rule { is_call: true, nests: true, ..on_one_thread(entry.name.clone(), start, end) })
 }
 
-fn on_one_thread(name: String, start: u16, end: u16, nests: bool) -> Rule {
+fn on_one_thread(name: String, start: u16, end: u16) -> Rule {
     let side = |event| Side { event, keys: Vec::new() };
-    Rule { name, start: side(start), end: side(end), nests }
+    Rule { name, start: side(start), end: side(end), is_call: false, nests: false }
 }

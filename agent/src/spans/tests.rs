@@ -4,7 +4,7 @@ use zerocopy::IntoBytes;
 use super::*;
 use crate::decode::context;
 use crate::model::books::{Cause, Gap};
-use crate::model::catalog::{EventType, Field, Place, Type};
+use crate::model::catalog::{EventKind, EventType, Field, Place, Type};
 use crate::model::record::{RecordWriter, Section};
 use crate::model::stream::Frame;
 
@@ -85,6 +85,15 @@ fn a_gap_in_either_event_discards_what_is_open() {
         assert_eq!((found.len(), found.last()), (spans, Some(&(4, 6))));
         assert_eq!(books(&pairing).discarded, 2 - spans as u64);
     }
+}
+
+#[test]
+fn a_span_that_ends_inside_a_gap_is_discarded_before_the_gap_is_over() {
+    let (mut pairing, mut input) = (pairing(KEYED, 0), Input::default().hits([(1, OPEN, 1)]));
+    let gap = Gap { from: 2, ts: 9, cpu: None, event: CLOSE, count: None, cause: Cause::Skipped };
+    gap.write_ahead(&mut input.0);
+    let found = input.hits([(3, CLOSE, 1), (4, OPEN, 1), (5, CLOSE, 1)]).through(&mut pairing);
+    assert_eq!((found.len(), books(&pairing).discarded), (0, 2));
 }
 
 #[test]

@@ -4,16 +4,16 @@ use std::mem::offset_of;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use globset::Glob;
 use tripline_common::record::{GapPayload, HEADER_LEN, Header};
 
 use super::Args;
+use crate::cmd::analysis::selects;
 use crate::cmd::exit::Usage;
 use crate::decode::escape;
 use crate::model::books::{Cause, Summary};
-use crate::model::catalog::{Catalog, EventType};
+use crate::model::catalog::Catalog;
 use crate::model::record::{Record, Records};
-use crate::model::spec::{EventSpec, Source};
+use crate::model::spec::EventSpec;
 use crate::model::stream::Block;
 use crate::model::tally::Tally;
 
@@ -33,16 +33,6 @@ struct Kept {
     number: u16,
 }
 
-fn matches(spec: &EventSpec, event: &EventType) -> bool {
-    let glob = |glob, text| Glob::new(glob).is_ok_and(|it| it.compile_matcher().is_match(text));
-    match (&spec.source, event.kind.tracepoint()) {
-        (Source::Tracepoint { system, name }, Some(it)) if spec.name.is_none() => {
-            spec.text == event.name || glob(system, &it.system) && glob(name, &it.name)
-        }
-        _ => spec.label() == event.name,
-    }
-}
-
 fn unknown_event(spec: &EventSpec, catalog: &Catalog) -> Usage {
     let mut names: Vec<_> =
         catalog.events.iter().map(|it| escape::to_text(it.name.as_bytes())).collect();
@@ -56,10 +46,11 @@ fn unknown_event(spec: &EventSpec, catalog: &Catalog) -> Usage {
 impl<'a> Selector<'a> {
     pub fn new(args: &'a Args, whole: &Catalog) -> Result<Self> {
         let selections = &args.events.selections;
-        let is_known = |spec: &&EventSpec| whole.events.iter().any(|event| matches(spec, event));
+        let is_known = |spec: &&EventSpec| whole.events.iter().any(|event| selects(spec, event));
         if let Some(spec) = args.events.events().find(|spec| !is_known(spec)) {
             return Err(unknown_event(spec, whole).into());
         }
+        args.output.analysis.check_narrowing(whole, &args.events, args.cpus.is_some())?;
         let pairing = args.output.analysis.pairing(whole, false)?;
         let paired: Vec<_> = pairing.iter().flat_map(|pairing| pairing.pairs()).flatten().collect();
 
@@ -67,7 +58,7 @@ impl<'a> Selector<'a> {
         let mut kept = Vec::new();
         for (old_number, event) in (0..).zip(&whole.events) {
             let selection =
-                selections.iter().find(|it| it.events.iter().any(|it| matches(it, event)));
+                selections.iter().find(|it| it.events.iter().any(|it| selects(it, event)));
             let is_default = selections.is_empty() && pairing.is_none();
             if selection.is_none() && !is_default && !paired.contains(&old_number) {
                 kept.push(None);

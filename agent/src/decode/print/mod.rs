@@ -124,6 +124,15 @@ impl Print {
     }
 }
 
+/// The words in capitals that a `print fmt` uses as values, as slices of it.
+pub fn constants(source: &str) -> Vec<&str> {
+    let words = token::tokenize(source).into_iter().flatten().filter_map(|token| match token {
+        Token::Word(word) if word != "REC" && !word.contains(char::is_lowercase) => Some(word),
+        _ => None,
+    });
+    words.collect()
+}
+
 /// A literal of the format, which may come from a file, as safe text on one line.
 fn visible(text: &[u8]) -> Snippet {
     let spaced = text.iter().map(|&byte| if byte.is_ascii_whitespace() { b' ' } else { byte });

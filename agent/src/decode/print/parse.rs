@@ -233,12 +233,12 @@ impl<'t, 'a> Parser<'t, 'a> {
                 "__print_flags" | "__print_flags_u64",
                 [value, [Token::Text(separator)], table @ ..],
             ) => {
-                let mut table = self.table(table)?;
+                let mut table = self.table(table);
                 table.retain(|(mask, _)| *mask != 0);
                 Text::Flags { value: number(value)?, separator: visible(separator).into(), table }
             }
             ("__print_symbolic" | "__print_symbolic_u64", [value, table @ ..]) => {
-                Text::Symbolic { value: number(value)?, table: self.table(table)? }
+                Text::Symbolic { value: number(value)?, table: self.table(table) }
             }
             ("__print_hex" | "__print_hex_str", [field, len]) => {
                 let separator: &[u8] = if function == "__print_hex" { b" " } else { b"" };
@@ -258,14 +258,14 @@ impl<'t, 'a> Parser<'t, 'a> {
     }
 
     /// An entry whose number is not known is left out, and its value then shows as a number.
-    fn table(&self, entries: &[&'t [Token<'a>]]) -> Option<Table> {
+    fn table(&self, entries: &[&'t [Token<'a>]]) -> Table {
         let entry = |tokens: &&'t [Token<'a>]| {
             let [Token::Mark("{"), inside @ .., Token::Mark("}")] = tokens else { return None };
             let [number, name, ..] = split_at_commas(inside)[..] else { return None };
             let Term::Text(Text::Literal(name)) = self.whole(name)? else { return None };
             Some((self.whole(number)?.number()?.as_constant()?, name))
         };
-        Some(entries.iter().filter_map(entry).collect()).filter(|it: &Table| !it.is_empty())
+        entries.iter().filter_map(entry).collect()
     }
 }
 

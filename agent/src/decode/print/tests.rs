@@ -110,9 +110,11 @@ fn names_survive_an_argument_that_cannot_be_evaluated() {
 #[test]
 fn nearly_every_format_of_the_kernel_evaluates() {
     let all = tracepoint::resolve(&Tracefs::find().unwrap(), "*", "*").unwrap();
-    let events: Vec<_> = all.iter().filter(|it| !it.event.name.starts_with("syscalls:")).collect();
-    let plain = events.iter().filter(|it| !Print::of(&it.event).is_some_and(|it| it.is_complete()));
-    let plain: Vec<_> = plain.map(|it| &it.event.name).collect();
+    let events = all.into_iter().map(|it| it.event).filter(|it| !it.name.starts_with("syscalls:"));
+    let mut events: Vec<_> = events.collect();
+    tracepoint::define_constants(&mut events);
+    let plain = events.iter().filter(|it| !Print::of(it).is_some_and(|it| it.is_complete()));
+    let plain: Vec<_> = plain.map(|it| &it.name).collect();
     println!("{} of {} evaluate; not {plain:?}", events.len() - plain.len(), events.len());
     assert!(plain.len() * 10 < events.len());
 }

@@ -1,9 +1,12 @@
 //! From a tracepoint's name or glob to its layout.
 
+mod constants;
 mod fields;
 mod syscall;
 
 use globset::{Glob, GlobMatcher};
+
+pub use self::constants::define_constants;
 
 use crate::host::tracefs::format::{self, Format};
 use crate::host::tracefs::{self, Tracefs};

@@ -1,29 +1,39 @@
 //! The table that ends a text stream.
 
+use std::cmp::Reverse;
+
 use crate::decode::escape::to_text;
 use crate::decode::put::Put;
 use crate::model::books::{Books, Summary};
 use crate::model::catalog::Catalog;
 use crate::sink::table;
 
-/// Past this many events, those that never fired share one line.
-const MAX_IDLE_ROWS: usize = 8;
+/// Past this many events, only the busiest and those with losses get a line of their own.
+const MAX_ROWS: usize = 10;
 
 pub fn put(out: &mut Vec<u8>, catalog: &Catalog, summary: &Summary) {
     let mut rows = vec![cells(["HITS", "FILTERED", "EMITTED", "LOST", "EVENT"])];
-    let mut idle = 0;
-    for (event, books) in catalog.events.iter().zip(&summary.events) {
-        let fired = books.hits > 0 || books.skipped.is_some_and(|it| it > 0);
-        if fired || catalog.events.len() <= MAX_IDLE_ROWS {
-            let mut row = cells([books.hits, books.filtered, books.emitted, books.total_lost()]);
-            row.extend([to_text(event.name.as_bytes()), causes(books)]);
-            rows.push(row);
-        } else {
-            idle += 1;
-        }
+    let mut events: Vec<_> = catalog.events.iter().zip(&summary.events).collect();
+    let mut others = Vec::new();
+    if events.len() > MAX_ROWS {
+        events.sort_by_cached_key(|(_, books)| Reverse((!causes(books).is_empty(), books.hits)));
+        let telling = events.iter().enumerate().take_while(|(row, (_, books))| {
+            *row < MAX_ROWS && books.hits > 0 || !causes(books).is_empty()
+        });
+        others = events.split_off(telling.count());
     }
-    if idle > 0 {
-        rows.push(cells(["0", "0", "0", "0", &format!("({idle} other events)")]));
+    for (event, books) in events {
+        let mut row = cells(counts(books));
+        row.extend([to_text(event.name.as_bytes()), causes(books)]);
+        rows.push(row);
+    }
+    if !others.is_empty() {
+        let sum = |column: usize| {
+            others.iter().map(|(_, it)| u128::from(counts(it)[column])).sum::<u128>()
+        };
+        let mut row = cells([0, 1, 2, 3].map(sum));
+        row.push(format!("({} other events)", others.len()));
+        rows.push(row);
     }
     out.put(b"#\n");
     table::put(out, "# ", 4, &rows);
@@ -42,6 +52,10 @@ pub fn put(out: &mut Vec<u8>, catalog: &Catalog, summary: &Summary) {
     if summary.late > 0 {
         out.put_display(format_args!("# late, and so out of order: {}\n", summary.late));
     }
+}
+
+fn counts(books: &Books) -> [u64; 4] {
+    [books.hits, books.filtered, books.emitted, books.total_lost()]
 }
 
 fn cells<const N: usize>(values: [impl ToString; N]) -> Vec<String> {

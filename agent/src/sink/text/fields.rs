@@ -98,7 +98,13 @@ fn style(event: &EventType, field: &Field, has_names: bool) -> Style {
             "mmap" | "mremap" | "brk" | "shmat" => Style::Hex,
             _ => Style::Decimal(integer),
         },
-        (Type::Int { .. }, _) if is_argument && has_names => Style::Name,
+        (Type::Int { .. }, _) if has_names => {
+            if is_argument {
+                Style::Name
+            } else {
+                Style::Hex
+            }
+        }
         (Type::Int { .. }, "mode") if is_argument && integer.width() == 16 => Style::Octal,
         (
             Type::Int { .. },
