@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use tripline_tests::guest::{self, Guest, Kernel};
-use tripline_tests::{Run, Stream, tripline, tripline_path, workload};
+use tripline_tests::{Finished, Run, Stream, tripline, tripline_path, workload};
 
 const GENERIC: &str = "the kernel's generic checks";
 const BREAKPOINT: &str = "the breakpoint driver";
@@ -169,6 +169,11 @@ fn what_an_old_virtual_machine_lacks_in_a_guest() {
 
         refused(doctor("-e mem:jiffies_64@kernel/8:wu"), BREAKPOINT, "in user mode alone");
         doctor("-e mem:jiffies_64@kernel/8:w,kprobe:vfs_read").run().success();
+        let trace = "trace -e mem:0x1000/8:w";
+        let refusal = with_little_locked_memory("--nobody SYS_ADMIN", trace).exits_with(125);
+        refusal.says("cannot create the eBPF map").says("before Linux 5.11 eBPF counts against it");
+        with_little_locked_memory("", trace).success();
+
         // What a kernel without kprobes shows of itself.
         let hide = "mkdir /tmp/empty && mount -o bind /tmp/empty /sys/devices/kprobe";
         Command::new("sh").args(["-c", hide]).run().success();
@@ -216,5 +221,49 @@ fn missing_privileges_in_a_guest() {
             "the kprobe driver",
             "lockdown is at confidentiality",
         );
+    });
+}
+
+const TRACE: &str = "trace -e syscalls:sys_enter_lseek";
+
+/// Runs `tripline` confined, under a hard limit of 64 KiB of locked memory.
+fn with_little_locked_memory(confinement: &str, arguments: &str) -> Finished {
+    let script =
+        format!("ulimit -l 64; workload confine {confinement} -- tripline {arguments} -- true");
+    Command::new("sh").args(["-c", &script]).run()
+}
+
+#[test]
+fn what_a_trace_needs_in_a_guest() {
+    guest::on(&[Kernel::V6_12], || {
+        write("/proc/sys/kernel/perf_event_paranoid", "2");
+        Command::new("chmod").args(["a+rx", "/sys/kernel/tracing"]).run().success();
+        Command::new("mount")
+            .args(["-o", "remount,gid=65534", "/sys/kernel/tracing"])
+            .run()
+            .success();
+        let trace = |confinement| confined(confinement, &format!("{TRACE} -m 64K -- true")).run();
+        for (confinement, cause) in [
+            ("--nobody", "tracing needs CAP_BPF and CAP_PERFMON, which"),
+            ("--nobody PERFMON", "tracing needs CAP_BPF, which"),
+            ("--nobody BPF", "tracing needs CAP_PERFMON, which"),
+            ("--user-namespace", "held in a user namespace do not count"),
+            ("--deny bpf", "a seccomp filter blocks bpf"),
+        ] {
+            trace(confinement).exits_with(125).says(GENERIC).says(cause);
+        }
+        let both = "--nobody PERFMON,BPF";
+
+        let refusal = with_little_locked_memory(both, &format!("{TRACE} -m 8M"));
+        refusal.exits_with(125).says("locked-memory limit of 64 KiB").says("fix: use -m 512K, or ");
+        with_little_locked_memory(both, &format!("{TRACE} -m 512K")).success();
+        with_little_locked_memory("--nobody PERFMON,BPF,IPC_LOCK", &format!("{TRACE} -m 8M"))
+            .success();
+
+        write("/sys/kernel/security/lockdown", "confidentiality");
+        trace("")
+            .exits_with(125)
+            .says("cannot load the eBPF program")
+            .says("lockdown is at confidentiality");
     });
 }

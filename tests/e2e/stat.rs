@@ -95,6 +95,21 @@ fn a_sleeping_process_is_not_counted_rather_than_zero() {
 }
 
 #[test]
+fn a_filter_means_what_it_does_in_a_trace_or_is_refused() {
+    let filtered = |event: &str, filter: &str| {
+        stat(&format!("--filter '{filter}' -e {event} -e dummy -- workload lseek --count 20")).run()
+    };
+    let ours = "fd == 1000 && task.comm ~ \"work*\" && !(offset == 3 || offset & 0x10)";
+    assert_eq!(values(filtered(EVENT, ours)), [15, 0]);
+    assert_eq!(values(filtered("syscalls:sys_exit_lseek", "ret == -EBADF")), [20, 0]);
+    filtered("syscalls:sys_enter_openat", "dfd < 0").exits_with(125).says("cannot test the sign");
+    filtered("syscalls:sys_enter_openat", "filename ~ \"/*\"")
+        .exits_with(125)
+        .says("cannot test a string");
+    filtered(EVENT, "comm == a").exits_with(2).says("dummy is not one");
+}
+
+#[test]
 fn intervals_add_up_to_the_whole() {
     let lines =
         counts(stat(&format!("{OUR_SEEKS} -I 10 -- workload lseek --count 40 --rate 400")).run());
@@ -147,7 +162,7 @@ fn a_mistake_leaves_the_output_file_alone() {
     stat(&format!("-e {EVENT} --filter 'nope == 1' -- true"))
         .run()
         .exits_with(125)
-        .says("cannot filter");
+        .says("has no field \"nope\"; it has fd");
 }
 
 #[test]

@@ -153,7 +153,7 @@ impl CaptureArgs {
     }
 }
 
-async fn or_never(future: Option<impl Future<Output = ()>>) {
+pub(super) async fn or_never(future: Option<impl Future<Output = ()>>) {
     match future {
         Some(future) => future.await,
         None => std::future::pending().await,
@@ -181,7 +181,7 @@ async fn drain(
 }
 
 /// A command does not outlive its trace. Further signals are passed on to it.
-async fn end_command(
+pub(super) async fn end_command(
     child: &mut Child,
     signal: Option<Signal>,
     signals: &mut Signals,

@@ -2,9 +2,10 @@
 
 use std::process::ExitCode;
 
+use crate::diagnose::capture::Step;
 use crate::diagnose::{self, Explanation};
-use crate::launch;
 use crate::resolve::probe;
+use crate::{capture, launch};
 
 /// Bad usage that clap cannot see.
 #[derive(Debug, thiserror::Error)]
@@ -28,8 +29,20 @@ pub fn fail(error: &anyhow::Error, launches: bool) -> ExitCode {
 
 /// Finds the kernel's refusal among an error's causes, and explains it.
 pub fn explain(error: &anyhow::Error) -> Option<Explanation> {
-    error.chain().find_map(|cause| match cause.downcast_ref() {
-        Some(probe::Error::Unsupported(pmu)) => Some(diagnose::missing_probes(error, pmu)),
+    error.chain().find_map(|cause| match (cause.downcast_ref(), cause.downcast_ref()) {
+        (Some(probe::Error::Unsupported(pmu)), _) => Some(diagnose::missing_probes(error, pmu)),
+        (_, Some(error)) => explain_capture(error),
         _ => cause.downcast_ref().map(diagnose::event),
     })
+}
+
+fn explain_capture(error: &capture::Error) -> Option<Explanation> {
+    let (step, source) = match error {
+        capture::Error::Map { source, .. } => (Step::CreateMap, source),
+        capture::Error::Load { verifier, source, .. } => (Step::LoadProgram(verifier), source),
+        capture::Error::Attach { source, .. } => (Step::Attach, source),
+        capture::Error::Ring { size, source, .. } => (Step::MapRing(*size), source),
+        _ => return None,
+    };
+    diagnose::capture::explain(error.to_string().lines().next()?, step, source)
 }

@@ -10,6 +10,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::io;
+use std::os::fd::OwnedFd;
 
 use places::Place;
 use rustix::io::Errno;
@@ -24,9 +25,7 @@ const ATTEMPTS: usize = 4;
 pub enum Error {
     #[error("the kernel refused an event")]
     Refused(#[from] OpenError),
-    #[error(
-        "the kernel cannot filter {event} by {filter:?}; `tripline list {event} --fields` shows its fields"
-    )]
+    #[error("this kernel cannot filter a count of {event} by {filter:?}")]
     Filter { event: String, filter: CString },
     #[error("{0} is counted only on CPUs {1}, which are not in scope")]
     NoCpu(String, String),
@@ -72,6 +71,7 @@ struct Opened {
     /// A task's event that is tied to a CPU is "enabled" while the task runs on any other too.
     /// This event runs whenever the task is on that CPU, which is the time to scale by.
     presence: Option<Event>,
+    has_only_tracepoints: bool,
 }
 
 #[derive(Default)]
@@ -126,6 +126,12 @@ impl Counters {
             }
         }
         Ok(readings)
+    }
+
+    /// Closes all but the tracepoints, whose last close takes tens of milliseconds each.
+    pub fn into_slow_to_close(self) -> Vec<OwnedFd> {
+        let slow = self.groups.into_iter().filter(|group| group.has_only_tracepoints);
+        slow.flat_map(|group| group.events).map(|(_, event)| event.into()).collect()
     }
 
     /// While counting: the CPUs whose events have stopped for good, as after going offline.
@@ -212,7 +218,7 @@ fn open_in(
         open::open_group(&requests, print).map_err(|error| (error.group.len(), error.into()))?;
     for (position, (member, event)) in members.iter().zip(&events).enumerate() {
         if let Some(filter) = member.filter.clone().filter(|it| event.set_filter(it).is_err()) {
-            let event = member.request.symbol.clone().unwrap_or_default();
+            let event = member.request.event.clone();
             return Err((position, Error::Filter { event, filter }));
         }
     }
@@ -222,5 +228,6 @@ fn open_in(
     });
     let presence = presence.transpose().map_err(|error| (0, error.into()))?;
     let events = members.iter().map(|member| member.row).zip(events).collect();
-    Ok(Opened { place: place.clone(), events, presence })
+    let has_only_tracepoints = requests.iter().all(|it| it.attr.type_ == abi::PERF_TYPE_TRACEPOINT);
+    Ok(Opened { place: place.clone(), events, presence, has_only_tracepoints })
 }

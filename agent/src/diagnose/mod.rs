@@ -1,6 +1,7 @@
 //! Finds out by experiment who refused an event and why. One errno stands for dozens of causes,
 //! so the request is repeated with one thing changed at a time, disabled, and closed at once.
 
+pub mod capture;
 mod change;
 mod drivers;
 mod generic;

@@ -3,6 +3,7 @@
 mod automaton;
 mod compare;
 mod compile;
+mod kernel_syntax;
 mod operand;
 mod parse;
 #[cfg(test)]
@@ -12,6 +13,7 @@ use tripline_common::filter::MAX_TESTS;
 
 use crate::model::catalog::EventType;
 use crate::model::filter::Filter;
+pub use kernel_syntax::for_counting;
 use parse::Node;
 
 #[derive(Debug, thiserror::Error)]

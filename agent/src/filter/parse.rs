@@ -48,7 +48,7 @@ pub enum Operator {
 }
 
 /// Longer spellings come before their prefixes.
-const OPERATORS: [(&str, Operator); 8] = [
+pub const OPERATORS: [(&str, Operator); 8] = [
     ("==", Operator::Equal),
     ("!=", Operator::NotEqual),
     ("<=", Operator::AtMost),

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result, ensure};
 
 use super::Check;
+use crate::capture::Capture;
 use crate::cmd::counting::Counting;
 use crate::cmd::options::EventArgs;
 use crate::host::kallsyms::Kallsyms;
@@ -17,12 +18,14 @@ use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::Selection;
 use crate::open::{self, Request};
 use crate::resolve::probe;
+use crate::session::DEFAULT_QUEUE_SIZE;
 use crate::spec;
 use crate::sys::ptrace::Tracee;
 
 type Trial = fn() -> Result<()>;
 
 const CAPABILITIES: &[(&str, &str, Trial)] = &[
+    ("eBPF", "trace, record and serve", ebpf),
     ("software counters", "stat", || counts("task-clock:u")),
     ("kernel mode", "events without :u", || counts("task-clock")),
     ("whole CPUs", "-a and -C", || opens("cpu-clock", Tasks::All).map(drop)),
@@ -74,6 +77,13 @@ fn counts_while(event: &str, work: impl FnOnce()) -> Result<()> {
         has_counted,
         "{event} opens but counts nothing\n  fix: look at what the hypervisor passes through"
     );
+    Ok(())
+}
+
+/// Creates the maps, loads and attaches the programs that follow tasks, and maps the rings.
+fn ebpf() -> Result<()> {
+    let scope = Scope { tasks: this_thread(), cpus: None, inherit: false, is_default: false };
+    Capture::new(&scope, 0, &[])?.start(None, DEFAULT_QUEUE_SIZE as usize)?;
     Ok(())
 }
 

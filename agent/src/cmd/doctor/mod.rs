@@ -131,7 +131,7 @@ fn events(mut args: Args, inherited: &Inherited) -> Result<Vec<Check>> {
     }
     let mut counting = Counting::open(&args.events, &scope)?;
     if let Some(child) = command.as_mut().filter(|_| counting.has_variables()) {
-        let _at_entry = counting.release(child)?;
+        let _at_entry = counting.release(child, &scope)?;
         child.signal(Signal::KILL);
     }
     drop(std::mem::take(&mut counting.counters));

@@ -1,6 +1,5 @@
 //! `tripline stat`
 
-mod ending;
 mod run;
 
 use std::path::PathBuf;

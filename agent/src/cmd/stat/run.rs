@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use rustix::process::Signal;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::Args;
-use super::ending::{self, Signals};
+use crate::cmd::capturing::{end_command, or_never};
 use crate::cmd::counting::Counting;
 use crate::cmd::output;
 use crate::count::print::{self, Style};
@@ -23,6 +24,9 @@ use crate::diagnose;
 use crate::host::cpus;
 use crate::launch::{Child, Exit, Inherited};
 use crate::model::scope::{Scope, Tasks};
+use crate::session::ending::{Signals, Targets};
+use crate::sys::closer;
+use crate::sys::readiness::readable;
 
 struct Stat<'a> {
     args: &'a Args,
@@ -34,6 +38,8 @@ struct Stat<'a> {
     /// The cause of each refusal so far, by event.
     causes: HashMap<String, String>,
     tally: Tally,
+    /// The last run's tracepoints. While they are open, the next run's open and close quickly.
+    spent: Vec<OwnedFd>,
 }
 
 struct Run {
@@ -53,6 +59,7 @@ pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -
         out: None,
         causes: HashMap::new(),
         tally: Tally::default(),
+        spent: Vec::new(),
     };
     let (mut user, mut system, mut code) = (Mean::default(), Mean::default(), 0);
     let last = loop {
@@ -88,6 +95,9 @@ pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -
         }
         stat.write(&text)?;
     }
+    if let Err(error) = closer::close_in_background(stat.spent) {
+        log::debug!("closed in the foreground: {error}");
+    }
     Ok(code.into())
 }
 
@@ -109,13 +119,14 @@ impl Stat<'_> {
         let scope = self.args.scope.scope(child.as_ref());
         let mut counting = Counting::open(&self.args.events, &scope)?;
         self.settle_failures(&mut counting)?;
+        let targets = Targets::find(&scope.tasks)?;
         if self.out.is_none() {
             self.out = Some(output::open(self.args.file())?);
         }
         let began = Instant::now();
         counting.counters.enable()?;
         if let Some(child) = child
-            && let Some(_at_entry) = counting.release(child)?
+            && let Some(_at_entry) = counting.release(child, &scope)?
         {
             self.settle_failures(&mut counting).inspect_err(|_| child.signal(Signal::KILL))?;
             counting.counters.enable()?;
@@ -127,19 +138,18 @@ impl Stat<'_> {
         ticks.iter_mut().for_each(|ticks| ticks.set_missed_tick_behavior(MissedTickBehavior::Skip));
         let deadline = self.args.scope.duration.map(|duration| began + duration);
         let mut previous = (Readings::new(), Duration::ZERO);
-        let mut gone = Box::pin(ending::targets_gone(child.as_ref(), &scope));
-        let (to_send, was_interrupted) = loop {
+        let signal = loop {
             tokio::select! {
                 biased;
-                signal = self.signals.next() => break (Some(signal), true),
-                result = &mut gone => break (result.map(|()| None)?, false),
-                () = sleep_until(deadline.unwrap_or(began)), if deadline.is_some() => break (Some(Signal::TERM), false),
+                signal = self.signals.next() => break Some(signal),
+                () = or_never(child.as_ref().map(readable)) => break None,
+                () = targets.ended() => break None,
+                () = or_never(deadline.map(sleep_until)) => break None,
                 Some(_) = async { Some(ticks.as_mut()?.tick().await) } => {
                     previous = self.print_interval(&counting, &previous, began.elapsed())?;
                 }
             }
         };
-        drop(gone);
 
         let dead = counting.counters.dead_cpus();
         counting.counters.disable()?;
@@ -156,23 +166,12 @@ impl Stat<'_> {
             let readings = self.shown(&counting.counters.read()?, &counting.rows);
             self.tally.add(&readings, elapsed);
         }
-        let exit = match child {
-            Some(child) => Some(self.end(child, to_send).await?),
-            None => None,
-        };
-        Ok(Run { rows: counting.rows, scope, exit, was_interrupted })
-    }
-
-    /// A command that outlasts the signal is killed on the user's next one.
-    async fn end(&mut self, child: &mut Child, signal: Option<Signal>) -> Result<Exit> {
-        if let Some(signal) = signal {
-            child.signal(signal);
-            tokio::select! {
-                result = ending::exit_of(&*child) => result?,
-                _ = self.signals.next() => child.signal(Signal::KILL),
-            }
+        self.spent = counting.counters.into_slow_to_close();
+        if let Some(child) = child {
+            end_command(child, signal, &mut self.signals).await?;
         }
-        Ok(child.wait()?)
+        let exit = child.as_mut().map(Child::wait).transpose()?;
+        Ok(Run { rows: counting.rows, scope, exit, was_interrupted: signal.is_some() })
     }
 
     /// An event that the kernel refuses leaves the others counting. A mistake in the command, a

@@ -1,0 +1,167 @@
+//! Opens events of every kind as counters, for `stat` and `doctor`.
+
+mod resolve;
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Context, Result, ensure};
+use resolve::{Resolved, Resolver, slots};
+use rustix::process::Signal;
+
+use super::options::EventArgs;
+use crate::count::tally::Row;
+use crate::count::{Counters, Member};
+use crate::filter::Expression;
+use crate::host::pmu::{Pmu, Pmus};
+use crate::launch::Child;
+use crate::model::scope::{Scope, Tasks};
+use crate::model::spec::{EventSpec, Grouping, Source, Watch};
+use crate::open::{self, Request, abi};
+use crate::resolve::counter::Counter;
+use crate::sys::ptrace::Tracee;
+
+#[derive(Default)]
+pub struct Counting {
+    pub rows: Vec<Row>,
+    pub counters: Counters,
+    /// By row: why it could not be resolved or opened.
+    pub failures: BTreeMap<usize, anyhow::Error>,
+    /// Watches that wait for the launched command's libraries to be loaded.
+    variables: Vec<(usize, EventSpec, Watch)>,
+    uses_of_name: HashMap<String, usize>,
+}
+
+impl Counting {
+    /// Opens all that it can, disabled.
+    pub fn open(events: &EventArgs, scope: &Scope) -> Result<Self> {
+        let mut this = Self::default();
+        let mut resolver = Resolver::new(scope, Expression::parse_all(&events.global_filters)?);
+        for selection in &events.selections {
+            let filters = Expression::parse_all(&selection.filters)?;
+            for group in selection.events.chunk_by(|_, next| next.grouping == Grouping::Member) {
+                let resolved = group.iter().map(|spec| (spec, resolver.resolve(spec, &filters)));
+                this.open_group(resolved.collect(), scope);
+            }
+        }
+        if this.failures.is_empty() {
+            resolver.check_shared_filters()?;
+        }
+        Ok(this)
+    }
+
+    pub fn has_variables(&self) -> bool {
+        !self.variables.is_empty()
+    }
+
+    /// Releases the command and opens the watches on its variables. It stays at its entry point
+    /// until the result is dropped.
+    pub fn release(&mut self, child: &mut Child, scope: &Scope) -> Result<Option<Tracee>> {
+        if !self.has_variables() {
+            return Ok(child.release().map(|()| None)?);
+        }
+        let mut tracee =
+            Tracee::seize(child.pid()).context("cannot stop the command to find its variables")?;
+        child.release()?;
+        let arrived = tracee.run_to_entry().inspect_err(|_| child.signal(Signal::KILL));
+        ensure!(
+            arrived.context("cannot stop the command at its entry point")?,
+            "the command ended before its entry point"
+        );
+        let scope = Scope { tasks: Tasks::Processes(vec![child.pid()]), ..scope.clone() };
+        for (row, spec, watch) in std::mem::take(&mut self.variables) {
+            self.open_variable(row, &spec, &watch, &scope);
+        }
+        Ok(Some(tracee))
+    }
+
+    fn open_group(&mut self, group: Vec<(&EventSpec, Result<Vec<Resolved>>)>, scope: &Scope) {
+        let is_alone = group[0].0.grouping == Grouping::Alone;
+        // A group cannot span kinds of core or uncore boxes, so it becomes one for each.
+        let stands_apart = |pmu: &&Pmu| {
+            pmu.is_uncore() || (pmu.cpus().is_some() && Pmus::host().cores().len() > 1)
+        };
+        let mut by_pmu: BTreeMap<_, Vec<Member>> = BTreeMap::new();
+        for (spec, resolved) in group {
+            let resolved = resolved.unwrap_or_else(|error| {
+                let row = self.add_row(spec.label().into(), None);
+                self.failures.insert(row, error);
+                Vec::new()
+            });
+            for Resolved { name, counters, filter } in resolved {
+                let row = self.add_row(name, counters.first());
+                match (&spec.source, &counters[..], &scope.tasks) {
+                    (Source::Watch(watch), [], Tasks::Command(_)) => {
+                        self.variables.push((row, spec.clone(), watch.clone()))
+                    }
+                    (Source::Watch(watch), [], _) => self.open_variable(row, spec, watch, scope),
+                    _ => {}
+                }
+                for counter in counters {
+                    let pmu = counter.pmu.as_ref().filter(stands_apart).map(|pmu| pmu.type_);
+                    let (cpus, filter) = (counter.cpus(), filter.clone());
+                    let request = spec.rate.into_iter().fold(counter.request, Request::rate);
+                    by_pmu.entry(pmu).or_default().push(Member { row, request, cpus, filter });
+                }
+            }
+        }
+        for members in by_pmu.into_values() {
+            match is_alone {
+                true => members.into_iter().for_each(|member| self.add(vec![member], scope)),
+                false => self.add(members, scope),
+            }
+        }
+    }
+
+    fn add(&mut self, members: Vec<Member>, scope: &Scope) {
+        for (row, error) in self.counters.add(members, scope) {
+            self.failures.entry(row).or_insert(error.into());
+        }
+    }
+
+    fn add_row(&mut self, name: String, counter: Option<&Counter>) -> usize {
+        let uses = self.uses_of_name.entry(name.clone()).or_default();
+        *uses += 1;
+        self.rows.push(Row {
+            name: if *uses == 1 { name } else { format!("{name}#{uses}") },
+            unit: counter.map(|it| it.unit.clone()).unwrap_or_default(),
+            scale: counter.map_or(1.0, |it| it.scale),
+            is_snapshot: counter.is_some_and(|it| it.is_snapshot),
+            attr: counter.map(|it| it.request.attr),
+            refusal: None,
+        });
+        self.rows.len() - 1
+    }
+
+    /// Each process has the variable at its own address.
+    fn open_variable(&mut self, row: usize, spec: &EventSpec, watch: &Watch, scope: &Scope) {
+        let ends_at_exec = |attr: &mut abi::perf_event_attr| attr.set_remove_on_exec(1);
+        let trial =
+            Request::software("remove_on_exec", abi::PERF_COUNT_SW_DUMMY).with(ends_at_exec);
+        let can_end_at_exec = open::open(&trial.with(|attr| attr.set_exclude_kernel(1))).is_ok();
+        if !can_end_at_exec {
+            log::warn!(
+                "before Linux 5.13, {} goes on counting that address in a process that calls exec",
+                spec.label()
+            );
+        }
+        for &id in scope.ids() {
+            let requests = match slots(spec, watch, Some(id)) {
+                Ok(requests) => requests,
+                Err(error) => return drop(self.failures.insert(row, error)),
+            };
+            let member = |request: Request| {
+                let request = if can_end_at_exec { request.with(ends_at_exec) } else { request };
+                Member { row, request, cpus: None, filter: None }
+            };
+            let only = if matches!(scope.tasks, Tasks::Threads(_)) {
+                Tasks::Threads
+            } else {
+                Tasks::Processes
+            };
+            self.add(
+                requests.into_iter().map(member).collect(),
+                &Scope { tasks: only(vec![id]), ..scope.clone() },
+            );
+        }
+    }
+}
