@@ -20,6 +20,7 @@ fn read(clock: ClockId) -> i64 {
 }
 
 impl Clock {
+    #[allow(clippy::new_without_default, reason = "it reads the host")]
     pub fn new() -> Self {
         // A kernel without time namespaces has no such file.
         let offsets = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();

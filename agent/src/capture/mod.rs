@@ -29,6 +29,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use aya_log::EbpfLogger;
+pub use clock::Clock;
 pub use collector::{Collector, Round, Stopper};
 pub use error::Error;
 use kernel::Kernel;

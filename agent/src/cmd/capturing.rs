@@ -65,12 +65,18 @@ pub struct Delivery {
 }
 
 impl CaptureArgs {
-    fn request(&self, child: Option<&Child>, pace: Duration) -> Result<Request> {
+    /// Those of `-e`, or those that `--path` implies.
+    pub fn selections(&self) -> Result<Vec<Selection>> {
         let mut selections = self.events.selections.clone();
         if selections.is_empty() && !self.path.is_empty() {
             let events = spec::parse("syscalls:sys_enter_*")?;
             selections.push(Selection { events, ..Selection::default() });
         }
+        Ok(selections)
+    }
+
+    fn request(&self, child: Option<&Child>, pace: Duration) -> Result<Request> {
+        let selections = self.selections()?;
         if selections.is_empty() {
             bail!(Usage("name some events with -e; `tripline list` shows this host's".into()));
         }

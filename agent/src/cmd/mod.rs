@@ -20,6 +20,8 @@ pub mod options;
 
 pub mod output;
 
+mod record;
+
 mod report;
 
 mod stat;
@@ -49,6 +51,8 @@ struct Cli {
 enum Command {
     Trace(trace::Args),
 
+    Record(record::Args),
+
     Report(report::Args),
 
     Stat(stat::Args),
@@ -69,6 +73,8 @@ pub fn main() -> ExitCode {
         Command::Trace(args) => (args.capture.scope.launches(), trace::run(args, &inherited)),
 
         Command::Stat(args) => (args.scope.launches(), stat::run(args, &inherited)),
+
+        Command::Record(args) => (args.capture.scope.launches(), record::run(args, &inherited)),
 
         Command::Report(args) => (false, report::run(args)),
 

@@ -55,7 +55,11 @@ impl Scrubber {
         let mut keep = |offset: u16, bits: Range<usize>| {
             let start = usize::from(offset);
             mask.resize(mask.len().max(start + bits.end.div_ceil(8)), 0u8);
-            bits.for_each(|bit| mask[start + bit / 8] |= 1 << (bit % 8));
+            if bits.start == 0 && bits.end.is_multiple_of(8) {
+                mask[start..][..bits.end / 8].fill(0xff);
+            } else {
+                bits.for_each(|bit| mask[start + bit / 8] |= 1 << (bit % 8));
+            }
         };
         for field in &event.fields {
             let is_text = field.ty == Type::Text;

@@ -60,7 +60,9 @@ impl Decoder {
             if context.sections > 0 || context.rest_len > 0 {
                 context.append_variable_part(&mut bytes, &mut out, frames.len())?;
             }
-            let is_sound = |record: Record| record.gap().is_some_and(|it| events > it.event.into());
+            let is_sound = |record: Record| {
+                record.gap().or(record.gap_ahead()).is_some_and(|it| events > it.event.into())
+            };
             if out.len() > MAX_LEN || context.is_gap && !is_sound(Record::parse(&out[start..])?) {
                 return None;
             }
@@ -97,7 +99,7 @@ impl Context {
         out.extend_from_slice(header.as_bytes());
         out.resize(previous + fixed_len, 0);
         let rest_len = usize::from(payload_len).saturating_sub(words * 8);
-        Some(Self { previous, fixed_len, rest_len, sections, is_gap: event == meta::GAP })
+        Some(Self { previous, fixed_len, rest_len, sections, is_gap: event >= meta::FIRST })
     }
 
     /// The column holds the sections and then the rest of the payload.

@@ -22,7 +22,7 @@ use crate::model::varint::put_varint;
 pub const COLUMNS: usize = 7;
 /// A `u64` says which words changed.
 pub const MAX_DELTA_WORDS: usize = 64;
-pub const LAST_META: u16 = meta::FIRST + 4;
+pub const LAST_META: u16 = meta::GAP_AHEAD;
 /// A chunk is sealed once its records and frames would take this much in memory.
 const FULL_LEN: usize = 2 << 20;
 const PARENT_LEN: usize = 4 + COMM_LEN;
@@ -141,13 +141,14 @@ impl Encoder {
     #[inline]
     fn record(&mut self, record: &Record, frames: &[Arc<Frame>]) {
         let ts = record.header.ts;
-        let from = record.gap().map_or(ts, |gap| gap.from.min(ts));
+        let gap = record.gap().or_else(|| record.gap_ahead());
+        let (from, until) = gap.map_or((ts, ts), |gap| (gap.from.min(ts), gap.ts.max(ts)));
         let progress = &mut self.progress;
         let elapsed = ts.wrapping_sub(std::mem::replace(&mut progress.previous_ts, ts));
         progress.records += 1;
         progress.decoded_len += record.bytes.len();
         progress.earliest = Some(progress.earliest.map_or(from, |earliest| earliest.min(from)));
-        progress.latest = progress.latest.max(ts);
+        progress.latest = progress.latest.max(until);
         self.columns.time_low.push(elapsed as u8);
         put_varint(&mut self.columns.time_high, elapsed >> 8);
 
@@ -243,7 +244,7 @@ fn is_stored(section: &Section) -> bool {
 #[inline]
 fn key(header: &Header, sections: u16) -> Key {
     let &Header { ts: _, size: _, payload_len, event, flags, tid, pid, uid, cpu, comm } = header;
-    let flags = flags & (flag::LATE | flag::UNDECIDED | flag::KERNEL_MODE | flag::REREAD_DUE);
+    let flags = flags & (flag::LATE | flag::UNDECIDED | flag::KERNEL_MODE);
     let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
     let halves = |low: u16, high: u16| u32::from(low) | u32::from(high) << 16;
     // The lowest set bit of `nuls` is the top bit of the name's first zero byte.

@@ -15,8 +15,8 @@ use crate::model::record::Record;
 use crate::model::stream::{Block, Sink};
 use crate::model::tally::Tally;
 
-/// Time for the last events of a tail to come through the merger.
-const TAIL_GRACE: Duration = Duration::from_millis(50);
+/// Time for the last events of a tail to come through the merger and the stages that hold blocks.
+const TAIL_GRACE: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy)]
 pub struct FlightLimits {
@@ -154,9 +154,9 @@ impl<S: Snapshots> Flight<S> {
                 .block(&chunk.header, &chunk.body, events)
                 .ok_or_else(|| io::Error::other("the window holds a malformed record"))?;
             if chunk.header.earliest.get() < from {
-                let old = block.records().take_while(|record| record.header.ts < from);
-                let old_len: usize = old.map(|record| record.bytes.len()).sum();
-                block.records = block.records.slice(old_len..);
+                let until = |it: &Record| it.gap_ahead().map_or(it.header.ts, |gap| gap.ts);
+                let recent = block.records().filter(|record| until(record) >= from);
+                block.records = Vec::from_iter(recent.map(|record| record.bytes)).concat().into();
                 let mut encoder = Encoder::new(&self.catalog);
                 for trimmed in encoder.push(&block)?.into_iter().chain(encoder.seal()?) {
                     file.append(&trimmed)?;

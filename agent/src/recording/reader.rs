@@ -112,7 +112,8 @@ impl Reader {
         }
         self.faults.add(&damage);
         let from = damage.after.or(before).filter(|_| damage.records != Some(0))?;
-        let (ts, mut records) = (before.unwrap_or(from).max(from), Vec::new());
+        let (ts, mut records) = (before.unwrap_or(from), Vec::new());
+        let from = from.min(ts);
         for event in 0..self.catalog.events.len() as u16 {
             Gap { from, ts, cpu: None, event, count: None, cause: Cause::Damaged }
                 .write(&mut records);

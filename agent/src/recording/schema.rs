@@ -15,12 +15,15 @@ use crate::model::catalog::{
 };
 use crate::model::tally::MAX_COUNT;
 
+pub const MAX_EVENTS: usize = 8192;
+/// No tracepoint's entry is as long.
+const MAX_FIELD_LEN: u16 = 8192;
+
 // Numbers that go into the file as they are. To change one, translate it in `encode` and `decode`.
 const _: () = {
     assert!(TRACEPOINT_PREFIX == 8);
     assert!(flag::LATE == 1 && flag::UNDECIDED == 2 && flag::KERNEL_MODE == 4);
-    assert!(flag::REREAD_DUE == 8);
-    assert!(meta::GAP == 0xff00);
+    assert!(meta::GAP == 0xff00 && meta::GAP_AHEAD == 0xff01);
     assert!(size_of::<GapPayload>() == 24 && GapPayload::UNCOUNTED == u64::MAX);
     assert!(offset_of!(GapPayload, count) == 8 && offset_of!(GapPayload, event) == 16);
     assert!(section::TEXT == 1 && section::FRAMES == 16);
@@ -138,6 +141,11 @@ enum StoredType {
 }
 
 pub fn write_catalog(catalog: &Catalog) -> serde_json::Result<Vec<u8>> {
+    if catalog.events.len() > MAX_EVENTS {
+        return Err(serde::ser::Error::custom(format!(
+            "a recording holds at most {MAX_EVENTS} events"
+        )));
+    }
     let mut json = Vec::new();
     StoredCatalog::serialize(catalog, &mut serde_json::Serializer::new(&mut json))?;
     Ok(json)
@@ -147,14 +155,15 @@ pub fn read_catalog(json: &[u8]) -> Option<Catalog> {
     let catalog =
         StoredCatalog::deserialize(&mut serde_json::Deserializer::from_slice(json)).ok()?;
     let mut fields = catalog.events.iter().flat_map(|event| &event.fields);
-    (catalog.events.len() <= meta::FIRST.into() && fields.all(is_sound)).then_some(catalog)
+    (catalog.events.len() <= MAX_EVENTS && fields.all(is_sound)).then_some(catalog)
 }
 
 fn is_sound(field: &Field) -> bool {
     let bad_bits = matches!(field.place, Place::Bits { shift, width, .. }
         if width == 0 || shift.saturating_add(width) > 64);
+    let too_long = matches!(field.place, Place::Fixed { size: MAX_FIELD_LEN.., .. });
     let bad_array = matches!(field.ty, Type::Array { element_size: 0 | 9.., .. });
-    !bad_bits && !bad_array
+    !bad_bits && !too_long && !bad_array
 }
 
 #[derive(Serialize, Deserialize)]

@@ -50,7 +50,13 @@ impl<S> Remote<S> {
 }
 
 impl<S: Timed> Remote<S> {
-    pub fn with(&self, call: impl FnOnce(&mut S) -> io::Result<()>) -> io::Result<()> {
+    /// Does nothing once the sink has failed or is gone.
+    pub fn tell(&self, call: impl FnOnce(&mut S)) {
+        self.lock().sink.as_mut().map(call);
+        self.0.1.notify_one();
+    }
+
+    fn with(&self, call: impl FnOnce(&mut S) -> io::Result<()>) -> io::Result<()> {
         let state = &mut *self.lock();
         let Some(sink) = &mut state.sink else {
             return Err(state.error.take().unwrap_or_else(|| io::Error::other("it is closed")));

@@ -89,7 +89,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
 
     let lost = summary.events.iter().map(Books::total_lost).fold(0, u64::saturating_add);
-    if selector.has_gaps && args.output.format.is_export() {
+    if summary.gaps > 0 && args.output.format.is_export() {
         log::warn!(
             "the stream has gaps, with {lost} events counted as lost; --format summary says where"
         );
@@ -99,7 +99,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if faults.unlisted > 0 {
         log::error!("{}: {} more parts are damaged", name.display(), faults.unlisted);
     }
-    if args.fail_on_loss && (selector.has_gaps || lost > 0) {
+    if args.fail_on_loss && (summary.gaps > 0 || lost > 0) {
         bail!("the stream has gaps, and --fail-on-loss was given");
     }
     Ok(if faults.listed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -4,15 +4,17 @@ use std::mem::offset_of;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use tripline_common::record::{GapPayload, HEADER_LEN, Header};
+use tripline_common::record::{GapPayload, HEADER_LEN, Header, flag};
 
 use super::Args;
 use crate::cmd::analysis::selects;
 use crate::cmd::exit::Usage;
 use crate::decode::escape;
+use crate::filter::{self, Expression};
 use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
-use crate::model::record::{Record, Records};
+use crate::model::filter::{Filter, Verdict};
+use crate::model::record::Record;
 use crate::model::spec::EventSpec;
 use crate::model::stream::Block;
 use crate::model::tally::Tally;
@@ -26,11 +28,11 @@ pub struct Selector<'a> {
     pub time: RangeInclusive<u64>,
     keeps_all: bool,
     tally: Tally,
-    pub has_gaps: bool,
 }
 
 struct Kept {
     number: u16,
+    filter: Option<Filter>,
 }
 
 fn unknown_event(spec: &EventSpec, catalog: &Catalog) -> Usage {
@@ -54,6 +56,8 @@ impl<'a> Selector<'a> {
         let pairing = args.output.analysis.pairing(whole, false)?;
         let paired: Vec<_> = pairing.iter().flat_map(|pairing| pairing.pairs()).flatten().collect();
 
+        let usage = |error: filter::Error| Usage(error.to_string());
+        let shared = Expression::parse_all(&args.events.global_filters).map_err(usage)?;
         let mut catalog = Catalog { events: Vec::new(), ..whole.clone() };
         let mut kept = Vec::new();
         for (old_number, event) in (0..).zip(&whole.events) {
@@ -64,13 +68,18 @@ impl<'a> Selector<'a> {
                 kept.push(None);
                 continue;
             }
-            kept.push(Some(Kept { number: catalog.events.len() as u16 }));
+            let own =
+                Expression::parse_all(selection.map_or(&[], |it| &it.filters)).map_err(usage)?;
+            let filter = filter::compile(event, &own, &shared).map_err(usage)?;
+            kept.push(Some(Kept { number: catalog.events.len() as u16, filter }));
             catalog.events.push(event.clone());
         }
+        shared.iter().try_for_each(|it| it.check_applies(catalog.events.iter())).map_err(usage)?;
+        let is_whole = |kept: &Option<Kept>| kept.as_ref().is_some_and(|it| it.filter.is_none());
         let narrows = !args.pid.is_empty() || !args.tid.is_empty() || args.cpus.is_some();
-        let keeps_all = !narrows && args.time.is_none() && kept.iter().all(Option::is_some);
+        let keeps_all = !narrows && args.time.is_none() && kept.iter().all(is_whole);
         let tally = Tally::new(catalog.events.len());
-        Ok(Self { args, catalog, kept, time: 0..=u64::MAX, keeps_all, tally, has_gaps: false })
+        Ok(Self { args, catalog, kept, time: 0..=u64::MAX, keeps_all, tally })
     }
 
     pub fn apply(&mut self, mut block: Block) -> Block {
@@ -79,10 +88,7 @@ impl<'a> Selector<'a> {
             block.records().for_each(|record| self.select(&record, &mut out));
             block.records = out.into();
         }
-        for record in Records::new(&block.records) {
-            self.has_gaps |= record.gap().is_some();
-            self.tally.pass(&record);
-        }
+        block.records().for_each(|record| self.tally.pass(&record));
         block
     }
 
@@ -90,30 +96,38 @@ impl<'a> Selector<'a> {
     fn select(&mut self, record: &Record, out: &mut Vec<u8>) {
         let (header, Args { pid, tid, cpus, .. }) = (&record.header, self.args);
         let on_cpu = |cpu| cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu));
-        let mut keep = |offset: usize, number: u16| {
-            let at = out.len() + offset;
+        let mut keep = |changes: &[(usize, u16)]| {
+            let start = out.len();
             out.extend_from_slice(record.bytes);
-            out[at..][..2].copy_from_slice(&number.to_le_bytes());
+            for (offset, value) in changes {
+                out[start + offset..][..2].copy_from_slice(&value.to_le_bytes());
+            }
         };
-        if let Some(gap) = record.gap() {
+        if let Some(gap) = record.gap().or_else(|| record.gap_ahead()) {
             // Nobody knows whose hits a gap held, so no task or filter can rule it out.
             if let Some(kept) = &self.kept[usize::from(gap.event)]
                 && gap.cpu.is_none_or(on_cpu)
                 && gap.from <= *self.time.end()
                 && gap.ts >= *self.time.start()
             {
-                keep(HEADER_LEN + offset_of!(GapPayload, event), kept.number);
+                keep(&[(HEADER_LEN + offset_of!(GapPayload, event), kept.number)]);
             }
         } else if let Some(Some(kept)) = self.kept.get(usize::from(header.event))
             && self.time.contains(&header.ts)
         {
             let any_task = pid.is_empty() && tid.is_empty();
             let in_task = any_task || pid.contains(&header.pid) || tid.contains(&header.tid);
-            if in_task && on_cpu(header.cpu) {
-                keep(offset_of!(Header, event), kept.number);
-            } else {
-                self.tally.filter(kept.number);
-            }
+            let verdict = match &kept.filter {
+                _ if !in_task || !on_cpu(header.cpu) => Verdict::Reject,
+                Some(filter) => filter.verdict(record),
+                None => Verdict::Accept,
+            };
+            let flags = match verdict {
+                Verdict::Accept => header.flags,
+                Verdict::Undecided => header.flags | flag::UNDECIDED,
+                Verdict::Reject => return self.tally.filter(kept.number),
+            };
+            keep(&[(offset_of!(Header, event), kept.number), (offset_of!(Header, flags), flags)]);
         }
     }
 

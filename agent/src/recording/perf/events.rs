@@ -7,8 +7,7 @@ use perf_event_open_sys::bindings as abi;
 use super::contents::Contents;
 use crate::model::catalog::{Catalog, EventKind, EventType, Field, Place, Type};
 use crate::recording::Error;
-
-const MAX_EVENTS: usize = 8192;
+use crate::recording::schema::MAX_EVENTS;
 
 /// Makes an event from a tracepoint's system and format.
 pub type Describe = fn(&str, &str) -> Option<EventType>;

@@ -172,13 +172,11 @@ impl Converter {
         events: usize,
         out: &mut Vec<u8>,
     ) -> Option<()> {
-        let gap = |from: u64, event, count, cause| Gap {
-            from: from.min(ts),
-            ts,
-            cpu: Some(cpu).filter(|&it| it != UNKNOWN),
-            event,
-            count,
-            cause,
+        let mark = |from: u64, event, count, cause, out: &mut Vec<u8>| {
+            let cpu = Some(cpu).filter(|&it| it != UNKNOWN);
+            let gap = Gap { from: from.min(ts), ts, cpu, event, count, cause };
+            gap.write_ahead(out);
+            gap.write(out);
         };
         match (raw.kind, event) {
             (abi::PERF_RECORD_COMM | abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT, _)
@@ -197,7 +195,7 @@ impl Converter {
                 let from = self.latest.get(&cpu).filter(|_| cpu != UNKNOWN);
                 let from = from.copied().unwrap_or(self.newest[2].0);
                 for event in 0..events as u16 {
-                    gap(from, event, (events == 1).then_some(count), Cause::RingFull).write(out);
+                    mark(from, event, (events == 1).then_some(count), Cause::RingFull, out);
                 }
             }
             (abi::PERF_RECORD_LOST_SAMPLES, Some(event)) if raw.misc & FILTERED == 0 => {
@@ -209,7 +207,7 @@ impl Converter {
             }
             (abi::PERF_RECORD_UNTHROTTLE, Some(event)) => {
                 let from = self.throttled.remove(&raw.body.words::<3>()?[2]).unwrap_or(ts);
-                gap(from, event, None, Cause::Throttled).write(out);
+                mark(from, event, None, Cause::Throttled, out);
             }
             _ => {}
         }

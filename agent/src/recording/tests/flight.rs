@@ -85,11 +85,7 @@ fn a_request_is_served_though_the_stream_is_quiet() {
     let (flight, kept) = flight(1 << 20, 1, &[]);
     let mut sink = Timer::new(flight).unwrap();
     sink.write(&calls(9_000..11_000)).unwrap();
-    let request = |flight: &mut Flight<Kept>| {
-        flight.trigger_now("request");
-        Ok(())
-    };
-    sink.remote().with(request).unwrap();
+    sink.remote().tell(|flight| flight.trigger_now("request"));
     wait_until(|| !kept.wants_more());
     assert_eq!(kept.all()[0].times, 10_000..=10_999);
 }

@@ -8,6 +8,8 @@ mod latency;
 
 mod programs;
 
+mod recording;
+
 mod startup;
 
 mod symbols;
@@ -30,6 +32,8 @@ pub const ALL: &[&[Experiment]] = &[
     flood::EXPERIMENTS,
 
     latency::EXPERIMENTS,
+
+    recording::EXPERIMENTS,
 
     startup::EXPERIMENTS,
 

@@ -1,0 +1,88 @@
+//! `tripline record`: a capture, into a recording.
+
+mod crash;
+mod destination;
+mod flight;
+
+use std::fs::File;
+use std::io;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use self::destination::Destination;
+use self::flight::FlightArgs;
+use super::capturing::{CaptureArgs, Delivery};
+use crate::launch::Inherited;
+use crate::model::books::Summary;
+use crate::model::stream::{Block, Sink};
+use crate::recording::{Timer, Writer};
+
+/// Nobody is watching, so events may gather for a while.
+const PACE: Duration = Duration::from_millis(50);
+
+const EXAMPLES: &str = "\
+Examples:
+  tripline record -o app.tl -g -e 'syscalls:*' -e sched:sched_switch -- ./app
+  tripline record -o disk.tl -e 'block:*' -d 10s
+  tripline record -o before.tl --last 5s -p 4211 -e mem:balance:w --trigger 'new < 0' -e 'syscalls:*'
+  tripline record -o crash.tl --last 2s --trigger-on-crash -e 'syscalls:*' -- ./app";
+
+/// Capture events into a recording, or keep the last seconds until something happens
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    destination: Destination,
+    #[command(flatten)]
+    pub capture: CaptureArgs,
+    #[command(flatten)]
+    flight: FlightArgs,
+}
+
+pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
+    let Args { destination, mut capture, flight } = args;
+    let flight = flight.prepare(&mut capture, &destination)?;
+    destination.check(1)?;
+    let delivery = Delivery { takes_stdout: destination.is_stdout(), pace: PACE };
+    capture.run(inherited, delivery, |catalog, stopper| {
+        if let Some(flight) = flight {
+            return flight.sink(catalog, stopper);
+        }
+        let name = destination.name(1);
+        let writer = Writer::new(catalog, destination.create(1)?).and_then(Timer::new);
+        let writer = writer.with_context(|| format!("cannot write {name}"))?;
+        log::info!("recording to {name}");
+        Ok(Box::new(Announced { writer, name }))
+    })
+}
+
+/// Says at the end what was recorded.
+struct Announced {
+    writer: Timer<Writer<File>>,
+    name: String,
+}
+
+impl Sink for Announced {
+    fn write(&mut self, block: &Block) -> io::Result<()> {
+        self.writer.write(block)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.flush()
+    }
+
+    fn finish(&mut self, summary: &Summary) -> io::Result<()> {
+        self.writer.finish(summary)?;
+        log::info!("wrote {} to {}", events(summary), self.name);
+        Ok(())
+    }
+}
+
+fn events(summary: &Summary) -> String {
+    match summary.events.iter().map(|books| books.emitted).sum::<u64>() {
+        1 => "1 event".into(),
+        count => format!("{count} events"),
+    }
+}
