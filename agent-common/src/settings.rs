@@ -7,6 +7,7 @@ pub const MAX_SYSCALLS: usize = 1024;
 pub const SYSCALL_ARGS: usize = 6;
 /// Of a tracepoint's dynamic fields, the last this many are examined to find its length.
 pub const MAX_DYNAMIC_FIELDS: usize = 8;
+pub const MAX_INGREDIENTS: usize = 8;
 /// A tracepoint's subject must lie within this many bytes of its start.
 pub const SUBJECT_REACH: u32 = 64;
 
@@ -21,6 +22,7 @@ pub struct Settings {
     pub task_argument: u32,
     pub event: Event,
     pub tracepoint: Tracepoint,
+    pub recipe: [Ingredient; MAX_INGREDIENTS],
     pub watch: Watch,
     /// Indexed by the system call's number.
     pub syscalls: [Event; MAX_SYSCALLS],
@@ -97,6 +99,32 @@ pub struct DynamicField {
     pub offset: u16,
     /// What the offset stored in the field counts from.
     pub base: u16,
+}
+
+/// How one field is made of a raw tracepoint's arguments.
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Ingredient {
+    /// Added to the argument.
+    pub offset: u32,
+    /// One of [`ingredient`].
+    pub kind: u8,
+    pub argument: u8,
+    /// Where the field is in the payload.
+    pub field: u8,
+    pub size: u8,
+}
+
+pub mod ingredient {
+    pub const END: u8 = 0;
+    pub const ARGUMENT: u8 = 1;
+    /// What the argument points at.
+    pub const MEMBER: u8 = 2;
+    /// A dynamic field: the string there, or the one that a pointer there points at.
+    pub const STRING: u8 = 3;
+    pub const STRING_POINTER: u8 = 4;
+    pub const JIFFIES: u8 = 5;
+    pub const ONE: u8 = 6;
 }
 
 #[repr(C)]

@@ -82,10 +82,7 @@ impl Source for ExecName {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 extern "C" fn tl_classify(context: Context) -> u32 {
-    let task = match setting!(task_argument) {
-        0 => context_u64::<0>(context),
-        _ => context_u64::<16>(context),
-    };
+    let task = crate::recipe::argument(context, setting!(task_argument) as u8);
     if setting!(session.scope) == scope::CGROUP
         && let Some(mark) = mark_of(task)
         && mark.get() & IGNORED == 0

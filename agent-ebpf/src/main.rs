@@ -31,6 +31,8 @@ mod memory;
 
 mod paths;
 
+mod recipe;
+
 mod scope;
 
 mod strings;

@@ -2,6 +2,7 @@
 
 use core::cell::Cell;
 
+use aya_ebpf::helpers::generated::bpf_task_pt_regs;
 use tripline_common::record::{flag, meta, section};
 use tripline_common::settings::{Event, MAX_SYSCALLS, SYSCALL_ARGS, feature};
 use tripline_common::shared::task::REREAD;
@@ -15,50 +16,94 @@ use crate::scope::{Hit, Mark};
 use crate::settings::{SETTINGS, has, read};
 use crate::strings::{self, add_text};
 use crate::task::Current;
+use crate::tracepoint::SHARE;
 use crate::writer::{self, Source};
 
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "tp_btf/sys_enter")]
-extern "C" fn tl_sys_enter(context: Context) -> u32 {
-    if let Some((event, hit)) = traced(context_u64::<8>(context) as u32) {
-        let call = Entry { event, registers: context_u64::<0>(context), absolute: Cell::new(0) };
-        writer::write(context, hit, read(&event.number), read(&event.filter), &call);
-    }
-    0
+/// Makes a program's two entry points. The raw one is faster; the other is for kernels that would
+/// preempt it, and then skip it for every other task on that CPU.
+macro_rules! entry_points {
+    ($body:ident, $raw:ident, $section:literal, $perf:ident) => {
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $section)]
+        extern "C" fn $raw(context: Context) -> u32 {
+            $body::<true>(Call(context));
+            0
+        }
+
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = "tracepoint")]
+        extern "C" fn $perf(context: Context) -> u32 {
+            $body::<false>(Call(context));
+            SHARE
+        }
+    };
 }
 
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "tp_btf/sys_exit")]
-extern "C" fn tl_sys_exit(context: Context) -> u32 {
-    if let Some((event, hit)) = traced(number(context_u64::<0>(context))) {
-        let exit = Exit(context_u64::<8>(context));
-        writer::write(context, hit, read(&event.number), read(&event.filter), &exit);
+entry_points!(enter, tl_enter_raw, "tp_btf/sys_enter", tl_enter_perf);
+entry_points!(exit, tl_exit_raw, "tp_btf/sys_exit", tl_exit_perf);
+entry_points!(reread, tl_reread_raw, "tp_btf/sys_exit", tl_reread_perf);
+
+/// A raw context is the registers, then the number or the result. That of `raw_syscalls:*` is a
+/// prefix, the number, and then the arguments or the result.
+#[derive(Clone, Copy)]
+struct Call<const RAW: bool>(Context);
+
+impl<const RAW: bool> Call<RAW> {
+    #[inline(always)]
+    fn registers(self, task: Current) -> u64 {
+        // SAFETY: it takes the current task, and the kernels that need it have it.
+        if RAW { context_u64::<0>(self.0) } else { unsafe { bpf_task_pt_regs(task.0 as _) as u64 } }
     }
-    0
+
+    #[inline(always)]
+    fn number_on_entry(self) -> u32 {
+        context_u64::<8>(self.0) as u32
+    }
+
+    #[inline(always)]
+    fn number_on_exit(self) -> u32 {
+        match RAW {
+            true => load(context_u64::<0>(self.0), setting!(kernel.regs_syscall)),
+            false => context_u64::<8>(self.0) as u32,
+        }
+    }
+
+    #[inline(always)]
+    fn result(self) -> u64 {
+        if RAW { context_u64::<8>(self.0) } else { context_u64::<16>(self.0) }
+    }
+}
+
+#[inline(always)]
+fn enter<const RAW: bool>(call: Call<RAW>) {
+    if let Some((event, hit)) = traced(call.number_on_entry()) {
+        let entry = Entry { event, registers: call.registers(hit.task), absolute: Cell::new(0) };
+        writer::write(call.0, hit, read(&event.number), read(&event.filter), &entry);
+    }
+}
+
+#[inline(always)]
+fn exit<const RAW: bool>(call: Call<RAW>) {
+    if let Some((event, hit)) = traced(call.number_on_exit()) {
+        writer::write(call.0, hit, read(&event.number), read(&event.filter), &Exit(call.result()));
+    }
 }
 
 /// A program cannot fault a page in, but by the call's exit the kernel has.
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "tp_btf/sys_exit")]
-extern "C" fn tl_sys_reread(context: Context) -> u32 {
-    let registers = context_u64::<0>(context);
-    if let Some((event, hit)) = traced(number(registers))
+#[inline(always)]
+fn reread<const RAW: bool>(call: Call<RAW>) {
+    if let Some((event, hit)) = traced(call.number_on_exit())
         && take_reread_mark(hit.task)
     {
-        writer::write(context, hit, meta::REREAD, 0, &Reread { event, registers });
+        let strings = Reread { event, registers: call.registers(hit.task) };
+        writer::write(call.0, hit, meta::REREAD, 0, &strings);
     }
-    0
 }
 
 #[inline(always)]
 pub fn take_reread_mark(task: Current) -> bool {
     let mark = Mark::of(task.global_tid()).filter(|mark| mark.get() & REREAD != 0);
     mark.inspect(|mark| mark.set(mark.get() & !REREAD)).is_some()
-}
-
-#[inline(always)]
-fn number(registers: u64) -> u32 {
-    load(registers, setting!(kernel.regs_syscall))
 }
 
 #[inline(always)]

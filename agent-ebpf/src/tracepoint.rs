@@ -14,7 +14,7 @@ use crate::settings::has;
 use crate::writer::{self, Source, this_cpu};
 
 /// The kernel has overwritten this much of the entry by the time that a program sees it.
-const PREFIX: usize = 8;
+pub const PREFIX: usize = 8;
 /// Entries up to this long are copied by direct loads, which saves 27 ns over the helper.
 const DIRECT_END: usize = 104;
 

@@ -92,6 +92,7 @@ impl Capture {
         ring_size: Option<usize>,
         queue_size: usize,
     ) -> Result<Collector, Error> {
+        self.kernel.forget_types();
         let (possible, online) = (cpus::possible()?, cpus::online()?);
         let wanted = self.scope.cpus.as_ref().unwrap_or(&possible);
         if let Some(&cpu) = wanted.iter().find(|cpu| !possible.contains(cpu)) {

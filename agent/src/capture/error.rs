@@ -21,6 +21,8 @@ pub enum Error {
     Ring { cpu: u32, size: usize, source: io::Error },
     #[error(transparent)]
     Types(#[from] btf::Error),
+    #[error(transparent)]
+    Tracefs(#[from] crate::host::tracefs::Error),
     #[error("Tripline needs Linux 5.10 or later, and this is {0}")]
     OldKernel(String),
     #[error("a capture can have at most {} events", tripline_common::record::meta::FIRST - 1)]

@@ -5,14 +5,15 @@ use tripline_common::settings::{self, SYSCALL_ARGS};
 
 use super::Error;
 use crate::host::btf::{self, KernelTypes};
+use crate::sys::kernel_log;
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 
 pub struct Kernel {
     pub layout: settings::Kernel,
-    /// The types of the raw tracepoints `sys_enter` and `sys_exit`.
-    pub sys_enter_type: u32,
-    pub sys_exit_type: u32,
+    /// Megabytes, so they are kept only while events are being attached.
+    types: Option<KernelTypes>,
+    may_preempt_programs: bool,
     /// Whether it counts the runs of perf-attached programs that it skips.
     pub counts_skips: bool,
 }
@@ -27,10 +28,31 @@ impl Kernel {
         let types = KernelTypes::load()?;
         Ok(Self {
             layout: layout(&types, at_least(5, 11))?,
-            sys_enter_type: types.typedef_id("btf_trace_sys_enter")?,
-            sys_exit_type: types.typedef_id("btf_trace_sys_exit")?,
+            types: Some(types),
+            may_preempt_programs: at_least(7, 0),
             counts_skips: at_least(6, 7),
         })
+    }
+
+    pub fn types(&mut self) -> Result<&KernelTypes, btf::Error> {
+        let types = self.types.take().map_or_else(KernelTypes::load, Ok)?;
+        Ok(self.types.insert(types))
+    }
+
+    pub fn forget_types(&mut self) {
+        self.types = None;
+    }
+
+    /// While a raw program is preempted, the kernel skips it for every other task on that CPU.
+    /// Only its log says reliably that it does not preempt: it may ignore `preempt=none`.
+    pub fn preempts_raw_programs(&self) -> bool {
+        const NOTICE: &str = "Dynamic Preempt: ";
+        let never_preempts = || {
+            let log = kernel_log::read();
+            let mode = &log[log.rfind(NOTICE)? + NOTICE.len()..];
+            Some(mode.starts_with("none") || mode.starts_with("voluntary"))
+        };
+        self.may_preempt_programs && never_preempts() != Some(true)
     }
 }
 

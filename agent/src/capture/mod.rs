@@ -14,6 +14,8 @@ mod ledger;
 
 mod object;
 
+mod recipe;
+
 mod scope;
 
 mod shared;

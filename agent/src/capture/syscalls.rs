@@ -1,13 +1,17 @@
 //! Attaches any number of system-call events through `sys_enter` and `sys_exit`.
 
+use std::os::fd::OwnedFd;
+
 use tripline_common::settings::{self, MAX_SYSCALLS, Settings, feature};
 use zerocopy::FromZeros;
 
 use super::ledger::SkipSource;
 use super::{Capture, Error};
+use crate::host::tracefs::Tracefs;
 use crate::model::catalog::EventKind;
 use crate::model::filter::Filter;
 use crate::model::plan::{PathBase, PlannedEvent, Syscall};
+use crate::open::Request;
 
 /// One program instance. It has one event for each call, so a call that is traced under two names
 /// needs two.
@@ -80,21 +84,40 @@ impl Capture {
             }
         }
 
+        let raw = !events.is_empty() && !self.kernel.preempts_raw_programs();
         if rereader.features != 0 {
-            let exit_type = Some(self.kernel.sys_exit_type);
-            let program = self.object.instance("tl_sys_reread", &rereader, None, exit_type)?;
-            self.links.push(Self::link(&program, "sys_exit", true)?);
+            self.attach_to_calls("reread", "sys_exit", raw, &rereader, None)?;
         }
         for Dispatcher { is_exit, settings, filters, placed, events } in dispatchers {
-            let (name, tracepoint, type_id) = match is_exit {
-                false => ("tl_sys_enter", "sys_enter", self.kernel.sys_enter_type),
-                true => ("tl_sys_exit", "sys_exit", self.kernel.sys_exit_type),
-            };
+            let (name, tracepoint) =
+                if is_exit { ("exit", "sys_exit") } else { ("enter", "sys_enter") };
             let filters = (!placed.is_empty()).then_some(&filters);
-            let program = self.object.instance(name, &settings, filters, Some(type_id))?;
-            self.links.push(Self::link(&program, tracepoint, true)?);
+            let program = self.attach_to_calls(name, tracepoint, raw, &settings, filters)?;
             self.skip_sources.push(SkipSource::of_program(program, events));
         }
         Ok(())
+    }
+
+    fn attach_to_calls(
+        &mut self,
+        program: &str,
+        tracepoint: &str,
+        raw: bool,
+        settings: &Settings,
+        filters: Option<&Filter>,
+    ) -> Result<OwnedFd, Error> {
+        if raw {
+            let type_id = self.kernel.types()?.tracepoint_type(tracepoint)?;
+            let name = format!("tl_{program}_raw");
+            let program = self.object.instance(&name, settings, filters, Some(type_id))?;
+            self.links.push(Self::link(&program, tracepoint, true)?);
+            return Ok(program);
+        }
+        let id = Tracefs::find()?.id("raw_syscalls", tracepoint)?;
+        let request = Request::tracepoint(&format!("raw_syscalls:{tracepoint}"), id);
+        let program =
+            self.object.instance(&format!("tl_{program}_perf"), settings, filters, None)?;
+        self.link_through_perf(&program, &request)?;
+        Ok(program)
     }
 }

@@ -1,6 +1,6 @@
 //! Attaches a tracepoint through its perf event.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use tripline_common::settings::{self, DynamicField, SUBJECT_REACH, feature};
 
@@ -32,7 +32,7 @@ pub fn subject(event: &EventType) -> Option<u32> {
     }
 }
 
-fn describe(event: &EventType, fixed_len: u16, layout: &mut settings::Tracepoint) {
+pub fn describe(event: &EventType, fixed_len: u16, layout: &mut settings::Tracepoint) {
     layout.fixed_end = (fixed_len + PREFIX).into();
     layout.subject = subject(event).unwrap_or(0);
     let dynamic = event.fields.iter().rev().filter_map(|field| match field.place {
@@ -54,13 +54,13 @@ impl Capture {
         fixed_len: u16,
     ) -> Result<(), Error> {
         let Some(tracepoint) = event.ty.kind.tracepoint() else { return Ok(()) };
-        // The program runs for every task and CPU whatever this event covers, so it stays disabled.
+        if self.attach_by_recipe(event, number, fixed_len)? {
+            return Ok(());
+        }
         let request = Request {
             event: event.ty.name.clone(),
             ..Request::tracepoint(&format!("{}:{}", tracepoint.system, tracepoint.name), id.into())
         };
-        let perf_event = open::open(&request)?;
-
         let mut settings = self.settings_for(number, event.filter.as_ref());
         describe(&event.ty, fixed_len, &mut settings.tracepoint);
         if !self.kernel.counts_skips {
@@ -68,9 +68,7 @@ impl Capture {
         }
         let program =
             self.object.instance("tl_tracepoint", &settings, event.filter.as_ref(), None)?;
-        let attached = perf_event.set_bpf(program.as_fd());
-        self.slow_links.push(perf_event.into());
-        attached.map_err(|source| Error::Attach { event: event.ty.name.clone(), source })?;
+        self.link_through_perf(&program, &request)?;
 
         if self.kernel.counts_skips {
             self.skip_sources.push(SkipSource::of_program(program, vec![number]));
@@ -83,5 +81,17 @@ impl Capture {
             }
         }
         Ok(())
+    }
+
+    /// The program runs for every task and CPU whatever the event covers, so that stays disabled.
+    pub(super) fn link_through_perf(
+        &mut self,
+        program: &OwnedFd,
+        request: &Request,
+    ) -> Result<(), Error> {
+        let perf_event = open::open(request)?;
+        let attached = perf_event.set_bpf(program.as_fd());
+        self.slow_links.push(perf_event.into());
+        attached.map_err(|source| Error::Attach { event: request.event.clone(), source })
     }
 }

@@ -3,6 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use btf_rs::{Backend, Btf, BtfType, Struct, Type};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{MemfdFlags, memfd_create};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 
@@ -18,15 +23,48 @@ pub struct KernelTypes(pub Btf);
 
 impl KernelTypes {
     pub fn load() -> Result<Self, Error> {
-        // Mapping is much the faster, but the file allows it only from Linux 6.16.
-        let mapped = Btf::from_file_with_backend(VMLINUX, Backend::Mmap);
-        Ok(Self(mapped.or_else(|_| Btf::from_file(VMLINUX))?))
+        // The library is much the faster on a mapping, which the file allows only from Linux 6.16.
+        let copy = || -> io::Result<File> {
+            let mut copy = File::from(memfd_create("vmlinux", MemfdFlags::CLOEXEC)?);
+            io::copy(&mut File::open(VMLINUX)?, &mut copy)?;
+            Ok(copy)
+        };
+        let map = |path: &str| Btf::from_file_with_backend(path, Backend::Mmap);
+        Ok(Self(map(VMLINUX).or_else(|_| {
+            let copy = copy()?;
+            map(&format!("/proc/self/fd/{}", copy.as_raw_fd()))
+        })?))
     }
 
-    pub fn typedef_id(&self, name: &str) -> Result<u32, Error> {
-        let is_typedef = |&id: &u32| matches!(self.0.resolve_type_by_id(id), Ok(Type::Typedef(_)));
-        let ids = self.0.resolve_ids_by_name(name).unwrap_or_default();
-        ids.into_iter().find(is_typedef).ok_or_else(|| Error::Missing(name.into()))
+    /// The id of the type of a tracepoint's handlers.
+    pub fn tracepoint_type(&self, tracepoint: &str) -> Result<u32, Error> {
+        let name = format!("btf_trace_{tracepoint}");
+        let ids = self.0.resolve_ids_by_name(&name).unwrap_or_default();
+        ids.first().copied().ok_or(Error::Missing(name))
+    }
+
+    /// What a raw program on a tracepoint is given.
+    pub fn tracepoint_parameters<'a>(&'a self, tracepoint: &'a str) -> Option<Vec<Parameter<'a>>> {
+        let handler = self.0.resolve_type_by_id(self.tracepoint_type(tracepoint).ok()?).ok()?;
+        let Type::FuncProto(handler) = self.0.chained_type_iter(handler.as_btf_type()?).nth(1)?
+        else {
+            return None;
+        };
+        let describe = |parameter| {
+            let chain: Vec<_> = self.0.chained_type_iter(parameter).collect();
+            let is_pointer = chain.iter().any(|it| matches!(it, Type::Ptr(_)));
+            match chain.into_iter().find_map(body) {
+                _ if !is_pointer => Parameter::Value,
+                None => Parameter::Pointer,
+                Some(body) => Parameter::Structure(Structure {
+                    btf: &self.0,
+                    name: tracepoint,
+                    candidates: vec![body],
+                }),
+            }
+        };
+        // The first is the handler's own data.
+        Some(handler.parameters.iter().skip(1).map(describe).collect())
     }
 
     /// The values of those enum constants that have one; two enums may use the same name.
@@ -63,6 +101,14 @@ fn body(ty: Type) -> Option<Struct> {
         Type::Struct(body) | Type::Union(body) => Some(body),
         _ => None,
     }
+}
+
+pub enum Parameter<'a> {
+    Value,
+    /// To anything but a structure.
+    Pointer,
+    /// A pointer to one.
+    Structure(Structure<'a>),
 }
 
 pub struct Structure<'a> {

@@ -4,6 +4,8 @@ pub mod bpf;
 
 pub mod closer;
 
+pub mod kernel_log;
+
 pub mod mapping;
 
 pub mod perf;

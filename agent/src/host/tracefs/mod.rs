@@ -87,6 +87,13 @@ impl Tracefs {
         self.read(&format!("events/{system}/{name}/format"))
     }
 
+    /// The `config` of a tracepoint's perf event.
+    pub fn id(&self, system: &str, name: &str) -> Result<u64, Error> {
+        let path = format!("events/{system}/{name}/id");
+        let id = self.read(&path)?.and_then(|text| text.trim().parse().ok());
+        id.ok_or_else(|| Error::Read { path, cause: io::ErrorKind::NotFound.into() })
+    }
+
     /// The text of a file below the root, if it exists.
     pub fn read(&self, path: &str) -> Result<Option<String>, Error> {
         self.with(path, OFlags::CLOEXEC, |file| {
