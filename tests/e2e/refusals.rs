@@ -216,6 +216,7 @@ fn missing_privileges_in_a_guest() {
         write("/sys/kernel/security/lockdown", "integrity");
         doctor("", "-e kprobe:vfs_read").run().success();
         write("/sys/kernel/security/lockdown", "confidentiality");
+        doctor("", "-e faults,mem:0x1000/8:w").run().success();
         refused(
             doctor("", "-e kprobe:vfs_read"),
             "the kprobe driver",

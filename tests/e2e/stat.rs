@@ -157,6 +157,7 @@ fn a_mistake_leaves_the_output_file_alone() {
         .says("did you mean cycles?");
     assert_eq!(fs::read_to_string(&file).unwrap(), "earlier");
     stat("-o /dev/full -e cs -- true").run().exits_with(125).says("No space left");
+    stat("-e sched_switch -- true").run().exits_with(125).says("did you mean sched:sched_switch?");
     stat("-A -- true").run().exits_with(2).says("needs -a");
     stat(&format!("-e {WATCH}")).run().exits_with(2).says("give a command, -p or -a");
     stat(&format!("-e {EVENT} --filter 'nope == 1' -- true"))

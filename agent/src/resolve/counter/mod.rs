@@ -6,6 +6,7 @@ mod terms;
 mod tests;
 
 use crate::host::pmu::{Pmu, Pmus};
+use crate::host::tracefs::Tracefs;
 use crate::model::spec::{EventSpec, Term};
 use crate::open::{Request, abi};
 
@@ -136,7 +137,8 @@ fn on_named_pmus(pmus: &Pmus, name: &str, spec: &EventSpec) -> Result<Vec<Counte
     if chosen.is_empty() && spec.terms.is_empty() {
         let aliases = all.iter().flat_map(Pmu::alias_names);
         let known = generic::all().into_iter().flat_map(|event| event.names).chain(aliases);
-        return Err(Error::NoSuchEvent { name: name.into(), nearest: nearest(name, known) });
+        let nearest = as_tracepoint(name).or_else(|| nearest(name, known));
+        return Err(Error::NoSuchEvent { name: name.into(), nearest });
     } else if chosen.is_empty() {
         let present = all.iter().map(|pmu| pmu.name.as_str()).collect::<Vec<_>>().join(", ");
         return Err(Error::NoSuchPmu { name: name.into(), present });
@@ -160,6 +162,12 @@ fn on_pmu(pmus: &Pmus, pmu: &Pmu, terms: &[Term]) -> Result<Counter, Error> {
     let mut counter = Counter::new(Request::new("", pmu.type_, 0));
     terms::apply(pmu, terms, &mut counter)?;
     Ok(Counter { pmu: Some(pmu.clone()), ..counter })
+}
+
+/// The full name of a tracepoint that was given without its system.
+fn as_tracepoint(name: &str) -> Option<String> {
+    let found = super::tracepoint::resolve(&Tracefs::find().ok()?, "*", name).ok()?;
+    Some(format!("{}:{name}", found.first()?.event.kind.tracepoint()?.system))
 }
 
 fn nearest(typed: &str, known: impl Iterator<Item = String>) -> Option<String> {
