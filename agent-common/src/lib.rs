@@ -1,6 +1,8 @@
 //! What the agent and its eBPF programs must agree on.
 #![cfg_attr(not(test), no_std)]
 
+pub mod budget;
+
 pub mod filter;
 
 pub mod record;

@@ -4,6 +4,7 @@
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 pub const MAX_SYSCALLS: usize = 1024;
+pub const UNIT_NAME_WORDS: usize = 16;
 pub const SYSCALL_ARGS: usize = 6;
 /// Of a tracepoint's dynamic fields, the last this many are examined to find its length.
 pub const MAX_DYNAMIC_FIELDS: usize = 8;
@@ -15,6 +16,9 @@ pub const SUBJECT_REACH: u32 = 64;
 #[derive(Clone, FromZeros, IntoBytes, Immutable)]
 pub struct Settings {
     pub session: Session,
+    pub budget: crate::budget::Settings,
+    /// For [`scope::UNIT`], its name, filled up with NULs.
+    pub unit: [u64; UNIT_NAME_WORDS],
     pub kernel: Kernel,
     /// Bits from [`feature`].
     pub features: u32,
@@ -50,6 +54,7 @@ pub mod scope {
     pub const ALL: u32 = 0;
     pub const TASKS: u32 = 1;
     pub const CGROUP: u32 = 2;
+    pub const UNIT: u32 = 3;
 }
 
 pub mod feature {

@@ -25,6 +25,8 @@ pub struct Cpu {
     pub armed: u64,
     /// Rises with every loss, so that the agent need not scan [`Counters`].
     pub losses: u64,
+    /// The id of the last cgroup seen here, and in the low bit whether it is the traced unit's.
+    pub unit_answer: u64,
 }
 
 #[repr(C)]
@@ -43,6 +45,7 @@ pub struct Buffer {
     /// records of a raw sample, which starts at 4 modulo 8, into alignment.
     pub proof: u32,
     pub bytes: [u8; BUFFER_LEN],
+    pub scratch: [u64; crate::budget::scratch::LEN / 8],
 }
 
 const _: () = assert!(size_of::<Buffer>().is_multiple_of(64));
@@ -53,7 +56,8 @@ pub mod loss {
     pub const RING_FULL: usize = 0;
     pub const NESTING: usize = 1;
     pub const NO_RING: usize = 2;
-    pub const KINDS: usize = 3;
+    pub const RATE_LIMIT: usize = 3;
+    pub const KINDS: usize = 4;
 }
 
 /// For each CPU and event, at `cpu * events + event`.
@@ -61,6 +65,8 @@ pub mod loss {
 pub struct Counters {
     pub hits: u64,
     pub filtered: u64,
+    /// Hits that passed a filter, if the budget counts them. `hits - filtered` can fall briefly.
+    pub matched: u64,
     pub lost: [u64; loss::KINDS],
     /// When the first loss that the agent has not seen happened, or zero.
     pub first_loss: u64,

@@ -18,6 +18,7 @@ use crate::settings::has;
 use crate::strings::{self, add_text};
 use crate::syscall::take_reread_mark;
 use crate::task::{Current, cgroup_node, id_at_level};
+use crate::unit::unit_holds;
 use crate::writer::{self, Source};
 
 const MAX_CGROUP_DEPTH: u32 = 64;
@@ -83,12 +84,14 @@ impl Source for ExecName {
 #[unsafe(link_section = "raw_tp")]
 extern "C" fn tl_classify(context: Context) -> u32 {
     let task = crate::recipe::argument(context, setting!(task_argument) as u8);
-    if setting!(session.scope) == scope::CGROUP
-        && let Some(mark) = mark_of(task)
+    if let Some(mark) = mark_of(task)
         && mark.get() & IGNORED == 0
     {
-        let traced = if is_under_cgroup(cgroup_node(task)) { TRACED } else { 0 };
-        mark.set(mark.get() & !TRACED | traced);
+        let traced = match setting!(session.scope) {
+            scope::UNIT => unit_holds(task) != 0,
+            _ => is_under_cgroup(cgroup_node(task)),
+        };
+        mark.set(mark.get() & !TRACED | if traced { TRACED } else { 0 });
     }
     0
 }

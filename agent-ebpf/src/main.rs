@@ -13,9 +13,13 @@
 #[macro_use]
 mod settings;
 
+mod aggregate;
+
 mod asm;
 
 mod breakpoint;
+
+mod budget;
 
 mod context;
 
@@ -42,6 +46,8 @@ mod syscall;
 mod task;
 
 mod tracepoint;
+
+mod unit;
 
 mod writer;
 

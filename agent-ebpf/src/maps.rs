@@ -4,7 +4,8 @@ use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, CgroupArray, PerfEventByteArray, RingBuf};
+use aya_ebpf::maps::{Array, CgroupArray, LruHashMap, PerCpuHashMap, PerfEventByteArray, RingBuf};
+use tripline_common::budget::{Histogram, Series, Step};
 use tripline_common::filter::{Test, Transitions};
 use tripline_common::shared::{Buffer, Counters, Cpu, Translation, task};
 
@@ -15,6 +16,17 @@ pub static CPUS: Array<Cpu> = Array::with_max_entries(0, BPF_F_MMAPABLE);
 pub static BUFFERS: Array<Buffer> = Array::with_max_entries(0, BPF_F_MMAPABLE);
 #[map]
 pub static COUNTERS: Array<Counters> = Array::with_max_entries(0, BPF_F_MMAPABLE);
+#[map]
+pub static ALLOWANCES: Array<u64> = Array::with_max_entries(0, 0);
+#[map]
+pub static STEPS: Array<Step> = Array::with_max_entries(0, 0);
+/// The agent adds room for labels to these keys, and to a start.
+#[map]
+pub static COUNTS: PerCpuHashMap<Series, u64> = PerCpuHashMap::with_max_entries(0, 0);
+#[map]
+pub static HISTOGRAMS: PerCpuHashMap<Series, Histogram> = PerCpuHashMap::with_max_entries(0, 0);
+#[map]
+pub static STARTS: LruHashMap<u64, u64> = LruHashMap::with_max_entries(0, 0);
 #[map]
 pub static RINGS: PerfEventByteArray = PerfEventByteArray::new(0);
 /// The agent sets its size to one page.

@@ -6,6 +6,7 @@ use tripline_common::shared::task::{IGNORED, PER_ENTRY, TRACED};
 use crate::asm::opaque;
 use crate::maps::{CGROUP, TASKS};
 use crate::task::Current;
+use crate::unit;
 
 /// A thread's byte in the table of tasks.
 #[derive(Clone, Copy)]
@@ -46,6 +47,7 @@ fn covers_current(mark: u8) -> bool {
     match setting!(session.scope) {
         scope::TASKS => mark & TRACED != 0,
         scope::CGROUP => mark & IGNORED == 0 && CGROUP.current_task_under_cgroup(0) == Ok(true),
+        scope::UNIT => mark & IGNORED == 0 && unit::holds_current(),
         _ => mark & IGNORED == 0,
     }
 }

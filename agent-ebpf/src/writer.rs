@@ -16,7 +16,7 @@ use crate::maps::{COUNTERS, CPUS, DOORBELL, RINGS, raw};
 use crate::memory::{get, member, set};
 use crate::scope::Hit;
 use crate::settings::has;
-use crate::{Context, context, filter};
+use crate::{Context, budget, context, filter};
 
 const EBUSY: i64 = 16;
 const ENOSPC: i64 = 28;
@@ -56,6 +56,12 @@ pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl 
     let number = this_cpu();
     let Some(cpu) = CPUS.get_ptr_mut(number) else { return };
     let writer = Writer { context, number, cpu, hit, event };
+    if budget::needs_no_record(filter) {
+        if get(member!(cpu, open)) != 0 {
+            writer.count(|it| member!(it, hits));
+        }
+        return;
+    }
     atomic_add(member!(cpu, depth), 1);
     if get(member!(cpu, open)) != 0 {
         writer.count(|it| member!(it, hits));
@@ -111,7 +117,7 @@ impl Writer {
                 Verdict::Reject => return self.count(|it| member!(it, filtered)),
             }
         }
-        let ts = now();
+        let Some(ts) = budget::admit(draft, self.number, self.event, filter) else { return };
         draft.header().ts = ts;
         source.elaborate(draft);
         context::add(draft);

@@ -1,5 +1,7 @@
 //! Tripline's agent. `docs/architecture.md` maps these modules.
 
+pub mod aggregate;
+
 pub mod capture;
 
 pub mod cmd;

@@ -16,6 +16,7 @@ const CAUSES: [(usize, Cause); loss::KINDS] = [
     (loss::RING_FULL, Cause::RingFull),
     (loss::NESTING, Cause::Nesting),
     (loss::NO_RING, Cause::CpuOffline),
+    (loss::RATE_LIMIT, Cause::RateLimit),
 ];
 
 /// Asking after one program's skips takes about a microsecond; this keeps that to a small share.
@@ -52,12 +53,24 @@ impl SkipSource {
     }
 }
 
-fn total(shared: &Shared, event: u16, offset: usize) -> u64 {
+pub fn total(shared: &Shared, event: u16, offset: usize) -> u64 {
     (0..shared.possible_cpus).map(|cpu| shared.counter(cpu, event, offset).load(SeqCst)).sum()
 }
 
 fn lost_offset(kind: usize) -> usize {
     offset_of!(Counters, lost) + kind * size_of::<u64>()
+}
+
+/// What the programs themselves have counted of one event.
+pub fn books(shared: &Shared, event: u16) -> Books {
+    let total = |offset| total(shared, event, offset);
+    let lost = CAUSES.map(|(kind, cause)| (cause, total(lost_offset(kind))));
+    Books {
+        filtered: total(offset_of!(Counters, filtered)),
+        hits: total(offset_of!(Counters, hits)),
+        lost: lost.into_iter().filter(|&(_, count)| count > 0).collect(),
+        ..Books::default()
+    }
 }
 
 pub struct Ledger {
@@ -133,17 +146,7 @@ impl Ledger {
 
     /// The kernel's side of the books: all but `emitted`.
     pub fn books(&self) -> Vec<Books> {
-        let of_event = |event| {
-            let total = |offset| total(&self.shared, event, offset);
-            let lost = CAUSES.map(|(kind, cause)| (cause, total(lost_offset(kind))));
-            Books {
-                hits: total(offset_of!(Counters, hits)),
-                filtered: total(offset_of!(Counters, filtered)),
-                lost: lost.into_iter().filter(|&(_, count)| count > 0).collect(),
-                ..Books::default()
-            }
-        };
-        let mut books: Vec<_> = (0..self.events).map(of_event).collect();
+        let mut books: Vec<_> = (0..self.events).map(|event| books(&self.shared, event)).collect();
         for source in &self.skip_sources {
             for &event in &source.events {
                 books[usize::from(event)].skipped = Some(source.reported);

@@ -1,5 +1,7 @@
 //! The agent's side of the kernel programs: loading, attaching, and collecting their records.
 
+mod budget;
+
 mod clock;
 
 mod collector;
@@ -31,6 +33,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use aya_log::EbpfLogger;
+pub use budget::Meter;
 pub use clock::Clock;
 pub use collector::{Collector, Round, Stopper};
 pub use error::Error;
@@ -43,6 +46,7 @@ use tripline_common::settings::{Settings, feature};
 use zerocopy::FromZeros;
 
 use crate::host::cpus;
+use crate::model::budget::Budget;
 use crate::model::filter::Filter;
 use crate::model::plan::{Detail, Origin, PlannedEvent};
 use crate::model::scope::Scope;
@@ -70,14 +74,20 @@ pub struct Capture {
 
 impl Capture {
     /// Creates the maps, with room for this many events, and starts to follow the scope's tasks.
-    pub fn new(scope: &Scope, events: usize, details: &[Detail]) -> Result<Self, Error> {
+    pub fn new(
+        scope: &Scope,
+        events: usize,
+        details: &[Detail],
+        budget: &Budget,
+    ) -> Result<Self, Error> {
         if events >= meta::FIRST.into() {
             return Err(Error::TooManyEvents);
         }
         let possible_cpus = cpus::possible()?.last().map_or(1, |last| last + 1);
-        let object = Object::load(possible_cpus, events as u32)?;
+        let object = Object::load(possible_cpus, events as u32, budget)?;
         let kernel = Kernel::inspect()?;
         let mut settings = Box::new(Settings::new_zeroed());
+        settings.budget = budget::settings(budget);
         settings.kernel = kernel.layout;
         settings.session.possible_cpus = possible_cpus;
         settings.session.events = events as u32;

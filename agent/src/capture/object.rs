@@ -14,6 +14,7 @@ use tripline_common::shared::BUFFERS_PER_CPU;
 use zerocopy::IntoBytes;
 
 use super::{Error, KernelLog};
+use crate::model::budget::Budget;
 use crate::model::filter::Filter;
 use crate::model::record::until_nul;
 use crate::sys::bpf;
@@ -35,7 +36,7 @@ pub struct Object {
 }
 
 impl Object {
-    pub fn load(possible_cpus: u32, events: u32) -> Result<Self, Error> {
+    pub fn load(possible_cpus: u32, events: u32, budget: &Budget) -> Result<Self, Error> {
         let mut object = aya_obj::Object::parse(ELF).map_err(io::Error::other)?;
         let log_level = [if log::log_enabled!(log::Level::Debug) { u8::MAX } else { 0 }];
         (object.patch_map_data([("AYA_LOG_LEVEL", (&log_level[..], true))].into()))
@@ -43,6 +44,7 @@ impl Object {
 
         let mut maps = HashMap::new();
         for (name, definition) in &mut object.maps {
+            super::budget::shape(name, definition, budget, events);
             definition.set_max_entries(match name.as_str() {
                 "CPUS" | "RINGS" => possible_cpus,
                 "BUFFERS" => possible_cpus * BUFFERS_PER_CPU,

@@ -10,6 +10,7 @@ use std::{io, mem, process};
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use tripline_common::settings::{feature, scope};
 use tripline_common::shared::{Translation, task};
+use zerocopy::IntoBytes;
 
 use super::{Capture, Error, shared, tracepoint};
 use crate::host::{consumers, threads};
@@ -32,7 +33,14 @@ impl Capture {
         let session = &mut self.settings.session;
         session.inherit = self.scope.inherit.into();
         session.scope = match &self.scope.tasks {
-            Tasks::All => scope::ALL,
+            Tasks::All => match &self.scope.unit {
+                Some(name) => {
+                    let room = self.settings.unit.as_mut_bytes();
+                    room.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+                    scope::UNIT
+                }
+                None => scope::ALL,
+            },
             Tasks::Cgroup(path) => {
                 let directory = File::open(path)?;
                 session.cgroup_id = directory.metadata()?.ino();
@@ -63,7 +71,7 @@ impl Capture {
             }
             Tasks::All | Tasks::Cgroup(_) => {}
         }
-        if self.scope.tasks == Tasks::All {
+        if self.settings.session.scope == scope::ALL {
             ignore_consumers(&marks);
         }
         marks.set_process(process::id(), task::IGNORED)
@@ -72,7 +80,7 @@ impl Capture {
     /// In a cgroup's scope, marks are kept only for the sake of events about other tasks.
     pub(super) fn classify_subjects(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
         let has_subjects = planned.iter().any(|event| tracepoint::subject(&event.ty).is_some());
-        if matches!(self.scope.tasks, Tasks::Cgroup(_)) && has_subjects {
+        if matches!(self.settings.session.scope, scope::CGROUP | scope::UNIT) && has_subjects {
             let mut settings = self.settings.clone();
             for (tracepoint, argument) in SUBJECT_HOOKS {
                 settings.task_argument = argument;

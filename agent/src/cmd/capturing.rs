@@ -15,9 +15,10 @@ use super::options::{EventArgs, ScopeArgs};
 use super::values;
 use crate::capture::Stopper;
 use crate::launch::{Child, Inherited};
-use crate::model::books::Summary;
+use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
 use crate::model::plan::Detail;
+use crate::model::scope::Scope;
 use crate::model::spec::Selection;
 use crate::model::stream::Sink;
 use crate::session::ending::{self, Signals, Targets};
@@ -25,6 +26,7 @@ use crate::session::{self, Request, Session, Stream};
 use crate::spec;
 use crate::sys::readiness::readable;
 
+const HEARTBEAT: Duration = Duration::from_secs(1);
 /// After a signal, how long an output may take nothing before it is given up.
 const BLOCKED_OUTPUT: Duration = Duration::from_secs(5);
 /// A terminal's Ctrl-C has reached the command too. A second could cut its clean-up short.
@@ -41,11 +43,17 @@ pub struct CaptureArgs {
     /// Add these to every event
     #[arg(long, value_name = "DETAIL", value_delimiter = ',')]
     pub with: Vec<Detail>,
+    /// Keep at most this many hits of each event a second, and count the rest as lost; 0 for all
+    #[arg(long, value_name = "HITS", value_parser = clap::value_parser!(u32).range(..=10_000_000))]
+    pub rate_limit: Option<u32>,
     /// Exit with a failure if the stream has any gap
     #[arg(long)]
     pub fail_on_loss: bool,
     #[command(flatten)]
     pub scope: ScopeArgs,
+    /// This systemd unit, across its restarts: nginx.service
+    #[arg(long, value_name = "NAME", value_parser = values::unit, group = "tasks", help_heading = "Scope")]
+    pub unit: Option<String>,
     /// Each CPU's ring: 64K, 8M, or a number of pages [default: 8M, less with over 8 CPUs]
     #[arg(short = 'm', long = "mmap-pages", value_name = "SIZE", value_parser = values::ring_size, help_heading = "Buffers")]
     pub ring_size: Option<u64>,
@@ -75,7 +83,7 @@ impl CaptureArgs {
         Ok(selections)
     }
 
-    fn request(&self, child: Option<&Child>, pace: Duration) -> Result<Request> {
+    pub fn request(&self, child: Option<&Child>, pace: Duration) -> Result<Request> {
         let selections = self.selections()?;
         if selections.is_empty() {
             bail!(Usage("name some events with -e; `tripline list` shows this host's".into()));
@@ -83,13 +91,19 @@ impl CaptureArgs {
         Ok(Request {
             selections,
             global_filters: self.events.global_filters.clone(),
-            scope: self.scope.scope(child),
+            scope: match &self.unit {
+                None => self.scope.scope(child),
+                unit => Scope { unit: unit.clone(), is_default: false, ..self.scope.scope(None) },
+            },
             details: self.with.clone(),
             paths: GlobSet::new(&self.path)?,
             ring_size: self.ring_size.map(|size| size as usize),
             queue_size: self.queue_size.unwrap_or(session::DEFAULT_QUEUE_SIZE).max(1) as usize,
             queue_debug: self.queue_debug,
             pace,
+            heartbeat: HEARTBEAT,
+            rate_limit: self.rate_limit,
+            metrics: None,
         })
     }
 
@@ -147,9 +161,14 @@ impl CaptureArgs {
 
     fn judge(&self, summary: &Summary) -> Result<()> {
         let lost: u64 = summary.events.iter().map(|books| books.total_lost()).sum();
+        let shed: u64 = summary.events.iter().filter_map(|it| it.lost.get(&Cause::RateLimit)).sum();
         if self.fail_on_loss && summary.gaps > 0 {
             bail!("the stream has {} gaps, with {lost} hits known to be lost", summary.gaps);
         }
+        if shed > 0 {
+            log::info!("--rate-limit left out {shed} hits");
+        }
+        let lost = lost - shed;
         if lost > 0 {
             log::warn!(
                 "lost {lost} hits; the stream marks where. A larger -m or a --filter may help"

@@ -150,7 +150,7 @@ impl ScopeArgs {
         };
         let is_default = tasks == Tasks::All && !whole_cpus;
         let inherit = !self.no_inherit && self.tid.is_empty();
-        Scope { tasks, cpus: self.cpus.clone(), inherit, is_default }
+        Scope { tasks, unit: None, cpus: self.cpus.clone(), inherit, is_default }
     }
 }
 

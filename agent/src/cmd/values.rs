@@ -48,6 +48,23 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// As for `systemctl`, a bare name is a service's.
+pub fn unit(text: &str) -> Result<String, String> {
+    const KINDS: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
+    const MAX_LEN: usize = 8 * tripline_common::settings::UNIT_NAME_WORDS - 2;
+    let text = text.trim();
+    let suffix = if KINDS.iter().any(|kind| text.ends_with(kind)) { "" } else { KINDS[0] };
+    if text.is_empty()
+        || !text.chars().all(|it| it.is_ascii_alphanumeric() || r":-_.\@".contains(it))
+    {
+        Err("expected a unit's name, such as nginx.service".into())
+    } else if text.len() + suffix.len() > MAX_LEN {
+        Err(format!("a unit's name can have at most {MAX_LEN} characters here"))
+    } else {
+        Ok(format!("{text}{suffix}"))
+    }
+}
+
 pub fn path_glob(text: &str) -> Result<globset::Glob, String> {
     if !text.starts_with(['/', '*']) {
         return Err("paths are matched in absolute form, so start it with / or *".into());

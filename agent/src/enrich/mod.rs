@@ -9,6 +9,9 @@ pub mod reread;
 pub mod stacks;
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::model::books::Summary;
 use crate::model::stream::{Block, Sink};
@@ -34,12 +37,23 @@ impl<F: FnMut(Block) -> Block + Send> Sink for Mapped<F> {
 }
 
 /// Hits that the kernel emitted and a stage then filtered, by event.
-struct Filtered(Vec<u64>);
+#[derive(Clone)]
+pub struct Filtered(pub Arc<[AtomicU64]>);
 
 impl Filtered {
+    pub fn new(events: usize) -> Self {
+        Self((0..events).map(|_| AtomicU64::new(0)).collect())
+    }
+
+    fn count(&self, event: usize) {
+        self.0[event].fetch_add(1, Relaxed);
+    }
+
     fn settle(&self, summary: &Summary) -> Summary {
         let mut summary = summary.clone();
-        for (books, filtered) in summary.events.iter_mut().zip(&self.0) {
+        for (books, filtered) in
+            summary.events.iter_mut().zip(self.0.iter().map(|it| it.load(Relaxed)))
+        {
             books.emitted -= filtered;
             books.filtered += filtered;
         }

@@ -40,7 +40,12 @@ pub struct Paths {
 
 impl Paths {
     /// With no globs, everything is kept.
-    pub fn new(events: &[PlannedEvent], globs: GlobSet, next: Box<dyn Sink>) -> Self {
+    pub fn new(
+        events: &[PlannedEvent],
+        globs: GlobSet,
+        filtered: Filtered,
+        next: Box<dyn Sink>,
+    ) -> Self {
         let on_paths: Vec<_> = events.iter().filter_map(PlannedEvent::call_on_paths).collect();
         let role = |event: &PlannedEvent| match &event.origin {
             Origin::Syscall(call) if !globs.is_empty() && on_paths.contains(&call.number) => {
@@ -49,8 +54,7 @@ impl Paths {
             }
             _ => Role::Untouched,
         };
-        let (roles, filtered) =
-            (events.iter().map(role).collect(), Filtered(vec![0; events.len()]));
+        let roles = events.iter().map(role).collect();
         Self { globs, roles, kept_calls: FxHashMap::default(), filtered, path: Vec::new(), next }
     }
 
@@ -165,7 +169,7 @@ impl Sink for Paths {
             if self.keeps(&mut record) {
                 self.rewrite(&record, &mut out);
             } else {
-                self.filtered.0[usize::from(record.header.event)] += 1;
+                self.filtered.count(record.header.event.into());
             }
         }
         self.next.write(&Block { records: out.into(), ..block.clone() })

@@ -39,8 +39,7 @@ pub struct Reread {
 
 impl Reread {
     /// `filters` has each event's: a hit that the kernel could not decide is judged again.
-    pub fn new(filters: Vec<Option<Filter>>, next: Box<dyn Sink>) -> Self {
-        let filtered = Filtered(vec![0; filters.len()]);
+    pub fn new(filters: Vec<Option<Filter>>, filtered: Filtered, next: Box<dyn Sink>) -> Self {
         let (held, answers) = Default::default();
         Self { held, held_bytes: 0, answers, filters, filtered, next }
     }
@@ -127,7 +126,7 @@ impl Reread {
             }
             Verdict::Reject => {
                 out.truncate(start);
-                self.filtered.0[event] += 1;
+                self.filtered.count(event);
             }
         }
     }

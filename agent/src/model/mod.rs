@@ -2,6 +2,8 @@
 
 pub mod books;
 
+pub mod budget;
+
 pub mod c_type;
 
 pub mod catalog;

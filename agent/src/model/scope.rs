@@ -5,6 +5,8 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scope {
     pub tasks: Tasks,
+    /// Narrows [`Tasks::All`] to a systemd unit, across its restarts. Only the programs apply it.
+    pub unit: Option<String>,
     /// Sorted. `None` is every CPU.
     pub cpus: Option<Vec<u32>>,
     /// Whether tasks that those in scope start later are in scope too.

@@ -2,23 +2,29 @@
 
 pub mod ending;
 
+mod gauges;
+
 mod plan;
 
 mod pump;
 
 use std::fs;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use gauges::{Gauges, Pulse};
 use globset::GlobSet;
 pub use pump::Stream;
 
+use crate::aggregate::{Plan, Wanted};
 use crate::capture::{Capture, Collector};
-use crate::enrich::Mapped;
 use crate::enrich::paths::Paths;
 use crate::enrich::pointees::Pointees;
 use crate::enrich::reread::Reread;
+use crate::enrich::{Filtered, Mapped};
 use crate::merge::Merger;
+use crate::model::budget::Budget;
 use crate::model::catalog::Catalog;
 use crate::model::plan::{Detail, Origin};
 use crate::model::scope::Scope;
@@ -43,6 +49,11 @@ pub struct Request {
     pub queue_debug: u8,
     /// How long events may gather before they are collected; a few times that in a flood.
     pub pace: Duration,
+    /// The longest sleep. A skipped run cannot ring the doorbell, so something must look for it.
+    pub heartbeat: Duration,
+    /// For each event, the most hits a second that are recorded.
+    pub rate_limit: Option<u32>,
+    pub metrics: Option<Wanted>,
 }
 
 /// A capture whose gate is open. Its records wait in the kernel until it streams.
@@ -50,6 +61,7 @@ pub struct Session {
     pub capture: Capture,
     pub catalog: Catalog,
     pub collector: Collector,
+    pub gauges: Arc<Gauges>,
     request: Request,
 }
 
@@ -59,10 +71,21 @@ impl Session {
             request.details.push(Detail::Path);
         }
         let events = plan::plan(&request)?;
-        let mut capture = Capture::new(&request.scope, events.len(), &request.details)?;
+        let plan = |wanted| Plan::new(wanted, &events, !request.paths.is_empty()).map(Arc::new);
+        let plan = request.metrics.as_ref().map(plan).transpose()?;
+        let aggregation = plan.as_ref().and_then(|plan| plan.for_kernel());
+        let budget = Budget { rate_limit: request.rate_limit, aggregation };
+        let mut capture = Capture::new(&request.scope, events.len(), &request.details, &budget)?;
         capture.attach(&events)?;
+        let gauges = Arc::new(Gauges {
+            pulse: Arc::new(Pulse { debug: request.queue_debug.into(), ..Pulse::default() }),
+            meter: capture.aggregate(budget.aggregation.as_ref())?,
+            filtered: [(); 2].map(|()| Filtered::new(events.len())),
+            plan,
+            in_kernel: budget.aggregation.is_some(),
+        });
         let collector = capture.start(request.ring_size, request.queue_size)?;
-        Ok(Self { catalog: catalog(&capture, &request), capture, collector, request })
+        Ok(Self { catalog: catalog(&capture, &request), capture, collector, gauges, request })
     }
 
     /// Runs the capture into a sink, on threads of its own. The capture comes back, since
@@ -70,24 +93,31 @@ impl Session {
     pub fn stream(self, sink: Box<dyn Sink>) -> Result<(Stream, Capture)> {
         let sink = self.enriching(sink);
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
-        Ok((Stream::start(self.collector, merger, self.request.pace, sink)?, self.capture))
+        let Request { pace, heartbeat, .. } = self.request;
+        let rhythm = pump::Rhythm { pace, heartbeat, pulse: self.gauges.pulse.clone() };
+        Ok((Stream::start(self.collector, merger, rhythm, sink)?, self.capture))
     }
 
     /// Puts the stages that this capture needs before the sink, last first.
     fn enriching(&self, mut next: Box<dyn Sink>) -> Box<dyn Sink> {
         let events = self.capture.events();
+        let [by_path, by_string] = self.gauges.filtered.clone();
         if let Some(mut pointees) = Pointees::new(&self.catalog) {
             next = Box::new(Mapped { change: move |block| pointees.apply(block), next });
         }
         let has_names = |it: &Detail| matches!(it, Detail::Exe | Detail::Cgroup | Detail::Path);
         if self.request.details.iter().any(has_names) {
-            next = Box::new(Paths::new(events, self.request.paths.clone(), next));
+            next = Box::new(Paths::new(events, self.request.paths.clone(), by_path, next));
         }
         if events
             .iter()
             .any(|it| matches!(&it.origin, Origin::Syscall(call) if !call.strings.is_empty()))
         {
-            next = Box::new(Reread::new(events.iter().map(|it| it.filter.clone()).collect(), next));
+            next = Box::new(Reread::new(
+                events.iter().map(|it| it.filter.clone()).collect(),
+                by_string,
+                next,
+            ));
         }
         next
     }

@@ -9,6 +9,7 @@ use std::{io, thread};
 
 use tokio::sync::oneshot;
 
+use super::Pulse;
 use crate::capture::{Collector, Stopper};
 use crate::enrich::reread;
 use crate::merge::{Flush, Merger};
@@ -18,8 +19,6 @@ use crate::model::tally::Tally;
 
 /// Blocks between the threads. When these are full, the rings fill, and then programs count losses.
 const BLOCKS_IN_FLIGHT: usize = 16;
-/// The longest sleep. A skipped run cannot ring the doorbell, so something must look for it.
-const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A round that delivers this much is part of a flood, where fewer and larger rounds cost less.
 const FLOOD_BYTES: usize = 32 << 10;
 const FLOOD_PACE: Duration = Duration::from_millis(4);
@@ -34,6 +33,12 @@ enum Message {
     End(Vec<Books>),
 }
 
+pub struct Rhythm {
+    pub pace: Duration,
+    pub heartbeat: Duration,
+    pub pulse: Arc<Pulse>,
+}
+
 pub struct Stream {
     pub stopper: Stopper,
     /// Rises with each block that the sink takes.
@@ -46,7 +51,7 @@ impl Stream {
     pub fn start(
         collector: Collector,
         merger: Merger,
-        pace: Duration,
+        rhythm: Rhythm,
         mut sink: Box<dyn Sink>,
     ) -> io::Result<Self> {
         let (sender, receiver) = mpsc::sync_channel(BLOCKS_IN_FLIGHT);
@@ -55,7 +60,7 @@ impl Stream {
             Self { stopper: collector.stopper.clone(), progress: Arc::default(), finished };
         let (stopper, progress) = (stream.stopper.clone(), stream.progress.clone());
         let events = collector.books().len();
-        spawn("tripline-merge", move || merge(collector, merger, pace, &sender))?;
+        spawn("tripline-merge", move || merge(collector, merger, rhythm, &sender))?;
         spawn("tripline-sink", move || {
             let result = feed(&mut *sink, Tally::new(events), receiver, &progress);
             stopper.stop();
@@ -75,7 +80,8 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     spawned.map(drop)
 }
 
-fn merge(mut collector: Collector, mut merger: Merger, pace: Duration, out: &SyncSender<Message>) {
+fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &SyncSender<Message>) {
+    let Rhythm { pace, heartbeat, pulse } = rhythm;
     // A sink that has failed stops the capture, so there is no need to notice here.
     let flush = |merger: &mut Merger, collector: &mut Collector, kind| {
         let (wall_offset, mut bytes) = (collector.clock.wall_offset(), 0);
@@ -87,6 +93,7 @@ fn merge(mut collector: Collector, mut merger: Merger, pace: Duration, out: &Syn
     };
     let mut stalled_since = None;
     loop {
+        merger.set_debug(pulse.debug.load(Relaxed));
         let stopping = collector.stopper.is_stopped();
         let round =
             collector.round(merger.is_full(), &mut |cpu, records| merger.push(cpu, records));
@@ -98,6 +105,9 @@ fn merge(mut collector: Collector, mut merger: Merger, pace: Duration, out: &Syn
         if round.stuck && merger.is_full() {
             flush(&mut merger, &mut collector, Flush::Half);
         }
+        pulse.advances.fetch_add((!round.stuck).into(), Relaxed);
+        pulse.lag.store(collector.clock.now().saturating_sub(watermark), Relaxed);
+        pulse.held_bytes.store(merger.held_bytes() as u64, Relaxed);
         if !round.stuck || !stopping {
             stalled_since = None;
         } else if stalled_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_STALL {
@@ -107,7 +117,7 @@ fn merge(mut collector: Collector, mut merger: Merger, pace: Duration, out: &Syn
         if round.behind || stopping && !round.stuck {
             continue;
         }
-        if round.active || merger.held_bytes() > 0 || !collector.sleep(HEARTBEAT) {
+        if round.active || merger.held_bytes() > 0 || !collector.sleep(heartbeat) {
             let pace = if flushed < FLOOD_BYTES { pace } else { pace.max(FLOOD_PACE) };
             collector.pause(if stopping { Duration::from_millis(1) } else { pace });
         }

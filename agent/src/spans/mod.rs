@@ -11,6 +11,7 @@ use bytes::Bytes;
 use tripline_common::record::flag;
 
 use self::pairer::{Pairer, Workspace};
+pub use self::rule::{Rule, Side};
 pub use self::spec::{Form, Spec};
 use crate::model::books::Summary;
 use crate::model::catalog::Catalog;
@@ -107,12 +108,17 @@ impl Pairing {
         calls.map(|rule| (rule.name.as_str(), [rule.start.event, rule.end.event]))
     }
 
+    pub fn into_rules(self) -> Vec<Rule> {
+        self.pairers.into_iter().map(|it| it.rule).collect()
+    }
+
     /// A sink that adds spans to what it passes on.
     pub fn into_sink(self, next: Box<dyn Sink>) -> impl Sink {
         PairingSink { pairing: self, next }
     }
 
-    fn pair(&mut self, block: &Block) -> Block {
+    /// The block with the spans that end in it.
+    pub fn pair(&mut self, block: &Block) -> Block {
         self.work.frames.clone_from(&block.frames);
         for record in block.records() {
             self.latest = self.latest.max(record.header.ts);

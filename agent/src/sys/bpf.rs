@@ -149,3 +149,73 @@ pub fn program_info(program: BorrowedFd) -> io::Result<bpf_prog_info> {
         Ok(info)
     }
 }
+
+/// A per-CPU hash map of words, from which nothing is deleted. Unlike aya's, it learns the sizes of
+/// its keys and values at run time.
+pub struct PerCpuHash {
+    map: OwnedFd,
+    key_len: usize,
+    words: usize,
+    cpus: usize,
+}
+
+impl PerCpuHash {
+    /// `cpus` is how many are possible.
+    pub fn new(map: BorrowedFd, cpus: usize) -> io::Result<Self> {
+        let data = aya::maps::MapData::from_fd(map.try_clone_to_owned()?);
+        let info = data.and_then(|it| it.info()).map_err(io::Error::other)?;
+        let (key_len, words) = (info.key_size() as usize, info.value_size().div_ceil(8) as usize);
+        Ok(Self { map: map.try_clone_to_owned()?, key_len, words, cpus })
+    }
+
+    /// # Safety
+    /// `key` must be null or a key's address, and `other` must have room for what the command
+    /// puts or reads there.
+    unsafe fn call(&self, command: bpf_cmd, key: *const u8, other: *mut u8) -> io::Result<()> {
+        // SAFETY: by the caller's promise.
+        let result = unsafe {
+            bpf(command, |attr| {
+                attr.__bindgen_anon_2.map_fd = self.map.as_raw_fd() as u32;
+                attr.__bindgen_anon_2.key = key as u64;
+                attr.__bindgen_anon_2.__bindgen_anon_1.value = other as u64;
+            })
+        };
+        result.map(drop)
+    }
+
+    /// Under the key that is `prefix` and then zeroes.
+    pub fn insert_zeroes(&self, prefix: &[u8]) -> io::Result<()> {
+        let (mut key, mut values) = (prefix.to_vec(), vec![0u64; self.words * self.cpus]);
+        key.resize(self.key_len, 0);
+        // SAFETY: both have the map's own sizes.
+        unsafe { self.call(bpf_cmd::BPF_MAP_UPDATE_ELEM, key.as_ptr(), values.as_mut_ptr().cast()) }
+    }
+
+    /// Visits each key with its value summed over the CPUs, word by word.
+    pub fn for_each_sum(&self, mut visit: impl FnMut(&[u8], Vec<u64>)) -> io::Result<()> {
+        let (mut key, mut values) = (vec![0; self.key_len], vec![0u64; self.words * self.cpus]);
+        let mut previous = std::ptr::null();
+        loop {
+            // SAFETY: both have the map's own sizes, and the kernel reads a key before it writes one.
+            let found = unsafe {
+                self.call(bpf_cmd::BPF_MAP_GET_NEXT_KEY, previous, key.as_mut_ptr()).and_then(
+                    |()| {
+                        self.call(
+                            bpf_cmd::BPF_MAP_LOOKUP_ELEM,
+                            key.as_ptr(),
+                            values.as_mut_ptr().cast(),
+                        )
+                    },
+                )
+            };
+            match found {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+                found => found?,
+            }
+            let of_cpus = |word| values[word..].iter().step_by(self.words).copied();
+            let sums = (0..self.words).map(|word| of_cpus(word).fold(0, u64::wrapping_add));
+            visit(&key, sums.collect());
+            previous = key.as_ptr();
+        }
+    }
+}

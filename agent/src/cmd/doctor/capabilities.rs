@@ -58,7 +58,7 @@ fn opens(event: &str, tasks: Tasks) -> Result<Counting> {
     let selections = vec![Selection { events: spec::parse(event)?, ..Default::default() }];
     let cpus =
         (tasks != this_thread()).then(cpus::online).transpose()?.map(|all| all[..1].to_vec());
-    let scope = Scope { tasks, cpus, inherit: false, is_default: false };
+    let scope = Scope { tasks, unit: None, cpus, inherit: false, is_default: false };
     let mut counting = Counting::open(&EventArgs { selections, ..Default::default() }, &scope)?;
     counting.failures.pop_first().map_or(Ok(counting), |(_, error)| Err(error))
 }
@@ -82,8 +82,9 @@ fn counts_while(event: &str, work: impl FnOnce()) -> Result<()> {
 
 /// Creates the maps, loads and attaches the programs that follow tasks, and maps the rings.
 fn ebpf() -> Result<()> {
-    let scope = Scope { tasks: this_thread(), cpus: None, inherit: false, is_default: false };
-    Capture::new(&scope, 0, &[])?.start(None, DEFAULT_QUEUE_SIZE as usize)?;
+    let scope =
+        Scope { tasks: this_thread(), unit: None, cpus: None, inherit: false, is_default: false };
+    Capture::new(&scope, 0, &[], &Default::default())?.start(None, DEFAULT_QUEUE_SIZE as usize)?;
     Ok(())
 }
 

@@ -1,0 +1,146 @@
+//! What the programs do with a hit besides recording it: aggregate it, and hold it to a rate.
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+/// For each event.
+pub const MAX_STEPS: u32 = 8;
+/// For each step.
+pub const MAX_PIECES: usize = 10;
+/// The room of a string of no fixed length, its NUL included.
+pub const TEXT_LEN: usize = 64;
+/// The most that a series' labels take, and a span's key.
+pub const MAX_KEY_LEN: usize = 240;
+/// Bucket `i` of a histogram holds the values above those before it, up to 2 to the power `i`.
+/// The last holds the rest.
+pub const BUCKETS: usize = 41;
+
+/// The constants of a capture.
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Settings {
+    /// The nanoseconds that each recorded hit uses up, or zero for no limit.
+    pub interval: u64,
+    /// How many nanoseconds an event may use in advance.
+    pub burst: u64,
+    /// Whether hits that pass their filter are counted.
+    pub counted: u32,
+    /// Whether that is all: no hit is recorded.
+    pub unrecorded: u32,
+    /// The most steps that any event has.
+    pub steps: u32,
+    /// Whether any step starts a span.
+    pub timed: u32,
+    pub label_words: u32,
+    pub key_words: u32,
+}
+
+/// Where a step assembles its keys: offsets into a buffer's `scratch`.
+pub mod scratch {
+    /// A [`Series`](super::Series), then the labels.
+    pub const SERIES: usize = 0;
+    /// A word for the series and the depth of the call, then the span's key.
+    pub const SPAN: usize = 256;
+    /// The number that is measured.
+    pub const VALUE: usize = 504;
+    /// Pieces start before this.
+    pub const REACH: usize = 512;
+    pub const LEN: usize = REACH + super::TEXT_LEN;
+}
+
+/// The start of a key in the maps of counts and of histograms.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Series {
+    pub number: u32,
+    /// Set, with no labels, for whatever found no room in the map.
+    pub overflow: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Histogram {
+    pub sum: u64,
+    pub buckets: [u64; BUCKETS],
+}
+
+pub mod action {
+    /// The event has no more steps.
+    pub const NONE: u16 = 0;
+    pub const COUNT: u16 = 1;
+    /// Adds the value to a histogram.
+    pub const MEASURE: u16 = 2;
+    pub const MEASURE_SIGNED: u16 = 3;
+    pub const START: u16 = 4;
+    pub const END: u16 = 5;
+}
+
+/// How a span's starts are kept.
+pub mod keeping {
+    /// Removed at its end.
+    pub const BY_KEY: u16 = 0;
+    /// Cleared in place, since the thread will want it again.
+    pub const BY_THREAD: u16 = 1;
+    /// The same, for each depth of recursion.
+    pub const BY_CALL: u16 = 2;
+}
+
+/// At `event * MAX_STEPS` and after.
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Step {
+    pub series: u32,
+    pub action: u16,
+    pub keeping: u16,
+    pub pieces: [Piece; MAX_PIECES],
+}
+
+pub mod piece {
+    /// The step has no more pieces.
+    pub const NONE: u8 = 0;
+    /// The word at `offset`, shifted `up` and then `down`.
+    pub const UNSIGNED: u8 = 1;
+    pub const SIGNED: u8 = 2;
+    /// The string at `offset`.
+    pub const TEXT: u8 = 3;
+    /// The word at `offset` holds a string's position, which counts from `base`.
+    pub const LOCATED_TEXT: u8 = 4;
+    /// The thread, or the CPU for an idle one.
+    pub const THREAD: u8 = 5;
+}
+
+/// Copies one value from a record to the scratch area.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, FromZeros, IntoBytes, Immutable)]
+pub struct Piece {
+    pub offset: u16,
+    pub base: u16,
+    /// A record with a shorter payload lacks the value.
+    pub payload_len: u16,
+    pub to: u16,
+    pub kind: u8,
+    pub up: u8,
+    pub down: u8,
+    /// The room that it takes.
+    pub len: u8,
+}
+
+/// The index of the bucket that holds a value.
+#[inline(always)]
+pub fn bucket(value: u64) -> usize {
+    // A search without branches: eBPF has no instruction that counts leading zeroes, and the
+    // verifier would follow every branch.
+    let (mut rest, mut bits) = (value.saturating_sub(1), 0);
+    for shift in [32, 16, 8, 4, 2, 1] {
+        let step = ((rest >> shift).wrapping_neg() >> 63) * shift;
+        (rest, bits) = (rest >> step, bits + step);
+    }
+    ((bits + rest) as usize).min(BUCKETS - 1)
+}
+
+#[test]
+fn a_bucket_ends_at_its_power_of_two() {
+    assert_eq!([0, 1, u64::MAX].map(bucket), [0, 0, BUCKETS - 1]);
+    for power in 0..BUCKETS - 1 {
+        assert_eq!([1 << power, (1 << power) + 1].map(bucket), [power, power + 1]);
+    }
+}

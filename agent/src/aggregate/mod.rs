@@ -1,0 +1,152 @@
+//! A capture's counts and histograms: made in the kernel, or from the stream where the kernel
+//! lacks a value.
+
+mod steps;
+mod streamed;
+
+pub use streamed::Streamed;
+use tripline_common::filter::kind::SECTION_TEXT;
+
+use crate::decode::{Key, TASK_KEYS, Value, escape, plain};
+use crate::model::catalog::{Catalog, EventType, Type};
+use crate::model::plan::PlannedEvent;
+use crate::spans::{self, Pairing, Rule};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("`{option}` names {name}, which no event has as a {what}; all have {TASK_KEYS}")]
+    NoField { option: &'static str, name: String, what: &'static str },
+    #[error(transparent)]
+    Span(#[from] spans::Error),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Wanted {
+    pub by: Vec<String>,
+    pub hist: Vec<String>,
+    pub spans: Vec<spans::Spec>,
+    pub max_series: u32,
+    /// Nothing else needs the stream.
+    pub alone: bool,
+}
+
+pub enum Kind {
+    Count { event: usize },
+    Field { event: usize, name: String, key: Key },
+    Span(Rule),
+}
+
+pub struct Label {
+    /// Its position in `by`.
+    pub column: usize,
+    pub key: Key,
+    /// It is the field of a span's end, which is asked second.
+    at_end: bool,
+}
+
+pub struct Series {
+    /// The event's, or the span's.
+    pub name: String,
+    pub kind: Kind,
+    pub labels: Vec<Label>,
+}
+
+/// One series under one set of labels.
+#[derive(Clone)]
+pub struct Row {
+    pub series: usize,
+    /// `None` for what found no room, or was lost before its labels were read.
+    pub labels: Option<Vec<String>>,
+    /// A count, or a histogram's sum and then its buckets.
+    pub words: Vec<u64>,
+}
+
+pub struct Plan {
+    pub wanted: Wanted,
+    pub series: Vec<Series>,
+    /// The names of the events that series refer to by position.
+    events: Vec<String>,
+    /// The agent drops some of the hits that the kernel lets pass.
+    narrowed: bool,
+}
+
+impl Plan {
+    /// `by_path` says that the agent keeps only the calls on some paths.
+    pub fn new(wanted: &Wanted, events: &[PlannedEvent], by_path: bool) -> Result<Self, Error> {
+        let types = events.iter().map(|event| event.ty.clone()).collect();
+        let catalog = Catalog { events: types, ..Catalog::default() };
+        let rules = Pairing::new(&wanted.spans, spans::Options::default(), &catalog)?.into_rules();
+        let labels = |start: &EventType, end: &EventType| {
+            let label = |(column, name): (usize, &String)| {
+                let (key, at_end) = [(start, false), (end, true)]
+                    .into_iter()
+                    .find_map(|(event, at_end)| Some((Key::named(name, event)?, at_end)))?;
+                Some(Label { column, key, at_end })
+            };
+            wanted.by.iter().enumerate().filter_map(label).collect()
+        };
+
+        let mut series = Vec::new();
+        for (event, ty) in catalog.events.iter().enumerate() {
+            let mut add =
+                |kind, labels| series.push(Series { name: ty.name.clone(), kind, labels });
+            let is_paired =
+                rules.iter().any(|it| [it.start.event, it.end.event].contains(&(event as u16)));
+            add(Kind::Count { event }, if is_paired { Vec::new() } else { labels(ty, ty) });
+            for name in &wanted.hist {
+                if let Some(key) = Key::named(name, ty).filter(is_integer) {
+                    add(Kind::Field { event, name: name.clone(), key }, labels(ty, ty));
+                }
+            }
+        }
+        for rule in rules {
+            let [start, end] = [&rule.start, &rule.end].map(|it| usize::from(it.event));
+            let labels = labels(&catalog.events[start], &catalog.events[end]);
+            series.push(Series { name: rule.name.clone(), kind: Kind::Span(rule), labels });
+        }
+
+        let lacking = |name: &&String, fits: fn(&Key) -> bool| {
+            !catalog.events.iter().any(|event| Key::named(name, event).is_some_and(|it| fits(&it)))
+        };
+        // Every series is told apart by its event already.
+        if let Some(name) = wanted.by.iter().find(|it| *it != "event" && lacking(it, |_| true)) {
+            return Err(Error::NoField { option: "by", name: name.clone(), what: "field" });
+        }
+        if let Some(name) = wanted.hist.iter().find(|it| lacking(it, is_integer)) {
+            return Err(Error::NoField {
+                option: "hist",
+                name: name.clone(),
+                what: "whole number",
+            });
+        }
+        // A string argument may be unreadable at first, and its filter is then run again.
+        let mut tests = events.iter().flat_map(|it| &it.filter).flat_map(|it| &it.tests);
+        let narrowed = by_path || tests.any(|test| test.kind == SECTION_TEXT);
+        let events = catalog.events.into_iter().map(|it| it.name).collect();
+        Ok(Self { wanted: wanted.clone(), series, events, narrowed })
+    }
+}
+
+fn is_integer(key: &Key) -> bool {
+    key.is_number() && !matches!(key, Key::Field(_, field) if field.ty == Type::Float)
+}
+
+impl Series {
+    /// Whether its histogram's sum is.
+    pub fn is_signed(&self) -> bool {
+        matches!(&self.kind, Kind::Field { key, .. } if steps::is_signed(key))
+    }
+
+    pub fn is_count(&self) -> bool {
+        matches!(self.kind, Kind::Count { .. })
+    }
+}
+
+fn label_text(value: Value) -> String {
+    let mut text = Vec::new();
+    match value {
+        Value::Text { bytes, .. } => escape::text(&mut text, bytes),
+        value => plain::put(&mut text, value),
+    }
+    String::from_utf8_lossy(&text).into_owned()
+}

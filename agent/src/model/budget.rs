@@ -1,0 +1,37 @@
+//! What the kernel does with hits besides recording them.
+
+use std::collections::HashMap;
+
+use tripline_common::budget::Step;
+
+#[derive(Clone, Default)]
+pub struct Budget {
+    /// For each event, the most hits a second that are recorded.
+    pub rate_limit: Option<u32>,
+    pub aggregation: Option<Aggregation>,
+}
+
+#[derive(Clone, Default)]
+pub struct Aggregation {
+    /// By the event's name, since the kernel may refuse some events and so renumber the rest.
+    pub steps: HashMap<String, Vec<Step>>,
+    /// The numbers of the series that are counts, and of those that are histograms.
+    pub counts: Vec<u32>,
+    pub histograms: Vec<u32>,
+    /// In bytes, each a multiple of 8.
+    pub labels_len: usize,
+    pub key_len: usize,
+    /// How many sets of labels the counts may have, and how many the histograms.
+    pub max_series: u32,
+    /// No hit is recorded.
+    pub alone: bool,
+}
+
+/// One series under one set of labels, as the kernel has it.
+pub struct Cell {
+    pub series: u32,
+    /// `None` for what found no room.
+    pub labels: Option<Vec<u8>>,
+    /// A count, or a histogram's sum and then its buckets.
+    pub words: Vec<u64>,
+}
