@@ -1,6 +1,8 @@
 //! What the agent and its eBPF programs must agree on.
 #![cfg_attr(not(test), no_std)]
 
+pub mod arm64;
+
 pub mod budget;
 
 pub mod filter;
@@ -10,3 +12,5 @@ pub mod record;
 pub mod settings;
 
 pub mod shared;
+
+pub mod watch;

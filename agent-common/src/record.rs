@@ -8,6 +8,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+/// The most addresses in one half of a stack, as `kernel.perf_event_max_stack` has it by default.
+pub const MAX_FRAMES: usize = 127;
 pub const COMM_LEN: usize = 16;
 pub const HEADER_LEN: usize = size_of::<Header>();
 pub const SECTION_HEADER_LEN: usize = size_of::<SectionHeader>();
@@ -77,6 +79,8 @@ pub struct GapPayload {
 
 impl GapPayload {
     pub const UNCOUNTED: u64 = u64::MAX;
+    /// The one cause that a program reports by itself.
+    pub const DISARMED: u32 = 5;
 }
 
 #[repr(C)]

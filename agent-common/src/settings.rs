@@ -3,6 +3,8 @@
 
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
+use crate::watch::{Probe, Watch};
+
 pub const MAX_SYSCALLS: usize = 1024;
 pub const UNIT_NAME_WORDS: usize = 16;
 pub const SYSCALL_ARGS: usize = 6;
@@ -28,6 +30,7 @@ pub struct Settings {
     pub tracepoint: Tracepoint,
     pub recipe: [Ingredient; MAX_INGREDIENTS],
     pub watch: Watch,
+    pub probe: Probe,
     /// Indexed by the system call's number.
     pub syscalls: [Event; MAX_SYSCALLS],
 }
@@ -68,6 +71,9 @@ pub mod feature {
     pub const CGROUP: u32 = 1 << 6;
     /// A witness counts the hits that this program misses.
     pub const WITNESSED: u32 = 1 << 7;
+    pub const STACK: u32 = 1 << 16;
+    /// The user's part of that stack is copied, to be unwound by the agent.
+    pub const STACK_COPY: u32 = 1 << 17;
 }
 
 #[repr(C)]
@@ -132,20 +138,13 @@ pub mod ingredient {
     pub const ONE: u8 = 6;
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Watch {
-    pub address: u64,
-    /// Zero for an execute breakpoint, which has no value.
-    pub len: u64,
-}
-
-/// Facts about the running kernel. All but the first are offsets, named `structure_member`.
+/// Facts about the running kernel. All but the first two are offsets, named `structure_member`.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 pub struct Kernel {
     /// Whether programs can load from the current task without a helper (Linux 5.11).
     pub direct_loads: u32,
+    pub is_x86: u32,
     /// A word of the task, and its bit that marks a 32-bit system call.
     pub task_compat: u32,
     pub compat_mask: u32,
@@ -160,6 +159,9 @@ pub struct Kernel {
     pub task_fs: u32,
     pub task_files: u32,
     pub task_cgroups: u32,
+    pub task_signal: u32,
+    pub task_stack: u32,
+    pub signal_live: u32,
     pub cred_uid: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,
@@ -184,7 +186,10 @@ pub struct Kernel {
     pub kernfs_name: u32,
     pub kernfs_id: u32,
     pub binprm_filename: u32,
+    /// Of a task's user-mode registers in its stack; zero where a helper finds them (Linux 5.15).
+    pub regs_in_stack: u32,
     pub regs_ip: u32,
+    pub regs_sp: u32,
     pub regs_syscall: u32,
     /// These hold a system call's arguments from its entry to its exit.
     pub regs_arguments: [u32; SYSCALL_ARGS],

@@ -75,6 +75,11 @@ pub struct Counters {
     pub unwitnessed: u64,
     /// Hits that the witness saw and the program did not.
     pub skipped: u64,
+    /// What a perf event's program can account for in the kernel's count of that event.
+    pub runs: u64,
+    /// A watch's last trap: a digest of the registers, and the perf event that was first to fire.
+    pub trap_digest: u64,
+    pub trap_slot: u64,
 }
 
 /// A byte for each thread id of the initial PID namespace. Each new task overwrites its own, so

@@ -17,8 +17,6 @@ mod aggregate;
 
 mod asm;
 
-mod breakpoint;
-
 mod budget;
 
 mod context;
@@ -26,6 +24,8 @@ mod context;
 mod draft;
 
 mod filter;
+
+mod heap;
 
 mod hooks;
 
@@ -35,9 +35,15 @@ mod memory;
 
 mod paths;
 
+mod probe;
+
 mod recipe;
 
+mod sample;
+
 mod scope;
+
+mod stack;
 
 mod strings;
 
@@ -48,6 +54,10 @@ mod task;
 mod tracepoint;
 
 mod unit;
+
+mod watch;
+
+mod watch_hooks;
 
 mod writer;
 

@@ -4,10 +4,13 @@ use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, CgroupArray, LruHashMap, PerCpuHashMap, PerfEventByteArray, RingBuf};
+use aya_ebpf::maps::{
+    Array, CgroupArray, HashMap, LruHashMap, PerCpuHashMap, PerfEventByteArray, RingBuf,
+};
 use tripline_common::budget::{Histogram, Series, Step};
 use tripline_common::filter::{Test, Transitions};
 use tripline_common::shared::{Buffer, Counters, Cpu, Translation, task};
+use tripline_common::watch::{Held, Key, MAX_HEAP_WATCHES, Variable};
 
 #[map]
 pub static CPUS: Array<Cpu> = Array::with_max_entries(0, BPF_F_MMAPABLE);
@@ -43,6 +46,10 @@ pub static TRANSLATION: Array<Translation> = Array::with_max_entries(1, BPF_F_MM
 pub static TESTS: Array<Test> = Array::with_max_entries(0, 0);
 #[map]
 pub static TRANSITIONS: Array<Transitions> = Array::with_max_entries(0, 0);
+#[map]
+pub static VARIABLES: HashMap<Key, Variable> = HashMap::with_max_entries(0, 0);
+#[map]
+pub static HELD: Array<Held> = Array::with_max_entries(MAX_HEAP_WATCHES as u32, BPF_F_MMAPABLE);
 
 /// A map as a helper takes it.
 #[inline(always)]

@@ -13,7 +13,7 @@ const MAX_STEPS: u32 = 256;
 const NAME_MAX: u32 = 255;
 const AT_FDCWD: i32 = -100;
 /// In `struct path`, after the mount.
-const PATH_DENTRY: u32 = 8;
+pub const PATH_DENTRY: u32 = 8;
 
 /// A step returns this, or the state of the finished section.
 pub const MORE: u32 = u32::MAX;

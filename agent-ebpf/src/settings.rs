@@ -25,3 +25,8 @@ pub fn read<T: Copy>(setting: &'static T) -> T {
 pub fn has(features: u32) -> bool {
     setting!(features) & features != 0
 }
+
+#[inline(always)]
+pub fn is_x86() -> bool {
+    setting!(kernel.is_x86) != 0
+}

@@ -16,7 +16,7 @@ use crate::maps::{COUNTERS, CPUS, DOORBELL, RINGS, raw};
 use crate::memory::{get, member, set};
 use crate::scope::Hit;
 use crate::settings::has;
-use crate::{Context, budget, context, filter};
+use crate::{Context, budget, context, filter, stack};
 
 const EBUSY: i64 = 16;
 const ENOSPC: i64 = 28;
@@ -120,6 +120,7 @@ impl Writer {
         let Some(ts) = budget::admit(draft, self.number, self.event, filter) else { return };
         draft.header().ts = ts;
         source.elaborate(draft);
+        stack::add(self.context, draft);
         context::add(draft);
 
         let in_batch = draft.index == self.number;

@@ -17,3 +17,11 @@ mod refusals;
 mod stat;
 
 mod version;
+
+mod probes;
+
+mod stacks;
+
+mod watch_hits;
+
+mod watch_names;

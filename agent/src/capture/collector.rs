@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use super::clock::Clock;
 use super::cpu::{Cpu, Deliver, Progress, Turn};
+use super::keeper::Keeper;
 use super::ledger::Ledger;
 use super::shared::Shared;
 use super::{Capture, Error};
@@ -72,6 +73,7 @@ pub struct Collector {
     shared: Arc<Shared>,
     cpus: Vec<Cpu>,
     ledger: Ledger,
+    keeper: Keeper,
     pub clock: Clock,
     pub stopper: Stopper,
     rings: OwnedFd,
@@ -110,6 +112,7 @@ impl Capture {
             cpus: wanted.iter().map(|&cpu| Cpu::new(cpu, clock.now())).collect(),
             barrier: cfg!(not(target_arch = "x86_64")).then(barrier).transpose()?,
             ledger: Ledger::new(shared.clone(), 0, Vec::new(), 0),
+            keeper: Keeper { kept: Vec::new(), polled: [clock.now(); 2] },
             stopper: Stopper(Arc::new(Stop {
                 shared: shared.clone(),
                 requested: false.into(),
@@ -146,6 +149,11 @@ fn wake_on(epoll: &OwnedFd, source: BorrowedFd) -> io::Result<()> {
 }
 
 impl Collector {
+    /// Takes over the care of the capture's watches and sampled events.
+    pub fn keep(&mut self, capture: &mut Capture) {
+        self.keeper.kept.append(&mut capture.kept);
+    }
+
     /// Delivers what has arrived, gaps included. While a ring has a backlog, or the caller is
     /// short of room, only the CPUs that hold the watermark back are read: anything else would
     /// just wait in memory.
@@ -169,6 +177,12 @@ impl Collector {
         self.ledger.find_skips(now, is_last || short_of_room, &mut |gap| gaps.push(gap));
         for gap in gaps {
             self.mark(gap, deliver);
+        }
+        // These may begin before the watermark, so nothing can mark their start.
+        for gap in self.keeper.tend(&self.shared, || self.clock.now(), is_last) {
+            self.scratch.clear();
+            gap.write(&mut self.scratch);
+            deliver(u32::MAX, &self.scratch);
         }
         let (proved, held_by) = self.least_proved();
         self.behind = worst == Progress::Behind;
@@ -239,6 +253,8 @@ impl Collector {
 
     /// The kernel's side of the books: all but `emitted`.
     pub fn books(&self) -> Vec<Books> {
-        self.ledger.books()
+        let mut books = self.ledger.books();
+        self.keeper.settle(&mut books);
+        books
     }
 }

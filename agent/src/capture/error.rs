@@ -5,6 +5,7 @@ use std::io;
 use rustix::io::Errno;
 
 use crate::host::btf;
+use crate::model::variable::{TooWide, Unreachable};
 use crate::open::OpenError;
 
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +30,19 @@ pub enum Error {
     TooManyEvents,
     #[error("the system calls' filters are too large together")]
     TooManyFilters,
+    #[error("cannot read {event} at {address:#x}")]
+    Unreadable { event: String, address: u64, source: io::Error },
+    #[error(transparent)]
+    Unreachable(#[from] Unreachable),
+    #[error("cannot arm a watch")]
+    TooWide(#[from] TooWide),
+    #[error("probes can arm at most {} watches", tripline_common::watch::MAX_HEAP_WATCHES)]
+    TooManyHeapWatches,
+    #[error(
+        "on this kernel a watch would hang the program that hits it: arm64 needs Linux 6.6, or a \
+         recent stable release of an older one"
+    )]
+    NoStepping,
     #[error("there is no thread {0}")]
     NoThread(u32),
     #[error("there is no CPU {cpu}; this machine can have {possible}")]

@@ -16,6 +16,8 @@ pub struct Kernel {
     may_preempt_programs: bool,
     /// Whether it counts the runs of perf-attached programs that it skips.
     pub counts_skips: bool,
+    /// Whether a perf event can end when its task calls exec.
+    pub removes_on_exec: bool,
 }
 
 impl Kernel {
@@ -27,10 +29,11 @@ impl Kernel {
         }
         let types = KernelTypes::load()?;
         Ok(Self {
-            layout: layout(&types, at_least(5, 11))?,
+            layout: layout(&types, at_least(5, 11), at_least(5, 15))?,
             types: Some(types),
             may_preempt_programs: at_least(7, 0),
             counts_skips: at_least(6, 7),
+            removes_on_exec: at_least(5, 13),
         })
     }
 
@@ -56,7 +59,11 @@ impl Kernel {
     }
 }
 
-fn layout(types: &KernelTypes, direct_loads: bool) -> Result<settings::Kernel, btf::Error> {
+fn layout(
+    types: &KernelTypes,
+    direct_loads: bool,
+    finds_registers: bool,
+) -> Result<settings::Kernel, btf::Error> {
     let offset = |structure, path| types.structure(structure).offset(path);
     let [task, pid, mm, fs, fdtable, dentry, mount, kernfs, regs] = [
         "task_struct",
@@ -78,8 +85,11 @@ fn layout(types: &KernelTypes, direct_loads: bool) -> Result<settings::Kernel, b
             _ => regs.offset("regs")? + position as u32 * 8,
         };
     }
+    // THREAD_SIZE, unless the kernel is built with KASAN.
+    let stack_len = (16 << 10).max(rustix::param::page_size() as u32);
     Ok(settings::Kernel {
         direct_loads: direct_loads.into(),
+        is_x86: IS_X86.into(),
         task_compat: task.offset(if IS_X86 {
             "thread_info.status"
         } else {
@@ -98,6 +108,9 @@ fn layout(types: &KernelTypes, direct_loads: bool) -> Result<settings::Kernel, b
         task_fs: task.offset("fs")?,
         task_files: task.offset("files")?,
         task_cgroups: task.offset("cgroups")?,
+        task_signal: task.offset("signal")?,
+        task_stack: task.offset("stack")?,
+        signal_live: offset("signal_struct", "live")?,
         cred_uid: offset("cred", "uid")?,
         pid_level: pid.offset("level")?,
         pid_numbers: pid.offset("numbers")?,
@@ -123,6 +136,8 @@ fn layout(types: &KernelTypes, direct_loads: bool) -> Result<settings::Kernel, b
         kernfs_name: kernfs.offset("name")?,
         kernfs_id: kernfs.offset("id")?,
         binprm_filename: offset("linux_binprm", "filename")?,
+        regs_in_stack: if finds_registers { 0 } else { stack_len - regs.size() },
+        regs_sp: regs.offset("sp")?,
         regs_ip: regs.offset(if IS_X86 { "ip" } else { "pc" })?,
         regs_syscall: regs.offset(if IS_X86 { "orig_ax" } else { "syscallno" })?,
         regs_arguments,

@@ -10,17 +10,27 @@ mod cpu;
 
 mod error;
 
+mod heap;
+
+mod keeper;
+
 mod kernel;
 
 mod ledger;
 
 mod object;
 
+mod probe;
+
 mod recipe;
+
+mod samplers;
 
 mod scope;
 
 mod shared;
+
+mod stepping;
 
 mod syscalls;
 
@@ -37,6 +47,7 @@ pub use budget::Meter;
 pub use clock::Clock;
 pub use collector::{Collector, Round, Stopper};
 pub use error::Error;
+use keeper::Kept;
 use kernel::Kernel;
 use ledger::SkipSource;
 use object::Object;
@@ -47,9 +58,9 @@ use zerocopy::FromZeros;
 
 use crate::host::cpus;
 use crate::model::budget::Budget;
-use crate::model::filter::Filter;
 use crate::model::plan::{Detail, Origin, PlannedEvent};
 use crate::model::scope::Scope;
+use crate::model::spec::CallGraph;
 use crate::sys::{bpf, closer};
 
 /// The reader of the programs' own diagnostics.
@@ -66,6 +77,8 @@ pub struct Capture {
     /// Those that attached, by number.
     events: Vec<PlannedEvent>,
     skip_sources: Vec<SkipSource>,
+    /// Watches and sampled events, until the collector takes them.
+    kept: Vec<Kept>,
     /// Holds each program in place.
     links: Vec<OwnedFd>,
     /// Links that take the kernel long to close.
@@ -73,18 +86,21 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Creates the maps, with room for this many events, and starts to follow the scope's tasks.
+    /// Creates the maps, with room for these events, and starts to follow the scope's tasks.
     pub fn new(
         scope: &Scope,
-        events: usize,
+        planned: &[PlannedEvent],
         details: &[Detail],
         budget: &Budget,
     ) -> Result<Self, Error> {
+        let events = planned.len();
         if events >= meta::FIRST.into() {
             return Err(Error::TooManyEvents);
         }
         let possible_cpus = cpus::possible()?.last().map_or(1, |last| last + 1);
-        let object = Object::load(possible_cpus, events as u32, budget)?;
+        let has_watches = planned.iter().any(|it| matches!(it.origin, Origin::Watch(_)));
+        let variables = if has_watches { watch::MAX_VARIABLES } else { 1 };
+        let object = Object::load(possible_cpus, events as u32, variables, budget)?;
         let kernel = Kernel::inspect()?;
         let mut settings = Box::new(Settings::new_zeroed());
         settings.budget = budget::settings(budget);
@@ -100,6 +116,7 @@ impl Capture {
             scope: scope.clone(),
             events: Vec::new(),
             skip_sources: Vec::new(),
+            kept: Vec::new(),
             links: Vec::new(),
             slow_links: Vec::new(),
         };
@@ -121,7 +138,9 @@ impl Capture {
                     syscalls.push((number, event, call));
                     Ok(())
                 }
-                Origin::Watch { .. } => self.attach_watch(event, number),
+                Origin::Watch(watch) => self.attach_watch(event, number, watch, planned),
+                Origin::Probe(probe) => self.attach_probe(event, number, probe, planned),
+                Origin::Sampled(sampled) => self.attach_sampled(event, number, sampled),
             };
             match attached {
                 Ok(()) => self.events.push(event.clone()),
@@ -150,10 +169,11 @@ impl Capture {
     }
 
     /// Settings for one event's own instance.
-    fn settings_for(&self, number: u16, filter: Option<&Filter>) -> Box<Settings> {
+    fn settings_for(&self, number: u16, event: &PlannedEvent) -> Box<Settings> {
         let mut settings = self.settings.clone();
         settings.event.number = number;
-        settings.event.filter = filter.is_some().into();
+        settings.event.filter = event.filter.is_some().into();
+        settings.features |= stack_features(event);
         settings
     }
 
@@ -169,6 +189,14 @@ impl Capture {
         let program = self.object.instance(program, settings, None, None)?;
         self.links.push(Self::link(&program, tracepoint, false)?);
         Ok(())
+    }
+}
+
+fn stack_features(event: &PlannedEvent) -> u32 {
+    match event.call_graph {
+        CallGraph::Off => 0,
+        CallGraph::FramePointers => feature::STACK,
+        CallGraph::Dwarf => feature::STACK | feature::STACK_COPY,
     }
 }
 

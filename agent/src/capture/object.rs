@@ -36,7 +36,12 @@ pub struct Object {
 }
 
 impl Object {
-    pub fn load(possible_cpus: u32, events: u32, budget: &Budget) -> Result<Self, Error> {
+    pub fn load(
+        possible_cpus: u32,
+        events: u32,
+        variables: u32,
+        budget: &Budget,
+    ) -> Result<Self, Error> {
         let mut object = aya_obj::Object::parse(ELF).map_err(io::Error::other)?;
         let log_level = [if log::log_enabled!(log::Level::Debug) { u8::MAX } else { 0 }];
         (object.patch_map_data([("AYA_LOG_LEVEL", (&log_level[..], true))].into()))
@@ -49,6 +54,7 @@ impl Object {
                 "CPUS" | "RINGS" => possible_cpus,
                 "BUFFERS" => possible_cpus * BUFFERS_PER_CPU,
                 "COUNTERS" => possible_cpus * events.max(1),
+                "VARIABLES" => variables,
                 "DOORBELL" => rustix::param::page_size() as u32,
                 _ => definition.max_entries().max(1),
             });

@@ -127,7 +127,7 @@ impl Capture {
     ) -> Result<bool, Error> {
         let Some(tracepoint) = event.ty.kind.tracepoint() else { return Ok(false) };
         let Some(recipe) = of(&event.ty, self.kernel.types()?) else { return Ok(false) };
-        let mut settings = self.settings_for(number, event.filter.as_ref());
+        let mut settings = self.settings_for(number, event);
         tracepoint::describe(&event.ty, fixed_len, &mut settings.tracepoint);
         settings.recipe = recipe;
         let program = self.object.instance("tl_recipe", &settings, event.filter.as_ref(), None)?;

@@ -6,7 +6,7 @@ use tripline_common::settings::{self, MAX_SYSCALLS, Settings, feature};
 use zerocopy::FromZeros;
 
 use super::ledger::SkipSource;
-use super::{Capture, Error};
+use super::{Capture, Error, stack_features};
 use crate::host::tracefs::Tracefs;
 use crate::model::catalog::EventKind;
 use crate::model::filter::Filter;
@@ -64,10 +64,15 @@ impl Capture {
         for &(number, event, call) in events {
             let is_exit = matches!(event.ty.kind, EventKind::SyscallExit(_));
             let slot = call.number as usize % MAX_SYSCALLS;
-            let has_room =
-                |it: &Dispatcher| it.is_exit == is_exit && it.settings.syscalls[slot].traced == 0;
+            let stacks = stack_features(event);
+            let has_room = |it: &Dispatcher| {
+                it.is_exit == is_exit
+                    && it.settings.features & (feature::STACK | feature::STACK_COPY) == stacks
+                    && it.settings.syscalls[slot].traced == 0
+            };
             let index = dispatchers.iter().position(has_room).unwrap_or_else(|| {
-                let (settings, filters) = (self.settings.clone(), Filter::default());
+                let (mut settings, filters) = (self.settings.clone(), Filter::default());
+                settings.features |= stacks;
                 let (placed, events) = (Vec::new(), Vec::new());
                 dispatchers.push(Dispatcher { is_exit, settings, filters, placed, events });
                 dispatchers.len() - 1

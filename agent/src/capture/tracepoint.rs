@@ -61,7 +61,7 @@ impl Capture {
             event: event.ty.name.clone(),
             ..Request::tracepoint(&format!("{}:{}", tracepoint.system, tracepoint.name), id.into())
         };
-        let mut settings = self.settings_for(number, event.filter.as_ref());
+        let mut settings = self.settings_for(number, event);
         describe(&event.ty, fixed_len, &mut settings.tracepoint);
         if !self.kernel.counts_skips {
             settings.features |= feature::WITNESSED;

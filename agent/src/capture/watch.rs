@@ -1,61 +1,235 @@
 //! Attaches a hardware breakpoint.
 
-use std::collections::HashSet;
+use std::io;
 use std::os::fd::AsFd;
 
-use rustix::io::Errno;
+use aya::maps::{HashMap, Map, MapData};
+use tripline_common::settings::Settings;
+use tripline_common::watch::{Key, MAX_HEAP_WATCHES, MAX_LEN, Variable, is};
+use zerocopy::{IntoBytes, transmute};
 
+use super::heap::{self, HeapWatch};
+use super::keeper::Kept;
+use super::samplers::{Coverage, Sampler};
 use super::{Capture, Error};
-use crate::host::{cpus, threads};
+use crate::host::memory::Memory;
+use crate::host::threads;
 use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::scope::Tasks;
-use crate::model::spec::{Access, Rate};
-use crate::open::{self, Request, Target};
+use crate::model::sources::{Watch, Whereabouts};
+use crate::model::spec::Access;
+use crate::model::variable::slots;
+use crate::open::Request;
+use crate::sys::bpf;
+
+/// How many pairs of a process and a watch there can be. A child past it is reported as disarmed.
+pub const MAX_VARIABLES: u32 = 1 << 14;
+
+const HOOKS: [(&str, &str); 3] = [
+    ("tl_watch_fork", "sched_wakeup_new"),
+    ("tl_watch_exec", "sched_process_exec"),
+    ("tl_watch_exit", "sched_process_exit"),
+];
+
+/// The programs' table of where each process has each variable, and its last value there.
+pub struct Variables {
+    table: HashMap<MapData, [u8; size_of::<Key>()], [u8; size_of::<Variable>()]>,
+    ends_at_exec: bool,
+}
+
+impl Variables {
+    /// Watches a variable in one process, and in the threads and children that it starts.
+    pub fn arm(
+        &mut self,
+        sampler: &mut Sampler,
+        whole: &Request,
+        pid: u32,
+        address: u64,
+        serial: u64,
+    ) -> Result<(), Error> {
+        let whole = whole.clone().with(|attr| {
+            attr.set_inherit(1);
+            attr.set_remove_on_exec(self.ends_at_exec.into());
+        });
+        sampler.open(&requests(&whole, address)?, Coverage::Process(pid))?;
+        let variable = Variable { serial, ..read(&whole, pid, address)? };
+        self.set(sampler.number, pid, variable, aya_obj::generated::BPF_ANY)?;
+        sampler.enable()
+    }
+
+    fn set(&mut self, event: u16, pid: u32, variable: Variable, flags: u32) -> io::Result<()> {
+        let key: [u8; size_of::<Key>()] = transmute!(Key { pid, event: event.into() });
+        let value: [u8; size_of::<Variable>()] = transmute!(variable);
+        self.table.insert(key, value, flags.into()).map_err(io::Error::other)
+    }
+}
+
+fn value_len(request: &Request) -> usize {
+    let is_code = request.attr.bp_type == Access::Execute as u32;
+    if is_code { 0 } else { request.attr.bp_len.min(MAX_LEN as u64) as usize }
+}
+
+fn read(request: &Request, pid: u32, address: u64) -> Result<Variable, Error> {
+    let mut variable = Variable { address, known: 1, ..Variable::default() };
+    let value = &mut variable.value.as_mut_bytes()[..value_len(request)];
+    (Memory::of(pid).and_then(|it| it.read(address, value)))
+        .map_err(|source| Error::Unreadable { event: request.event.clone(), address, source })?;
+    Ok(variable)
+}
+
+fn requests(whole: &Request, address: u64) -> Result<Vec<Request>, Error> {
+    let slots = match value_len(whole) {
+        0 => vec![(address, whole.attr.bp_len)],
+        _ => slots(address, whole.attr.bp_len)?,
+    };
+    let request = |slot| whole.clone().with(|attr| (attr.bp_addr, attr.bp_len) = slot);
+    Ok(slots.into_iter().map(request).collect())
+}
+
+/// Whether the program's read of the value is itself a hit that the kernel counts. x86 turns
+/// breakpoints off while it handles one from kernel mode, and arm64 while it handles any.
+fn counts_own_reads(watch: &Watch) -> bool {
+    let attr = &watch.request.attr;
+    cfg!(target_arch = "x86_64")
+        && attr.bp_type == Access::ReadWrite as u32
+        && attr.exclude_kernel() == 0
+}
+
+fn addresses(watch: &Watch) -> Vec<u64> {
+    match &watch.whereabouts {
+        &Whereabouts::Address(address) | &Whereabouts::Kernel(address) => vec![address],
+        Whereabouts::Processes(places) => places.iter().map(|&(_, address)| address).collect(),
+        Whereabouts::Pending | Whereabouts::Heap { .. } => vec![],
+    }
+}
+
+/// Another watch's program would then add to this one's count too.
+fn overlaps_another(watch: &Watch, planned: &[PlannedEvent]) -> bool {
+    let overlaps = |other: &Watch| {
+        let (own, theirs) = (watch.request.attr.bp_len, other.request.attr.bp_len);
+        let meet = |a: u64, b: u64| a.wrapping_sub(b) < theirs || b.wrapping_sub(a) < own;
+        addresses(watch).iter().any(|&a| addresses(other).iter().any(|&b| meet(a, b)))
+    };
+    planned.iter().filter(|it| matches!(&it.origin, Origin::Watch(it) if overlaps(it))).count() > 1
+}
 
 impl Capture {
-    pub(super) fn attach_watch(&mut self, event: &PlannedEvent, number: u16) -> Result<(), Error> {
-        let Origin::Watch { address, len, access, modifiers } = event.origin else { return Ok(()) };
-        let mut settings = self.settings_for(number, event.filter.as_ref());
-        settings.watch.address = address;
-        settings.watch.len = if access == Access::Execute { 0 } else { len.min(8) };
-        let program =
-            self.object.instance("tl_breakpoint", &settings, event.filter.as_ref(), None)?;
-        let request = Request::breakpoint(&event.ty.name, address, len, access)
-            .modifiers(modifiers)
-            .rate(Rate::Period(1))
-            .with(|attr| attr.set_inherit(self.settings.session.inherit.into()));
+    /// `planned` is all of the capture's events.
+    pub(super) fn attach_watch(
+        &mut self,
+        event: &PlannedEvent,
+        number: u16,
+        watch: &Watch,
+        planned: &[PlannedEvent],
+    ) -> Result<(), Error> {
+        if let Whereabouts::Pending = watch.whereabouts {
+            return Ok(());
+        }
+        self.check_stepping()?;
+        let heap_index = heap::triggers(planned).position(|(name, ..)| name == event.ty.name);
+        if heap_index >= Some(MAX_HEAP_WATCHES) {
+            return Err(Error::TooManyHeapWatches);
+        }
+        let mut settings = self.settings_for(number, event);
+        describe(watch, &mut settings)?;
+        settings.watch.heap = heap_index.map_or(0, |index| index as u16 + 1);
+        let program = self.object.instance("tl_watch", &settings, event.filter.as_ref(), None)?;
+        settings.features = 0;
+        let in_kernel = settings.watch.flags & is::IN_KERNEL != 0;
+        for (hook, tracepoint) in HOOKS.into_iter().filter(|_| !in_kernel) {
+            self.hook(hook, tracepoint, &settings)?;
+        }
 
-        let mut seen = HashSet::new();
-        loop {
-            let mut places = self.places()?;
-            places.retain(|(target, cpu)| seen.insert(format!("{target:?}{cpu:?}")));
-            if places.is_empty() {
-                return Ok(());
+        let (mut sampler, mut heap) = (Sampler::new(number, program), None);
+        match &watch.whereabouts {
+            Whereabouts::Processes(places) => {
+                for &(pid, address) in places {
+                    self.variables()?.arm(&mut sampler, &watch.request, pid, address, 0)?;
+                }
             }
-            for opened in open::open_each(&request, places) {
-                let breakpoint = match opened {
-                    Err(error) if error.errno == Errno::SRCH => continue,
-                    opened => opened?,
-                };
-                (breakpoint.set_bpf(program.as_fd()).and_then(|()| breakpoint.enable()))
-                    .map_err(|source| Error::Attach { event: event.ty.name.clone(), source })?;
-                self.links.push(breakpoint.into());
+            Whereabouts::Heap { route, .. } => {
+                heap = heap_index
+                    .map(|index| HeapWatch::new(self, index, watch, route))
+                    .transpose()?;
+            }
+            // Writes on every CPU, by any task, are the next hit's `old`.
+            &Whereabouts::Kernel(address) => {
+                sampler.open(&requests(&watch.request, address)?, Coverage::Cpus(None))?;
+            }
+            _ if in_kernel || self.scope.is_per_cpu() => {
+                sampler.open(std::slice::from_ref(&watch.request), Coverage::Cpus(None))?;
+            }
+            _ => {
+                let request = [watch.request.clone().with(|attr| attr.set_inherit(1))];
+                for pid in threads::processes_of(self.scope.ids()) {
+                    sampler.open(&request, Coverage::Process(pid))?;
+                    if !matches!(self.scope.tasks, Tasks::Command(_)) {
+                        self.seed(number, watch, pid)?;
+                    }
+                }
             }
         }
+        if in_kernel {
+            let seed = self.object.instance("tl_watch_seed", &settings, None, None)?;
+            bpf::run_on_cpu(seed.as_fd(), rustix::thread::sched_getcpu() as u32)?;
+        }
+        sampler.enable()?;
+        let is_countable = !(counts_own_reads(watch) && overlaps_another(watch, planned));
+        self.kept.push(Kept::new(sampler, is_countable, heap));
+        Ok(())
     }
 
-    fn places(&self) -> Result<Vec<(Target, Option<u32>)>, Error> {
-        let tids = match &self.scope.tasks {
-            &Tasks::Command(pid) => vec![pid],
-            Tasks::Threads(tids) => tids.clone(),
-            Tasks::Processes(pids) => {
-                pids.iter().flat_map(|&pid| threads::of_process(pid).unwrap_or_default()).collect()
+    /// Arms the watches that were waiting for a launched command to reach its entry point.
+    /// `planned` is the capture's events, with those resolved.
+    pub fn attach_at_entry(&mut self, planned: Vec<PlannedEvent>, pid: u32) -> Result<(), Error> {
+        let before = std::mem::take(&mut self.events);
+        for (number, (event, before)) in (0..).zip(planned.iter().zip(before)) {
+            let (Origin::Watch(watch), Origin::Watch(before)) = (&event.origin, before.origin)
+            else {
+                continue;
+            };
+            match before.whereabouts {
+                Whereabouts::Pending => self.attach_watch(event, number, watch, &planned)?,
+                Whereabouts::Address(_) => self.seed(number, watch, pid)?,
+                _ => {}
             }
-            Tasks::All | Tasks::Cgroup(_) => {
-                let cpus = cpus::online()?.into_iter();
-                return Ok(cpus.map(|cpu| (Target::Everything, Some(cpu))).collect());
-            }
-        };
-        Ok(tids.into_iter().map(|tid| (Target::Task(tid), None)).collect())
+        }
+        self.events = planned;
+        Ok(())
     }
+
+    /// Gives a watch by address its first `old`, unless nothing is there yet or it has been hit.
+    fn seed(&self, number: u16, watch: &Watch, pid: u32) -> Result<(), Error> {
+        if let Ok(variable) = read(&watch.request, pid, watch.request.attr.bp_addr) {
+            let _ = self.variables()?.set(number, pid, variable, aya_obj::generated::BPF_NOEXIST);
+        }
+        Ok(())
+    }
+
+    pub(super) fn variables(&self) -> Result<Variables, Error> {
+        let map = MapData::from_fd(self.object.map("VARIABLES").try_clone_to_owned()?);
+        let table =
+            map.and_then(|it| HashMap::try_from(Map::HashMap(it))).map_err(io::Error::other)?;
+        Ok(Variables { table, ends_at_exec: self.kernel.removes_on_exec })
+    }
+}
+
+fn describe(watch: &Watch, settings: &mut Settings) -> Result<(), Error> {
+    let mut is_spread = matches!(watch.whereabouts, Whereabouts::Heap { .. });
+    if !matches!(watch.whereabouts, Whereabouts::Address(_)) {
+        for address in addresses(watch) {
+            is_spread |= requests(&watch.request, address)?.len() > 1;
+        }
+    }
+    let (address, place) = match watch.whereabouts {
+        Whereabouts::Address(address) if address >> 63 == 0 => (address, 0),
+        Whereabouts::Address(address) | Whereabouts::Kernel(address) => (address, is::IN_KERNEL),
+        _ => (0, is::NAMED),
+    };
+    let flag = |flag, is_set: bool| flag * u16::from(is_set);
+    settings.watch.address = address;
+    settings.watch.len = value_len(&watch.request) as u32;
+    settings.watch.flags =
+        place | flag(is::SPREAD, is_spread) | flag(is::SELF_COUNTING, counts_own_reads(watch));
+    Ok(())
 }

@@ -19,7 +19,7 @@ use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
 use crate::model::plan::Detail;
 use crate::model::scope::Scope;
-use crate::model::spec::Selection;
+use crate::model::spec::{CallGraph, Rate, Selection};
 use crate::model::stream::Sink;
 use crate::session::ending::{self, Signals, Targets};
 use crate::session::{self, Request, Session, Stream};
@@ -43,6 +43,18 @@ pub struct CaptureArgs {
     /// Add these to every event
     #[arg(long, value_name = "DETAIL", value_delimiter = ',')]
     pub with: Vec<Detail>,
+    /// Add a stack to every event, by frame pointers
+    #[arg(short = 'g')]
+    pub stacks: bool,
+    /// Add stacks; dwarf copies the stack and unwinds it, for code without frame pointers
+    #[arg(long, value_name = "fp|dwarf", value_parser = |it: &str| it.parse::<CallGraph>().map_err(|_| "expected fp or dwarf"))]
+    pub call_graph: Option<CallGraph>,
+    /// Sample cpu-clock, cycles and the like this many times a second [default: 4000]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..))]
+    pub freq: Option<u64>,
+    /// Or sample once in this many occurrences
+    #[arg(short, long, value_name = "PERIOD", conflicts_with = "freq", value_parser = clap::value_parser!(u64).range(1..1 << 63))]
+    pub count: Option<u64>,
     /// Keep at most this many hits of each event a second, and count the rest as lost; 0 for all
     #[arg(long, value_name = "HITS", value_parser = clap::value_parser!(u32).range(..=10_000_000))]
     pub rate_limit: Option<u32>,
@@ -96,6 +108,12 @@ impl CaptureArgs {
                 unit => Scope { unit: unit.clone(), is_default: false, ..self.scope.scope(None) },
             },
             details: self.with.clone(),
+            call_graph: self.call_graph.unwrap_or(if self.stacks {
+                CallGraph::FramePointers
+            } else {
+                CallGraph::Off
+            }),
+            rate: self.freq.map(Rate::Frequency).or(self.count.map(Rate::Period)),
             paths: GlobSet::new(&self.path)?,
             ring_size: self.ring_size.map(|size| size as usize),
             queue_size: self.queue_size.unwrap_or(session::DEFAULT_QUEUE_SIZE).max(1) as usize,
@@ -107,7 +125,7 @@ impl CaptureArgs {
         })
     }
 
-    /// `make_sink` is called once everything is armed, before any command is released.
+    /// `make_sink` is called once everything is armed, before any command's own code has run.
     pub fn run(
         &self,
         inherited: &Inherited,
@@ -119,11 +137,13 @@ impl CaptureArgs {
         let targets = Targets::find(&request.scope.tasks)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async {
-            let session = Session::arm(request)?;
+            let mut session = Session::arm(request)?;
+            let at_entry = child.as_mut().map_or(Ok(None), |it| session.run_to_entry(it))?;
             let mut signals = Signals::catch()?;
             let mut kernel_log = session.capture.kernel_log();
             let sink = make_sink(&session.catalog, session.collector.stopper.clone())?;
             let (mut stream, capture) = session.stream(sink)?;
+            at_entry.into_iter().for_each(|it| it.resume());
             let released = child.as_mut().map_or(Ok(()), Child::release);
 
             let (mut signal, mut finished) = (None, None);

@@ -1,5 +1,7 @@
 //! Adds to records what only the local host can tell.
 
+pub mod ended;
+
 pub mod paths;
 
 pub mod pointees;

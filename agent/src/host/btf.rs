@@ -119,6 +119,10 @@ pub struct Structure<'a> {
 }
 
 impl Structure<'_> {
+    pub fn size(&self) -> u32 {
+        self.candidates.first().map_or(0, |it| it.size() as u32)
+    }
+
     /// Of a member, or of a member's member: `d_name.name`.
     pub fn offset(&self, path: &str) -> Result<u32, Error> {
         let found = self.candidates.iter().find_map(|body| self.search(body, path));

@@ -21,3 +21,5 @@ pub mod threads;
 pub mod cgroup_path;
 
 pub mod policy;
+
+pub mod memory;

@@ -18,3 +18,13 @@ pub fn of_process(pid: u32) -> io::Result<Vec<u32>> {
     tids.sort_unstable();
     Ok(tids)
 }
+
+/// The processes that these threads belong to, in rising order.
+pub fn processes_of(tids: &[u32]) -> Vec<u32> {
+    let process = |&tid: &u32| {
+        let status = fs::read(format!("/proc/{tid}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()
+    };
+    Vec::from_iter(std::collections::BTreeSet::from_iter(tids.iter().filter_map(process)))
+}

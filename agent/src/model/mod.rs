@@ -28,3 +28,7 @@ pub mod stream;
 pub mod spec;
 
 pub mod scope;
+
+pub mod sources;
+
+pub mod variable;

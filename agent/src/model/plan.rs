@@ -2,13 +2,15 @@
 
 use super::catalog::EventType;
 use super::filter::Filter;
-use super::spec::{Access, Modifiers};
+use super::sources::{Probe, Sampled, Watch};
+use super::spec::CallGraph;
 
 #[derive(Clone, Debug)]
 pub struct PlannedEvent {
     pub ty: EventType,
     pub origin: Origin,
     pub filter: Option<Filter>,
+    pub call_graph: CallGraph,
     /// A glob matched it, so it is passed over if the kernel refuses it.
     pub optional: bool,
 }
@@ -30,12 +32,9 @@ pub enum Origin {
         fixed_len: u16,
     },
     Syscall(Syscall),
-    Watch {
-        address: u64,
-        len: u64,
-        access: Access,
-        modifiers: Modifiers,
-    },
+    Watch(Watch),
+    Probe(Probe),
+    Sampled(Sampled),
 }
 
 #[derive(Clone, Debug, PartialEq)]

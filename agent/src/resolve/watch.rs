@@ -1,12 +1,9 @@
 //! From `mem:…` to the hardware slots that cover it.
 
-use super::variable::{self, KERNEL, Located, Process, Route, Value, Wanted};
+use super::variable::{self, KERNEL, Located, Process, Wanted};
 use crate::model::spec::{Access, EventSpec, Location, Watch};
+use crate::model::variable::{Route, TooWide, Value, slots};
 use crate::open::Request;
-
-/// What x86-64 has, and most arm64 CPUs.
-pub const MAX_SLOTS: usize = 4;
-const MAX_SLOT_LEN: u64 = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -16,11 +13,8 @@ pub enum Error {
     NoProcess,
     #[error("its size is unknown: give a length, as in mem:NAME/8")]
     NoSize,
-    #[error(
-        "{size} bytes at {address:#x} need more than the CPU's {MAX_SLOTS} watch slots, of up to \
-         {MAX_SLOT_LEN} aligned bytes each: name a member or an element, or give a length"
-    )]
-    TooWide { address: u64, size: u64 },
+    #[error(transparent)]
+    TooWide(#[from] TooWide),
 }
 
 /// The value of one of an event's terms.
@@ -66,41 +60,10 @@ pub fn requests(spec: &EventSpec, watch: &Watch, at: &Located) -> Result<Vec<Req
     let (address, size) = (at.address, at.value.size);
     let slots = match (&watch.location, watch.access) {
         (Location::Address(_), _) | (_, Access::Execute) => vec![(address, size)],
-        _ => slots(address, size).ok_or(Error::TooWide { address, size })?,
+        _ => slots(address, size)?,
     };
     let request = |(address, len)| {
         Request::breakpoint(spec.label(), address, len, watch.access).modifiers(spec.modifiers)
     };
     Ok(slots.into_iter().map(request).collect())
-}
-
-/// The fewest aligned pieces that cover exactly these bytes.
-fn slots(mut address: u64, mut size: u64) -> Option<Vec<(u64, u64)>> {
-    let mut slots = vec![];
-    while size > 0 && slots.len() < MAX_SLOTS {
-        let len = 1 << address.trailing_zeros().min(size.ilog2()).min(MAX_SLOT_LEN.ilog2());
-        slots.push((address, len));
-        (address, size) = (address.checked_add(len)?, size - len);
-    }
-    (size == 0).then_some(slots)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn slots_are_aligned_and_cover_exactly() {
-        for (start, size) in (64..80).flat_map(|start| (1..40).map(move |size| (start, size))) {
-            let Some(slots) = slots(start, size) else {
-                assert!(size > 8, "every scalar fits, however it is aligned");
-                continue;
-            };
-            assert!(slots.iter().all(|&(address, len)| address % len == 0 && len <= 8));
-            let covered = slots.iter().flat_map(|&(address, len)| address..address + len);
-            assert!(covered.eq(start..start + size));
-        }
-        assert_eq!(slots(64, 32).map(|it| it.len()), Some(4));
-        assert_eq!(slots(64, 33), None);
-    }
 }

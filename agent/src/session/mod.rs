@@ -2,11 +2,19 @@
 
 pub mod ending;
 
+mod entry;
+
 mod gauges;
 
 mod plan;
 
+mod probes;
+
 mod pump;
+
+mod stacks;
+
+mod watches;
 
 use std::fs;
 use std::sync::Arc;
@@ -19,16 +27,18 @@ pub use pump::Stream;
 
 use crate::aggregate::{Plan, Wanted};
 use crate::capture::{Capture, Collector};
+use crate::enrich::ended::Ended;
 use crate::enrich::paths::Paths;
 use crate::enrich::pointees::Pointees;
 use crate::enrich::reread::Reread;
+use crate::enrich::stacks::{Sideband, Stacks};
 use crate::enrich::{Filtered, Mapped};
 use crate::merge::Merger;
 use crate::model::budget::Budget;
 use crate::model::catalog::Catalog;
 use crate::model::plan::{Detail, Origin};
 use crate::model::scope::Scope;
-use crate::model::spec::Selection;
+use crate::model::spec::{CallGraph, Rate, Selection};
 use crate::model::stream::Sink;
 use crate::resolve::tracepoint;
 
@@ -42,6 +52,9 @@ pub struct Request {
     pub global_filters: Vec<String>,
     pub scope: Scope,
     pub details: Vec<Detail>,
+    /// These two are for the events that have none of their own.
+    pub call_graph: CallGraph,
+    pub rate: Option<Rate>,
     /// If there are any, system calls on other paths are filtered.
     pub paths: GlobSet,
     pub ring_size: Option<usize>,
@@ -62,6 +75,7 @@ pub struct Session {
     pub catalog: Catalog,
     pub collector: Collector,
     pub gauges: Arc<Gauges>,
+    stacks: Option<Stacks<Sideband>>,
     request: Request,
 }
 
@@ -75,7 +89,7 @@ impl Session {
         let plan = request.metrics.as_ref().map(plan).transpose()?;
         let aggregation = plan.as_ref().and_then(|plan| plan.for_kernel());
         let budget = Budget { rate_limit: request.rate_limit, aggregation };
-        let mut capture = Capture::new(&request.scope, events.len(), &request.details, &budget)?;
+        let mut capture = Capture::new(&request.scope, &events, &request.details, &budget)?;
         capture.attach(&events)?;
         let gauges = Arc::new(Gauges {
             pulse: Arc::new(Pulse { debug: request.queue_debug.into(), ..Pulse::default() }),
@@ -84,14 +98,23 @@ impl Session {
             plan,
             in_kernel: budget.aggregation.is_some(),
         });
+        let stacks = stacks::follow(capture.events(), &request.scope)?;
         let collector = capture.start(request.ring_size, request.queue_size)?;
-        Ok(Self { catalog: catalog(&capture, &request), capture, collector, gauges, request })
+        Ok(Self {
+            catalog: catalog(&capture, &request),
+            capture,
+            collector,
+            gauges,
+            stacks,
+            request,
+        })
     }
 
     /// Runs the capture into a sink, on threads of its own. The capture comes back, since
     /// dropping it is what detaches.
-    pub fn stream(self, sink: Box<dyn Sink>) -> Result<(Stream, Capture)> {
+    pub fn stream(mut self, sink: Box<dyn Sink>) -> Result<(Stream, Capture)> {
         let sink = self.enriching(sink);
+        self.collector.keep(&mut self.capture);
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
         let Request { pace, heartbeat, .. } = self.request;
         let rhythm = pump::Rhythm { pace, heartbeat, pulse: self.gauges.pulse.clone() };
@@ -99,9 +122,16 @@ impl Session {
     }
 
     /// Puts the stages that this capture needs before the sink, last first.
-    fn enriching(&self, mut next: Box<dyn Sink>) -> Box<dyn Sink> {
+    fn enriching(&mut self, mut next: Box<dyn Sink>) -> Box<dyn Sink> {
         let events = self.capture.events();
         let [by_path, by_string] = self.gauges.filtered.clone();
+        if let Some(mut stacks) = self.stacks.take() {
+            next = Box::new(Mapped { change: move |block| stacks.apply(block), next });
+        }
+        if events.iter().any(|it| matches!(it.origin, Origin::Watch(_))) {
+            let mut ended = Ended::new(&self.catalog);
+            next = Box::new(Mapped { change: move |block| ended.apply(block), next });
+        }
         if let Some(mut pointees) = Pointees::new(&self.catalog) {
             next = Box::new(Mapped { change: move |block| pointees.apply(block), next });
         }
@@ -134,7 +164,7 @@ fn catalog(capture: &Capture, request: &Request) -> Catalog {
         kernel: system.release().to_string_lossy().into(),
         arch: system.machine().to_string_lossy().into(),
         show_uid: request.details.contains(&Detail::Uid),
-        stacks: false,
+        stacks: capture.events().iter().any(|it| it.call_graph != CallGraph::Off),
         events,
     }
 }

@@ -4,12 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Request;
+use super::entry::is_pending;
+use super::{Request, probes, watches};
 use crate::filter::{self, Expression};
 use crate::host::tracefs::Tracefs;
-use crate::model::catalog::{EventKind, EventType, Field, Place, Type};
+use crate::model::catalog::EventType;
 use crate::model::plan::{Origin, PlannedEvent};
-use crate::model::spec::{Access, EventSpec, Location, Source};
+use crate::model::spec::{EventSpec, Rate, Source, Watch};
 use crate::resolve::tracepoint;
 
 pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
@@ -35,7 +36,9 @@ pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
                         event.ty.name
                     ),
                 }
-                event.filter = filter::compile(&event.ty, &own, &shared)?;
+                if !is_pending(&event) {
+                    event.filter = filter::compile(&event.ty, &own, &shared)?;
+                }
                 events.push(event);
             }
         }
@@ -47,6 +50,38 @@ pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
         keep_calls_on_paths(&mut events)?;
     }
     Ok(events)
+}
+
+/// The same events, with the watches that were waiting for the launched command to start.
+pub fn complete(request: &Request, events: &[PlannedEvent]) -> Result<Vec<PlannedEvent>> {
+    let shared = Expression::parse_all(&request.global_filters)?;
+    let mut events = events.to_vec();
+    for selection in &request.selections {
+        for spec in &selection.events {
+            let waiting = events.iter_mut().find(|it| is_pending(it) && it.ty.name == spec.label());
+            if let (Some(event), Source::Watch(watch)) = (waiting, &spec.source) {
+                *event = plan_watch(request, spec, watch, true)?;
+                let own = Expression::parse_all(&selection.filters)?;
+                event.filter = filter::compile(&event.ty, &own, &shared)?;
+            }
+        }
+    }
+    Ok(events)
+}
+
+fn plan_watch(
+    request: &Request,
+    spec: &EventSpec,
+    watch: &Watch,
+    has_started: bool,
+) -> Result<PlannedEvent> {
+    let found = watches::plan(request, spec, watch, has_started);
+    Ok(planned(request, spec, found.with_context(|| format!("cannot watch {}", spec.label()))?))
+}
+
+fn planned(request: &Request, spec: &EventSpec, (ty, origin): (EventType, Origin)) -> PlannedEvent {
+    let call_graph = spec.call_graph.unwrap_or(request.call_graph);
+    PlannedEvent { ty, origin, filter: None, call_graph, optional: false }
 }
 
 /// Of a glob's system calls, `--path` leaves those that take a path.
@@ -71,35 +106,21 @@ struct Resolver<'a> {
 
 impl Resolver<'_> {
     fn resolve(&mut self, spec: &EventSpec) -> Result<Vec<PlannedEvent>> {
-        match &spec.source {
-            Source::Tracepoint { system, name } => self.tracepoints(spec, system, name),
-            Source::Watch(watch) => {
-                let Location::Address(address) = watch.location else { bail!("no named watches") };
-                ensure!(
-                    !self.request.scope.is_default,
-                    "a watch on a user address needs a scope: a command, -p or -a"
-                );
-                let len = watch.len.unwrap_or(watch.access.default_len());
-                let mut fields = vec![Field {
-                    name: "addr".into(),
-                    place: Place::Fixed { offset: 0, size: 8 },
-                    ty: Type::Pointer,
-                }];
-                if watch.access != Access::Execute {
-                    fields.push(Field {
-                        name: "new".into(),
-                        place: Place::Fixed { offset: 8, size: len as u16 },
-                        ty: Type::Int { signed: false },
-                    });
-                }
-                let ty =
-                    EventType { name: spec.label().into(), kind: EventKind::Breakpoint, fields };
-                let origin =
-                    Origin::Watch { address, len, access: watch.access, modifiers: spec.modifiers };
-                Ok(vec![PlannedEvent { ty, origin, filter: None, optional: false }])
-            }
-            _ => None.context("only tracepoints and watches can be traced"),
-        }
+        let (request, label) = (self.request, spec.label());
+        let takes_rate = matches!(spec.source, Source::Counter(_));
+        ensure!(
+            takes_rate || matches!(spec.rate, None | Some(Rate::Period(1))),
+            "{label} reports every hit, and takes no rate"
+        );
+        let found = match &spec.source {
+            Source::Tracepoint { system, name } => return self.tracepoints(spec, system, name),
+            Source::Watch(watch) => return Ok(vec![plan_watch(request, spec, watch, false)?]),
+            Source::Counter(name) => probes::sampled(request, spec, name)?,
+            _ => vec![
+                probes::probe(request, spec).with_context(|| format!("cannot probe {label}"))?,
+            ],
+        };
+        Ok(found.into_iter().map(|it| planned(request, spec, it)).collect())
     }
 
     fn tracepoints(
@@ -117,7 +138,7 @@ impl Resolver<'_> {
             Some(tracefs) => tracefs,
             missing => missing.insert(Tracefs::find()?),
         };
-        let planned = |found: tracepoint::Resolved| {
+        let plan = |found: tracepoint::Resolved| {
             let mut ty = found.event;
             let mut optional = false;
             if let Some(matched) = ty.kind.tracepoint() {
@@ -125,13 +146,9 @@ impl Resolver<'_> {
                 ty.name = spec.label_of_match(&matched.system, &matched.name);
             }
             let plain = Origin::Tracepoint { id: found.id, fixed_len: found.fixed_len };
-            PlannedEvent {
-                ty,
-                origin: found.syscall.map_or(plain, Origin::Syscall),
-                filter: None,
-                optional,
-            }
+            let origin = found.syscall.map_or(plain, Origin::Syscall);
+            PlannedEvent { optional, ..planned(self.request, spec, (ty, origin)) }
         };
-        Ok(tracepoint::resolve(tracefs, system, name)?.into_iter().map(planned).collect())
+        Ok(tracepoint::resolve(tracefs, system, name)?.into_iter().map(plan).collect())
     }
 }

@@ -73,6 +73,13 @@ impl Event {
         Ok(id)
     }
 
+    /// Whether an enabled event on a CPU has died with it, as when it goes offline. Its
+    /// `read_format` must be the time enabled alone.
+    pub fn has_stopped(&self) -> bool {
+        let enabled = || self.read::<2>().map_or(0, |[_, time]| time);
+        enabled() == enabled()
+    }
+
     /// The count, then the words that `read_format` asks for. All are zero for a pinned event
     /// that lost its counter.
     pub fn read<const WORDS: usize>(&self) -> io::Result<[u64; WORDS]> {

@@ -84,7 +84,8 @@ fn counts_while(event: &str, work: impl FnOnce()) -> Result<()> {
 fn ebpf() -> Result<()> {
     let scope =
         Scope { tasks: this_thread(), unit: None, cpus: None, inherit: false, is_default: false };
-    Capture::new(&scope, 0, &[], &Default::default())?.start(None, DEFAULT_QUEUE_SIZE as usize)?;
+    Capture::new(&scope, &[], &[], &Default::default())?
+        .start(None, DEFAULT_QUEUE_SIZE as usize)?;
     Ok(())
 }
 

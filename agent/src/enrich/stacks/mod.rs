@@ -10,6 +10,8 @@ mod module;
 
 mod names;
 
+mod sideband;
+
 mod unwind;
 
 use std::sync::Arc;
@@ -18,14 +20,14 @@ pub use history::{Change, History, Lookup};
 pub use kernel::KernelNames;
 pub use layout::{Layout, Origin};
 use names::{Names, Space};
-use tripline_common::record::{Header, section, state};
+pub use sideband::Sideband;
+use tripline_common::record::{Header, MAX_FRAMES, section, state};
+use unwind::Walk;
 use zerocopy::IntoBytes;
 
 use crate::model::record::{Record, RecordWriter, Section};
 use crate::model::stream::Block;
 
-/// The most addresses in one half of a stack, as `kernel.perf_event_max_stack` has it by default.
-const MAX_FRAMES: usize = 127;
 /// Marks a user address as the interrupted instruction's own, rather than a return address.
 const EXACT: u64 = 1 << 63;
 const RAW_SECTIONS: [u16; 4] =
@@ -98,16 +100,18 @@ impl<L: Layouts> Stacks<L> {
         let layout = self.layouts.of(&record.header);
         let unknown = Layout::default();
         let layout = layout.as_deref().unwrap_or(&unknown);
-        let stack = match (user, registers) {
-            (_, Some(registers)) => {
-                self.unwound.clear();
-                let (copy, modules) = (copy.map_or(&[][..], |it| it.data), &mut self.names.modules);
-                is_whole &=
-                    unwind::unwind(registers.data, copy, layout, modules, &mut self.unwound);
-                &self.unwound
+        let (mut stack, copy) =
+            (user.map_or(&[][..], |it| it.data), copy.map_or(&[][..], |it| it.data));
+        if let Some(walk) = registers.and_then(|it| Walk::new(it.data, copy)) {
+            let modules = &mut self.names.modules;
+            self.unwound.clear();
+            if stack.is_empty() {
+                is_whole &= walk.unwind(layout, modules, &mut self.unwound);
+            } else {
+                walk.mend(stack, layout, modules, &mut self.unwound);
             }
-            _ => user.map_or(&[][..], |it| it.data),
-        };
+            stack = &self.unwound;
+        }
         self.names.append(Space::User(layout), stack, exact, &mut self.indexes);
         is_whole
     }

@@ -122,7 +122,7 @@ impl Names {
         let is_tracing = |&&slot: &&u32| {
             let frame = &self.slots[slot as usize].frame;
             let name = frame.symbol.as_deref().unwrap_or_default();
-            !exact && frame.kernel && TRACING_FUNCTIONS.iter().any(|it| name.starts_with(it))
+            frame.kernel && TRACING_FUNCTIONS.iter().any(|it| name.starts_with(it))
         };
         let leading = slots.iter().take(5).rposition(|slot| is_tracing(&slot));
         slots[leading.map_or(0, |last| last + 1)..].into()

@@ -9,10 +9,11 @@ use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EvaluationResult, ParsedEhFrameHdr, Register,
     RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
 };
+use tripline_common::record::MAX_FRAMES;
 
+use super::EXACT;
 use super::layout::Layout;
 use super::module::Modules;
-use super::{EXACT, MAX_FRAMES};
 use crate::host::elf::dwarf::{Meter, Reader};
 use crate::host::elf::{Elf, Error};
 
@@ -109,44 +110,13 @@ impl Rules {
 }
 
 /// A thread's registers in one frame, and the copy of its stack.
-struct Walk<'a> {
+pub struct Walk<'a> {
     pc: u64,
     sp: u64,
     fp: u64,
     ra: u64,
     stack: &'a [u8],
     stack_start: u64,
-}
-
-/// Appends a stack's addresses to `out`, and tells whether it reached the outermost frame.
-pub fn unwind(
-    registers: &[u8],
-    stack: &[u8],
-    layout: &Layout,
-    modules: &mut Modules,
-    out: &mut Vec<u8>,
-) -> bool {
-    let [Some(pc), Some(sp), Some(fp), Some(ra)] = arch::SAVED_AT.map(|at| word(registers, at * 8))
-    else {
-        return false;
-    };
-    let mut walk = Walk { pc, sp, fp, ra, stack, stack_start: sp };
-    let mut exact = true;
-    out.extend_from_slice(&pc.to_ne_bytes());
-    for _ in 1..MAX_FRAMES {
-        let pc = walk.pc.wrapping_sub(u64::from(!exact));
-        let (rule, rules) = rule_at(pc, layout, modules).unzip();
-        let rule = rule.unwrap_or(BY_FRAME_POINTER);
-        if rule.ra == Some(RegisterRule::Undefined) || rules.is_none() && walk.fp == 0 {
-            return true;
-        }
-        if walk.step(&rule, rules).is_none() || walk.pc == 0 {
-            return walk.pc == 0;
-        }
-        exact = rule.is_signal;
-        out.extend_from_slice(&(walk.pc | if exact { EXACT } else { 0 }).to_ne_bytes());
-    }
-    false
 }
 
 fn rule_at<'a>(pc: u64, layout: &Layout, modules: &'a mut Modules) -> Option<(Rule, &'a Rules)> {
@@ -161,7 +131,48 @@ fn word(bytes: &[u8], at: usize) -> Option<u64> {
     bytes.get(at..)?.first_chunk().copied().map(u64::from_ne_bytes)
 }
 
-impl Walk<'_> {
+impl<'a> Walk<'a> {
+    pub fn new(registers: &[u8], stack: &'a [u8]) -> Option<Self> {
+        let [pc, sp, fp, ra] = arch::SAVED_AT.map(|at| word(registers, at * 8));
+        Some(Self { pc: pc?, sp: sp?, fp: fp?, ra: ra?, stack, stack_start: sp? })
+    }
+
+    /// Appends the stack's addresses to `out`, and tells whether it reached the outermost frame.
+    pub fn unwind(mut self, layout: &Layout, modules: &mut Modules, out: &mut Vec<u8>) -> bool {
+        let mut exact = true;
+        out.extend_from_slice(&self.pc.to_ne_bytes());
+        for _ in 1..MAX_FRAMES {
+            let pc = self.pc.wrapping_sub(u64::from(!exact));
+            let (rule, rules) = rule_at(pc, layout, modules).unzip();
+            let rule = rule.unwrap_or(BY_FRAME_POINTER);
+            if rule.ra == Some(RegisterRule::Undefined) || rules.is_none() && self.fp == 0 {
+                return true;
+            }
+            if self.step(&rule, rules).is_none() || self.pc == 0 {
+                return self.pc == 0;
+            }
+            exact = rule.is_signal;
+            out.extend_from_slice(&(self.pc | if exact { EXACT } else { 0 }).to_ne_bytes());
+        }
+        false
+    }
+
+    /// Appends addresses that were found by frame pointers, with the caller that they skip when
+    /// the innermost function has not set one up.
+    pub fn mend(mut self, found: &[u8], layout: &Layout, modules: &mut Modules, out: &mut Vec<u8>) {
+        let (first, rest) = found.split_at(found.len().min(8));
+        out.extend_from_slice(first);
+        if word(first, 0) == Some(self.pc)
+            && let Some((rule, rules)) = rule_at(self.pc, layout, modules)
+            && matches!(rule.cfa, CfaRule::RegisterAndOffset { register: arch::SP, .. })
+            && self.step(&rule, Some(rules)).is_some()
+            && word(rest, 0) != Some(self.pc)
+        {
+            out.extend_from_slice(&self.pc.to_ne_bytes());
+        }
+        out.extend_from_slice(rest);
+    }
+
     fn step(&mut self, rule: &Rule, rules: Option<&Rules>) -> Option<()> {
         let cfa = match &rule.cfa {
             CfaRule::RegisterAndOffset { register, offset } => {

@@ -11,20 +11,21 @@ use std::fs::File;
 use std::sync::Arc;
 
 use operand::{Arch, Operand};
+use tripline_common::watch::{self as shared, MAX_ARGUMENTS};
 use user::Probed;
+use zerocopy::FromZeros;
 
 use super::symbol::Listed;
-use super::variable::{Signature, Value};
+use super::variable::{self, Registers, Signature, Wanted};
 use crate::host::elf;
 use crate::host::kallsyms::Kallsyms;
 use crate::host::pmu::Pmus;
-use crate::model::catalog::Type;
+use crate::model::catalog::{Field, Place, Type};
 use crate::model::spec::{EventSpec, Function, Source};
+use crate::model::variable::{Route, Value};
 use crate::open::Request;
 
-/// The most that a USDT probe can have.
-pub const MAX_ARGUMENTS: usize = 12;
-pub const RESULT: &str = "retval";
+const RESULT: &str = "retval";
 const TYPES: &str = "u8, u16, u32, u64, s8, s16, s32, s64, bool, ptr and str";
 
 #[derive(Debug, thiserror::Error)]
@@ -86,12 +87,61 @@ pub struct Probe {
     pub is_return: bool,
     /// Several only for USDT.
     pub sites: Vec<Site>,
-    /// A user-space probe's file, which its requests name by descriptor.
-    pub file: Option<Arc<File>>,
-    pub signature: Option<Signature>,
+    /// A user-space probe's file, which its requests name by descriptor, and its address there.
+    probed: Option<(Probed, u64)>,
+}
+
+impl Site {
+    pub fn settings(&self) -> shared::Probe {
+        let mut settings = shared::Probe::new_zeroed();
+        for (position, Argument { operand, size, ty }) in self.arguments.iter().enumerate() {
+            settings.strings |= u32::from(*ty == Type::Text) << position;
+            let Some(operand) = operand.filter(|_| settings.readable as usize == position) else {
+                continue;
+            };
+            settings.readable += 1;
+            settings.operands[position] = shared::Operand {
+                constant: operand.constant,
+                base: operand.base.map_or(0, |it| it + 1),
+                index: operand.index.map_or(0, |(it, _)| it + 1),
+                scale: operand.index.map_or(0, |(_, it)| it),
+                is_in_memory: operand.is_in_memory.into(),
+                size: (*size).into(),
+                is_signed: (*ty == Type::Int { signed: true }).into(),
+            };
+        }
+        settings
+    }
 }
 
 impl Probe {
+    pub fn file(&self) -> Option<Arc<File>> {
+        self.probed.as_ref().map(|(probed, _)| probed.file.clone())
+    }
+
+    /// Where its sites disagree, a field has the widest of their types.
+    pub fn fields(&self) -> Vec<Field> {
+        let field = |(position, name): (usize, String)| {
+            let arguments = self.sites.iter().filter_map(|it| it.arguments.get(position));
+            let Argument { size, ty, .. } = arguments.max_by_key(|it| it.size)?;
+            let place = match ty {
+                Type::Text => Place::Text { index: position as u16 },
+                _ => Place::Fixed { offset: position as u16 * 8, size: (*size).into() },
+            };
+            Some(Field { name, place, ty: ty.clone() })
+        };
+        self.field_names().into_iter().enumerate().filter_map(field).collect()
+    }
+
+    /// The route from the object that one of its fields points at.
+    pub fn route(&self, field: usize, wanted: &Wanted) -> Result<Route, variable::Error> {
+        let signature =
+            self.probed.as_ref().and_then(|(probed, address)| probed.signature(*address));
+        let lack = "the probed file has no debug information: give a length and offset= instead";
+        let signature = signature.ok_or_else(|| variable::Error::Untyped(lack.into()))?;
+        signature.route((!self.is_return).then_some(field), wanted)
+    }
+
     pub fn field_names(&self) -> Vec<String> {
         let count = self.sites.iter().map(|it| it.arguments.len()).max().unwrap_or(0);
         let name = |position| if self.is_return { RESULT.into() } else { format!("arg{position}") };
@@ -115,7 +165,7 @@ pub fn resolve(spec: &EventSpec, pid: Option<u32>) -> Result<Option<Probe>, Erro
             let probed = Probed::open(path, pid)?;
             let (function, sites) =
                 (format!("{provider}:{name}"), probed.usdt_sites(spec, provider, name)?);
-            Probe { function, is_return: false, sites, file: Some(probed.file), signature: None }
+            Probe { function, is_return: false, sites, probed: Some((probed, u64::MAX)) }
         }
         Source::Kprobe { function, is_return } => kprobe(spec, function, *is_return)?,
         _ => return Ok(None),
@@ -131,12 +181,12 @@ fn uprobe(
     is_return: bool,
 ) -> Result<Probe, Error> {
     let symbol = probed.function(function, is_return)?;
-    let signature = (function.offset == 0).then(|| probed.signature(&symbol)).flatten();
-    let arguments = registers(spec, is_return, signature.as_ref());
+    let signature = (function.offset == 0).then(|| probed.signature(symbol.address)).flatten();
+    let arguments = arguments(spec, is_return, signature.map(|it| it.registers()));
     let address = symbol.address.wrapping_add(function.offset);
     let sites = vec![probed.site(spec, address, is_return.into(), arguments)?];
     let function = format!("{}:{}", probed.path.display(), function.symbol);
-    Ok(Probe { function, is_return, sites, file: Some(probed.file), signature })
+    Ok(Probe { function, is_return, sites, probed: Some((probed, address)) })
 }
 
 fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<Probe, Error> {
@@ -147,8 +197,10 @@ fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<Prob
         let hint = "it may have been inlined, or be in a module that is not loaded";
         return Err(Error::NoSuchFunction(symbol.clone(), Listed(vec![hint.into()])));
     }
-    let sites = vec![Site { request, arguments: registers(spec, is_return, None) }];
-    Ok(Probe { function: symbol.clone(), is_return, sites, file: None, signature: None })
+    let signature = (*offset == 0).then(|| Signature::in_kernel(symbol)).flatten();
+    let arguments = arguments(spec, is_return, signature.map(|it| it.registers()));
+    let sites = vec![Site { request, arguments }];
+    Ok(Probe { function: symbol.clone(), is_return, sites, probed: None })
 }
 
 fn request(
@@ -164,23 +216,25 @@ fn request(
 }
 
 /// A function's arguments or its result, typed by its signature as far as that is known.
-fn registers(spec: &EventSpec, is_return: bool, signature: Option<&Signature>) -> Vec<Argument> {
-    let value = |position| signature.and_then(|it| it.value(position));
+fn arguments(spec: &EventSpec, is_return: bool, known: Option<Registers>) -> Vec<Argument> {
+    let known = known.unwrap_or_default();
     let argument = |operand, value: Option<Value>| {
         let typed = value.and_then(|it| Some((it.size as u8, it.ty?)));
         let (size, ty) = typed.unwrap_or((8, Type::Int { signed: true }));
         Argument { operand: Some(operand), size, ty }
     };
     if is_return {
-        return vec![argument(Arch::HOST.result(), value(None))];
+        return vec![argument(Arch::HOST.result(), known.result)];
     }
     let is_wanted = |position: usize| {
         let is_typed = spec.terms.iter().any(|it| it.key == format!("arg{position}"));
-        is_typed || value(Some(position)).is_some() || !signature.is_some_and(|it| it.is_complete)
+        is_typed || position < known.arguments.len() || !known.is_complete
     };
     let count = (0..MAX_ARGUMENTS).rfind(|&it| is_wanted(it)).map_or(0, |last| last + 1);
     let registers = Arch::HOST.arguments().take(count).enumerate();
-    registers.map(|(position, operand)| argument(operand, value(Some(position)))).collect()
+    registers
+        .map(|(position, operand)| argument(operand, known.arguments.get(position).cloned()))
+        .collect()
 }
 
 fn apply_terms(spec: &EventSpec, probe: &mut Probe) -> Result<(), Error> {

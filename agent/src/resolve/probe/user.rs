@@ -11,7 +11,7 @@ use crate::host::elf::symbols::{Kind, Symbol, Symbols};
 use crate::host::mapped::{self, Root};
 use crate::model::spec::{EventSpec, Function};
 use crate::resolve::symbol::{self, Listed};
-use crate::resolve::variable::Signature;
+use crate::resolve::variable::{DebugInfo, Signature};
 
 /// Where `config` has the offset of a USDT semaphore.
 const SEMAPHORE_SHIFT: u32 = 32;
@@ -68,8 +68,8 @@ impl Probed {
         }
     }
 
-    pub fn signature(&self, function: &Symbol) -> Option<Signature> {
-        let loaded = Signature::load(&self.binary, function.address);
+    pub fn signature(&self, address: u64) -> Option<Signature<DebugInfo>> {
+        let loaded = Signature::load(&self.binary, address);
         loaded.inspect_err(|error| log::debug!("{:?}: {error}", self.path)).ok().flatten()
     }
 

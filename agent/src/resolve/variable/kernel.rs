@@ -3,12 +3,14 @@
 use std::fs::File;
 use std::io;
 
-use btf_rs::{Btf, Type};
+use btf_rs::Type;
 
-use super::route::{Route, Start, route};
+use super::route::{Start, route};
 use super::{Error, Located, Wanted};
+use crate::host::btf::KernelTypes;
 use crate::host::elf::Elf;
 use crate::host::kallsyms::{Kallsyms, KernelSymbol};
+use crate::model::variable::Route;
 use crate::resolve::symbol::Listed;
 
 pub fn locate(wanted: &Wanted) -> Result<Located, Error> {
@@ -60,9 +62,9 @@ fn only<'a>(table: &'a Kallsyms, name: &'a str, is_code: bool) -> Result<KernelS
 /// BTF has every type, but usually no variables other than per-CPU ones.
 fn typed(wanted: &Wanted) -> Result<Option<Route>, Error> {
     let Wanted { variable, cast, .. } = *wanted;
-    let btf = match Btf::from_file("/sys/kernel/btf/vmlinux") {
+    let btf = match KernelTypes::load() {
         Err(_) if cast.is_none() => return Ok(None),
-        loaded => loaded?,
+        loaded => loaded.map_err(|error| Error::Kernel(error.to_string()))?.0,
     };
     let mut ids = btf.resolve_ids_by_name(cast.unwrap_or(&variable.name)).unwrap_or_default();
     ids.retain(|&id| match btf.resolve_type_by_id(id) {

@@ -14,14 +14,15 @@ mod route;
 
 mod signature;
 
+pub use dwarf::DebugInfo;
 pub use kernel::locate as locate_in_kernel;
 pub use process::Process;
-pub use route::{Route, Value};
-pub use signature::Signature;
+pub use signature::{Registers, Signature};
 
 use super::symbol::Listed;
 use crate::host::elf;
 use crate::model::spec::Variable;
+use crate::model::variable::{Unreachable, Value};
 
 /// What `@` is followed by to name the kernel's variables.
 pub const KERNEL: &str = "kernel";
@@ -56,12 +57,8 @@ pub enum Error {
     OutOfBounds { name: String, index: u64, len: u64 },
     #[error("`{0}` is a pointer to void")]
     VoidPointer(String),
-    #[error(
-        "`{0}` is a null pointer now; to watch an object made later, arm the watch from a probe"
-    )]
-    Null(String),
-    #[error("cannot read `{name}` at {address:#x}: {cause}")]
-    Unreadable { name: String, address: u64, cause: std::io::Error },
+    #[error(transparent)]
+    Unreachable(#[from] Unreachable),
     #[error("the type is too large, or nested more than {} deep", route::MAX_DEPTH)]
     Overflow,
     #[error("the debug information refers to a type that is missing, perhaps from a dwz file")]

@@ -1,14 +1,13 @@
 //! Variables and functions in a process's executable and libraries.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
 use super::dwarf::DebugInfo;
-use super::route::{Route, Start, route};
+use super::route::{Start, route};
 use super::{Error, Located, Wanted};
 use crate::host::elf::debug::Binary;
 use crate::host::elf::symbols::{Kind, Symbol, Symbols, binding_of};
 use crate::host::mapped::{self, Mapping, Root};
+use crate::host::memory::Memory;
+use crate::model::variable::Route;
 use crate::resolve::symbol::{self, Listed};
 
 /// A loaded ELF file.
@@ -23,7 +22,7 @@ struct Module {
 
 pub struct Process {
     pid: u32,
-    memory: File,
+    memory: Memory,
     root: Option<Root>,
     /// The first piece of code of each loaded file, the executable's first.
     code: Vec<Mapping>,
@@ -32,7 +31,7 @@ pub struct Process {
 impl Process {
     pub fn open(pid: u32) -> Result<Self, Error> {
         let denied = |cause| Error::Process { pid, cause };
-        let memory = File::open(format!("/proc/{pid}/mem")).map_err(denied)?;
+        let memory = Memory::of(pid).map_err(denied)?;
         let executable = std::fs::read_link(format!("/proc/{pid}/exe")).map_err(denied)?;
         let executable = mapped::path_of(executable.as_os_str().as_encoded_bytes());
         let mut code = mapped::mappings(pid).map_err(denied)?;
@@ -42,10 +41,6 @@ impl Process {
         Ok(Self { pid, memory, root: Root::of(pid).ok(), code })
     }
 
-    pub fn read(&self, address: u64, bytes: &mut [u8]) -> std::io::Result<()> {
-        self.memory.read_exact_at(bytes, address)
-    }
-
     pub fn locate(&self, wanted: &Wanted) -> Result<Located, Error> {
         let (module, symbol) = self.find(wanted)?;
         if symbol.kind == Kind::ThreadLocal {
@@ -53,7 +48,7 @@ impl Process {
         }
         let route = module.route(&symbol, wanted)?;
         let start = self.bound_address(&module, &symbol)?;
-        let address = route.follow(start, |address, bytes| self.read(address, bytes))?;
+        let address = route.follow(start, |address, bytes| self.memory.read(address, bytes))?;
         Ok(Located { address, value: route.value })
     }
 
@@ -160,7 +155,7 @@ impl Process {
         }
         let mut bound = [0; 8];
         if let Some(binding) = binding_of(&module.binary.elf, symbol.address)?
-            && self.read(module.bias.wrapping_add(binding), &mut bound).is_ok()
+            && self.memory.read(module.bias.wrapping_add(binding), &mut bound).is_ok()
             && bound != [0; 8]
         {
             return Ok(u64::from_le_bytes(bound));

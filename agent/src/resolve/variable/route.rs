@@ -3,6 +3,7 @@
 use super::Error;
 use crate::model::catalog::Type;
 use crate::model::spec::Step;
+use crate::model::variable::{Hop, Route, Value};
 use crate::resolve::symbol::Listed;
 
 /// How deep types may nest, so that a type that contains itself ends.
@@ -43,61 +44,6 @@ pub struct Member<Id> {
     pub ty: Id,
     pub bit_offset: u64,
     pub bit_width: Option<u64>,
-}
-
-/// What is at the end of a path.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Value {
-    /// In bytes. For a bit-field, those that hold it.
-    pub size: u64,
-    /// `None` when its bytes have no single meaning, as in a structure.
-    pub ty: Option<Type>,
-    /// A bit-field's first bit within its first byte, and its width.
-    pub bits: Option<(u8, u8)>,
-}
-
-/// The way from an object's address to a value.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Route {
-    pub hops: Vec<Hop>,
-    /// From where the last hop leads.
-    pub offset: u64,
-    pub value: Value,
-}
-
-/// A pointer to follow.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Hop {
-    offset: u64,
-    size: u64,
-    /// The path that names it.
-    name: String,
-}
-
-impl Route {
-    /// A whole object whose type is unknown. One that fits a register is taken for an integer.
-    pub fn untyped(offset: u64, size: u64) -> Self {
-        let ty = matches!(size, 1 | 2 | 4 | 8).then_some(Type::Int { signed: true });
-        Self { hops: vec![], offset, value: Value { size, ty, bits: None } }
-    }
-
-    pub fn follow(
-        &self,
-        mut address: u64,
-        read: impl Fn(u64, &mut [u8]) -> std::io::Result<()>,
-    ) -> Result<u64, Error> {
-        for Hop { offset, size, name } in &self.hops {
-            let mut bytes = [0; 8];
-            address = address.wrapping_add(*offset);
-            read(address, &mut bytes[..(*size).min(8) as usize])
-                .map_err(|cause| Error::Unreadable { name: name.clone(), address, cause })?;
-            address = u64::from_le_bytes(bytes);
-            if address == 0 {
-                return Err(Error::Null(name.clone()));
-            }
-        }
-        Ok(address.wrapping_add(self.offset))
-    }
 }
 
 /// What a route's first address is the address of.

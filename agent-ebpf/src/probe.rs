@@ -1,0 +1,109 @@
+//! Probes on functions and USDT markers, in user space and in the kernel.
+
+use tripline_common::watch::{MAX_ARGUMENTS, MAX_HEAP_WATCHES};
+
+use crate::asm::opaque;
+use crate::draft::Draft;
+use crate::memory::peek;
+use crate::scope::Hit;
+use crate::settings::{SETTINGS, read};
+use crate::strings::{self, add_text};
+use crate::writer::{self, Source};
+use crate::{Context, heap, watch};
+
+/// The context is the probed code's `pt_regs`.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "kprobe")]
+extern "C" fn tl_probe(context: Context) -> u32 {
+    if let Some(hit) = Hit::of_current_task() {
+        let call = Call { registers: address_of(context) };
+        writer::write(context, hit, setting!(event.number), setting!(event.filter), &call);
+    }
+    0
+}
+
+/// The verifier lets a global function take a pointer only once it has been through memory.
+#[inline(always)]
+fn address_of(context: Context) -> u64 {
+    peek((&raw const context) as u64, 0)
+}
+
+struct Call {
+    registers: u64,
+}
+
+#[inline(always)]
+fn argument(draft: Draft, position: usize) -> *mut u64 {
+    draft.payload().cast::<u64>().wrapping_add(opaque(position) % 16)
+}
+
+/// Returns whether it could be read.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn copy_operand(draft: u32, position: u32, registers: u64) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return 0 };
+    let operand = &SETTINGS.probe.operands[opaque(position as usize).min(MAX_ARGUMENTS - 1)];
+    let register = |number: &'static u8| match read(number) {
+        0 => 0,
+        number => peek::<u64>(registers, u32::from(number - 1) * 8),
+    };
+    let index = register(&operand.index).wrapping_mul(read(&operand.scale).into());
+    let mut value =
+        register(&operand.base).wrapping_add(index).wrapping_add_signed(read(&operand.constant));
+    let size = opaque(read(&operand.size).into()).clamp(1, 8) as u32;
+    let is_read =
+        read(&operand.is_in_memory) == 0 || watch::read((&raw mut value).cast(), value, size);
+    let unused = 64 - size * 8;
+    value = match read(&operand.is_signed) {
+        0 => value << unused >> unused,
+        _ => ((value << unused) as i64 >> unused) as u64,
+    };
+    // SAFETY: the payload has room for every argument.
+    unsafe { argument(draft, position as usize).write(value) };
+    is_read.into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_probe_string(draft: u32, position: u32) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return 0 };
+    let address = known_argument(draft, position as usize);
+    let space = if (address as i64) < 0 { strings::KERNEL } else { strings::USER };
+    add_text(draft.index, position, address, space)
+}
+
+/// Zero for one that could not be read.
+#[inline(always)]
+fn known_argument(draft: Draft, position: usize) -> u64 {
+    let is_known = position * 8 < draft.header().payload_len.into();
+    // SAFETY: the payload has room for every argument.
+    if is_known { unsafe { argument(draft, position).read() } } else { 0 }
+}
+
+impl Source for Call {
+    /// The payload ends before the first argument that cannot be read.
+    #[inline(always)]
+    fn describe(&self, draft: Draft) {
+        let copied = |&position: &u32| copy_operand(draft.index, position, self.registers) != 0;
+        let count = (0..setting!(probe.readable)).take_while(copied).count();
+        draft.set_payload_len(count * size_of::<u64>());
+        for position in 0..MAX_ARGUMENTS as u32 {
+            if setting!(probe.strings) >> position & 1 != 0 {
+                add_probe_string(draft.index, position);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn elaborate(&self, draft: Draft) {
+        let object = |role: u8| Some(known_argument(draft, role.checked_sub(1)?.into()));
+        for watch in 0..MAX_HEAP_WATCHES {
+            if let Some(object) = object(setting!(probe.disarms[watch])) {
+                heap::let_go_of_object(watch as u32, object, draft.header().pid);
+            }
+            if let Some(object) = object(setting!(probe.arms[watch])) {
+                heap::choose_object(watch as u32, object, draft.header().pid, draft.header().ts);
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Perf events that run a program when they overflow: watches and sampled events.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::Errno;
+
+use super::Error;
+use crate::host::{cpus, threads};
+use crate::open::{self, Event, Request, Target, abi};
+
+/// How often to start again when threads appear while events are being opened.
+const ATTEMPTS: usize = 8;
+
+#[derive(Clone, Debug)]
+pub enum Coverage {
+    /// All its threads.
+    Process(u32),
+    Thread(u32),
+    /// Those of them that are online, or with `None` any.
+    Cpus(Option<Vec<u32>>),
+}
+
+type Place = (Target, Option<u32>);
+
+impl Coverage {
+    fn places(&self) -> Result<Vec<Place>, Error> {
+        let tids = match self {
+            Self::Process(pid) => threads::of_process(*pid).unwrap_or_default(),
+            Self::Thread(tid) => vec![*tid],
+            Self::Cpus(wanted) => {
+                let mut cpus = cpus::online()?;
+                cpus.retain(|cpu| wanted.as_ref().is_none_or(|it| it.contains(cpu)));
+                return Ok(cpus.into_iter().map(|cpu| (Target::Everything, Some(cpu))).collect());
+            }
+        };
+        Ok(tids.into_iter().map(|tid| (Target::Task(tid), None)).collect())
+    }
+}
+
+/// One event of the catalog, wherever it is open.
+pub struct Sampler {
+    pub number: u16,
+    program: OwnedFd,
+    events: Vec<(Option<u32>, Event)>,
+    /// What to open on a CPU that comes online.
+    on_cpus: Option<(Vec<Request>, Coverage)>,
+    /// The count of events that have been closed.
+    closed: u64,
+}
+
+impl Sampler {
+    pub fn new(number: u16, program: OwnedFd) -> Self {
+        Self { number, program, events: vec![], on_cpus: None, closed: 0 }
+    }
+
+    /// Opens each request in each place, disabled. A thread that starts meanwhile may or may not
+    /// have inherited them, and would report each hit twice if it had: starting again is exact.
+    pub fn open(&mut self, requests: &[Request], coverage: Coverage) -> Result<(), Error> {
+        let (before, mut places) = (self.events.len(), coverage.places()?);
+        for attempt in 1..=ATTEMPTS {
+            self.events.truncate(before);
+            self.open_in(requests, &places)?;
+            let opened = std::mem::replace(&mut places, coverage.places()?);
+            if places.iter().all(|it| opened.binary_search(it).is_ok()) {
+                break;
+            } else if attempt == ATTEMPTS {
+                log::warn!(
+                    "threads kept starting while {} was armed; one may be missed",
+                    requests[0].event
+                );
+            }
+        }
+        if let Coverage::Cpus(_) = coverage {
+            self.on_cpus = Some((requests.into(), coverage));
+        }
+        Ok(())
+    }
+
+    fn open_in(&mut self, requests: &[Request], places: &[Place]) -> Result<(), Error> {
+        for request in requests {
+            let timed = abi::PERF_FORMAT_TOTAL_TIME_ENABLED.into();
+            let request = request.clone().with(|attr| attr.read_format = timed);
+            for (opened, (_, cpu)) in open::open_each(&request, places.iter().cloned()).zip(places)
+            {
+                let event = match opened {
+                    Err(error) if error.errno == Errno::SRCH => continue,
+                    opened => opened?,
+                };
+                (event.set_bpf(self.program.as_fd()))
+                    .map_err(|source| Error::Attach { event: request.event.clone(), source })?;
+                self.events.push((*cpu, event));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn enable(&self) -> Result<(), Error> {
+        Ok(self.events.iter().try_for_each(|(_, event)| event.enable())?)
+    }
+
+    /// Afterwards, [`Self::count`] is exact.
+    pub fn close(&mut self) {
+        self.on_cpus = None;
+        self.close_where(|_| true);
+    }
+
+    fn close_where(&mut self, is_done: impl Fn(Option<u32>) -> bool) {
+        for (_, event) in self.events.extract_if(.., |(cpu, _)| is_done(*cpu)) {
+            let _ = event.disable();
+            self.closed += count(&event);
+        }
+    }
+
+    /// The kernel's own count of hits, whether or not it ran the program for them.
+    pub fn count(&self) -> u64 {
+        self.closed + self.events.iter().map(|(_, event)| count(event)).sum::<u64>()
+    }
+
+    /// Opens it again on the CPUs that have been offline since it was opened, and returns them.
+    pub fn revive(&mut self) -> Vec<u32> {
+        let Some((requests, coverage)) = self.on_cpus.clone() else { return vec![] };
+        let mut places = coverage.places().unwrap_or_default();
+        places.retain(|(_, cpu)| {
+            self.events.iter().find(|it| it.0 == *cpu).is_none_or(|(_, event)| event.has_stopped())
+        });
+        self.close_where(|cpu| places.iter().any(|it| it.1 == cpu));
+        if !places.is_empty()
+            && let Err(error) = self.open_in(&requests, &places).and_then(|()| self.enable())
+        {
+            log::debug!("{} is not back on every CPU yet: {error}", requests[0].event);
+        }
+        places.into_iter().filter_map(|(_, cpu)| cpu).collect()
+    }
+}
+
+fn count(event: &Event) -> u64 {
+    event.read::<2>().map_or(0, |[count, _]| count)
+}

@@ -1,0 +1,19 @@
+//! Another process's memory. Reading it here trips no watch.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+pub struct Memory(File);
+
+impl Memory {
+    pub fn of(pid: u32) -> io::Result<Self> {
+        File::open(format!("/proc/{pid}/mem")).map(Self)
+    }
+
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.0
+            .read_exact_at(bytes, address)
+            .map_err(|_| io::Error::other("nothing is mapped there"))
+    }
+}

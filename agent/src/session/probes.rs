@@ -1,0 +1,48 @@
+//! Plans probes and sampled events.
+
+use anyhow::{Context, Result, ensure};
+
+use super::Request;
+use crate::host::pmu::Pmus;
+use crate::model::catalog::{EventKind, EventType, Field, Place, Type};
+use crate::model::plan::Origin;
+use crate::model::sources::{Probe, Sampled};
+use crate::model::spec::{EventSpec, Rate};
+use crate::resolve::counter::{self, Counter};
+use crate::resolve::probe;
+
+/// perf's.
+const DEFAULT_FREQUENCY: u64 = 4000;
+const MAX_FREQUENCY: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
+
+pub fn probe(request: &Request, spec: &EventSpec) -> Result<(EventType, Origin)> {
+    let probe =
+        probe::resolve(spec, request.scope.ids().first().copied())?.context("it is no probe")?;
+    let kind = EventKind::Probe { function: probe.function.clone(), is_return: probe.is_return };
+    let ty = EventType { name: spec.label().into(), kind, fields: probe.fields() };
+    let sites = probe.sites.iter().map(|site| (site.request.clone(), site.settings())).collect();
+    Ok((ty, Origin::Probe(Probe { sites, file: probe.file() })))
+}
+
+/// One event, or one for each kind of core.
+pub fn sampled(
+    request: &Request,
+    spec: &EventSpec,
+    name: &str,
+) -> Result<Vec<(EventType, Origin)>> {
+    let limit = std::fs::read_to_string(MAX_FREQUENCY).ok().and_then(|it| it.trim().parse().ok());
+    let limit = limit.unwrap_or(u64::MAX);
+    let rate = spec.rate.or(request.rate).unwrap_or(Rate::Frequency(DEFAULT_FREQUENCY.min(limit)));
+    ensure!(
+        !matches!(rate, Rate::Frequency(hertz) if hertz > limit),
+        "the kernel samples at most {limit} times a second: see {MAX_FREQUENCY}"
+    );
+    let planned = |counter: Counter| {
+        let (place, ty) = (Place::Fixed { offset: 0, size: 8 }, Type::Int { signed: false });
+        let fields = vec![Field { name: "period".into(), place, ty }];
+        let ty =
+            EventType { name: counter.request.event.clone(), kind: EventKind::Sampled, fields };
+        (ty, Origin::Sampled(Sampled { cpus: counter.cpus(), request: counter.request.rate(rate) }))
+    };
+    Ok(counter::resolve(&Pmus::host(), name, spec)?.into_iter().map(planned).collect())
+}
