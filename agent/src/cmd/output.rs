@@ -14,6 +14,7 @@ use super::analysis::AnalysisArgs;
 use super::exit::Usage;
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
+use crate::sink::write_behind::WriteBehind;
 use crate::{recording, sink};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
@@ -88,8 +89,10 @@ impl OutputArgs {
             out.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
         let boxed = || -> io::Result<Box<dyn Sink>> {
             Ok(match self.format {
-                Format::Text | Format::Summary => Box::new(sink::text::new(catalog, out, colour)?),
-                Format::Json => Box::new(sink::json::new(catalog, out)?),
+                Format::Text | Format::Summary => {
+                    Box::new(sink::text::new(catalog, WriteBehind::new(out), colour)?)
+                }
+                Format::Json => Box::new(sink::json::new(catalog, WriteBehind::new(out))?),
                 Format::Folded => Box::new(sink::folded::new(catalog, out)?),
                 Format::Flamegraph => Box::new(sink::flamegraph::new(catalog, out)?),
                 Format::Perfetto => Box::new(sink::perfetto::new(catalog, out)?),

@@ -24,3 +24,5 @@ pub mod text;
 
 #[cfg(test)]
 mod lines_tests;
+
+pub mod write_behind;
