@@ -12,6 +12,20 @@ mod launch;
 
 mod list;
 
+mod ending;
+
+mod filters;
+
+mod loss;
+
+mod nesting;
+
+mod order;
+
+mod scope;
+
+mod syscalls;
+
 mod refusals;
 
 mod stat;

@@ -10,6 +10,8 @@ mod confine;
 
 mod lseek;
 
+mod oddities;
+
 mod timed;
 
 mod nap;
@@ -29,6 +31,8 @@ enum Workload {
 
     /// Seek on a closed descriptor to the offsets 0, 1, 2...
     Lseek(lseek::Options),
+    #[command(flatten)]
+    Odd(oddities::Oddity),
     /// Open a file that does not exist
     OpenMissing { count: u32 },
     /// Send a byte to another thread on the same CPU and back, through pipes
@@ -48,6 +52,7 @@ fn main() -> anyhow::Result<()> {
         Workload::Nap(options) => nap::run(&options),
 
         Workload::Lseek(options) => lseek::run(&options),
+        Workload::Odd(oddity) => oddities::run(oddity),
         Workload::OpenMissing { count } => loops::open_missing(count),
         Workload::PingPong { count } => loops::ping_pong(count),
         Workload::ForkStorm { count } => loops::fork_storm(count),

@@ -1,0 +1,136 @@
+//! The kernel's verdicts against a plain evaluator, on seeded random filters and calls.
+
+use std::fmt::Write;
+use std::rc::Rc;
+
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
+use tripline_tests::{Run, tripline};
+
+#[derive(Debug)]
+struct Call {
+    dfd: i32,
+    mode: u16,
+    path: String,
+}
+
+#[derive(Clone)]
+struct Filter {
+    text: String,
+    holds: Rc<dyn Fn(&Call) -> bool>,
+}
+
+impl std::fmt::Debug for Filter {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+fn filter(text: String, holds: impl Fn(&Call) -> bool + 'static) -> Filter {
+    Filter { text, holds: Rc::new(holds) }
+}
+
+fn glob(pattern: &[u8], text: &[u8]) -> bool {
+    match pattern {
+        [] => text.is_empty(),
+        [b'*', rest @ ..] => (0..=text.len()).any(|skip| glob(rest, &text[skip..])),
+        [first, rest @ ..] => {
+            text.first().is_some_and(|it| it == first || *first == b'?') && glob(rest, &text[1..])
+        }
+    }
+}
+
+/// None of these is open, so the calls do nothing.
+fn descriptor() -> impl Strategy<Value = i32> {
+    prop_oneof![-3..0, 1000..1003]
+}
+
+fn filters() -> impl Strategy<Value = Filter> {
+    type Compare = fn(&i32, &i32) -> bool;
+    let operators: Vec<(_, Compare)> = vec![
+        ("==", i32::eq),
+        ("!=", i32::ne),
+        ("<", i32::lt),
+        ("<=", i32::le),
+        (">", i32::gt),
+        (">=", i32::ge),
+    ];
+    let leaf = prop_oneof![
+        (prop::sample::select(operators), descriptor()).prop_map(
+            |((name, compare), value)| filter(format!("dfd {name} {value}"), move |it| compare(
+                &it.dfd, &value
+            ))
+        ),
+        (1..8u16).prop_map(|mask| filter(format!("mode & {mask}"), move |it| it.mode & mask != 0)),
+        "[ab]{1,2}"
+            .prop_map(|path| filter(format!("filename == \"{path}\""), move |it| it.path == path)),
+        "[ab*?]{1,4}".prop_map(|it| filter(format!("filename ~ \"{it}\""), move |call| glob(
+            it.as_bytes(),
+            call.path.as_bytes()
+        ))),
+        any::<bool>().prop_map(|holds| filter(
+            format!("comm ~ {}*", if holds { "work" } else { "play" }),
+            move |_| holds
+        )),
+    ];
+    leaf.prop_recursive(3, 12, 2, |inner| {
+        (inner.clone(), inner, 0..3).prop_map(|(a, b, form)| match form {
+            0 => filter(format!("({} && {})", a.text, b.text), move |it| {
+                (a.holds)(it) && (b.holds)(it)
+            }),
+            1 => filter(format!("({} || {})", a.text, b.text), move |it| {
+                (a.holds)(it) || (b.holds)(it)
+            }),
+            _ => filter(format!("!({})", a.text), move |it| !(a.holds)(it)),
+        })
+    })
+}
+
+#[test]
+fn the_kernel_agrees_with_a_plain_evaluator() {
+    let call = (descriptor(), "[ab]{1,3}|[ab]{60,140}");
+    let inputs = (prop::collection::vec(filters(), 16), prop::collection::vec(call, 200));
+    let (filters, calls) = inputs.new_tree(&mut TestRunner::deterministic()).unwrap().current();
+    let calls: Vec<_> =
+        (0..).zip(calls).map(|(mode, (dfd, path))| Call { dfd, mode, path }).collect();
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let lines: String =
+        calls.iter().map(|it| format!("{} {} {}\n", it.dfd, it.mode, it.path)).collect();
+    std::fs::write(&file, lines).unwrap();
+    let mut command = String::from("trace --format json");
+    for (number, filter) in filters.iter().enumerate() {
+        write!(
+            command,
+            " -e syscalls:sys_enter_fchmodat/name=f{number}/ --filter '{}'",
+            filter.text
+        )
+        .unwrap();
+    }
+    let trace =
+        tripline(&format!("{command} -- workload calls {}", file.path().display())).run().trace();
+
+    for (number, filter) in filters.iter().enumerate() {
+        let name = format!("f{number}");
+        let expected: Vec<i64> =
+            calls.iter().filter(|it| (filter.holds)(it)).map(|it| it.mode.into()).collect();
+        assert_eq!(trace.integers(&name, "mode"), expected, "{filter:?}");
+        assert_eq!(trace.books(&name)["filtered"], calls.len() - expected.len());
+    }
+}
+
+#[test]
+fn a_filter_before_any_event_applies_where_its_fields_are() {
+    let events = "syscalls:sys_enter_lseek,sched:sched_process_exec";
+    let options = format!("--filter 'offset >= 8' --filter 'filename ~ *load' -e {events}");
+    let trace = tripline(&format!("trace --format json {options} -- workload lseek --count 10"))
+        .run()
+        .trace();
+    assert_eq!(trace.integers("syscalls:sys_enter_lseek", "offset"), [8, 9]);
+    assert_eq!(trace.events("sched:sched_process_exec").len(), 1);
+    tripline(&format!("trace --filter 'ofset > 1' -e {events} -- true"))
+        .run()
+        .exits_with(125)
+        .says("no event has");
+}

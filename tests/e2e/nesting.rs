@@ -1,0 +1,110 @@
+//! Events that fire inside other programs: complete where we can choose, and never silently missing.
+
+use std::collections::HashSet;
+use std::fs;
+
+use serde_json::Value;
+use tripline_tests::guest::{self, Kernel};
+use tripline_tests::lseek::EVENT;
+use tripline_tests::{Run, tripline, workload};
+
+const CALLS: u64 = 60_000;
+const NESTED: [&str; 14] = [
+    "irq_vectors:local_timer_entry",
+    "irq:softirq_raise",
+    "irq:softirq_entry",
+    "irq:irq_handler_entry",
+    "timer:hrtimer_expire_entry",
+    "timer:hrtimer_start",
+    "timer:hrtimer_cancel",
+    "timer:timer_start",
+    "timer:timer_expire_entry",
+    "sched:sched_waking",
+    "sched:sched_wakeup",
+    "sched:sched_stat_runtime",
+    "sched:sched_migrate_task",
+    "sched:sched_switch",
+];
+
+/// The items between the flood's first call and its last.
+fn during_flood<T>(items: &[T], is_call: impl Fn(&T) -> bool) -> Vec<&T> {
+    let (first, last) =
+        (items.iter().position(&is_call).unwrap(), items.iter().rposition(&is_call).unwrap());
+    items[first..last].iter().filter(|it| !is_call(it)).collect()
+}
+
+#[test]
+fn guest_interrupts_timers_and_wakeups_equal_ftraces_beside_a_flood() {
+    guest::on(&[Kernel::V5_10, Kernel::V6_12, Kernel::V7_3], || {
+        let instance = "/sys/kernel/tracing/instances/oracle";
+        let set = |file: &str, value: &str| fs::write(format!("{instance}/{file}"), value).unwrap();
+        let mut target = workload(&format!("lseek --count {CALLS} --wait")).start().ready();
+        let _waker = workload("lseek --count 1000000 --rate 500").start();
+        let pid = target.pid();
+        fs::create_dir(instance).unwrap();
+        for event in NESTED {
+            set(
+                &format!("events/{}/filter", event.replace(':', "/")),
+                &format!("common_pid == {pid}"),
+            );
+        }
+        let ends = format!("common_pid == {pid} && (offset == 0 || offset == {})", CALLS - 1);
+        set("events/syscalls/sys_enter_lseek/filter", &ends);
+        set("set_event", &format!("{EVENT} {}", NESTED.join(" ")));
+
+        let command = format!(
+            "trace --format json -e {EVENT} --filter '{ends}' -e {} -p {pid}",
+            NESTED.join(",")
+        );
+        let agent = tripline(&command).start().armed();
+        target.send_line();
+        let trace = agent.finish().trace();
+        assert_eq!(trace.books(EVENT)["hits"], CALLS);
+
+        let text = fs::read_to_string(format!("{instance}/trace")).unwrap();
+        let lines: Vec<_> = text.lines().collect();
+        let expected = during_flood(&lines, |line| line.contains("sys_lseek"));
+        let own: Vec<_> =
+            trace.of_type("event").into_iter().filter(|it| it["tid"] == pid).collect();
+        let found = during_flood(&own, |event| event["event"] == EVENT);
+        // The two tracers see an interrupt inside the first or last call on different sides of it.
+        let slack = 12;
+        assert!(expected.len() > 2 * slack, "too few interrupts to compare");
+        let core = &expected[slack..expected.len() - slack];
+        let is_there =
+            found.windows(core.len()).any(|ours| ours.iter().zip(core).all(|(a, b)| agrees(a, b)));
+        assert!(
+            is_there,
+            "ftrace: {expected:#?}\nours: {:#?}",
+            found.iter().map(|it| it.to_string()).collect::<Vec<_>>()
+        );
+    });
+}
+
+/// Whether a line of ftrace's has the event's name, and its values wherever it prints them plainly.
+fn agrees(event: &Value, line: &str) -> bool {
+    let name = event["event"].as_str().unwrap().split_once(':').unwrap().1;
+    let numbers: HashSet<i64> = line.split(['=', ' ']).flat_map(str::parse).collect();
+    let shows = |(field, value): (&String, &Value)| match (field.as_str(), value) {
+        ("mode" | "flags" | "prev_state" | "success", _) => true,
+        ("now", _) if name.starts_with("timer") => true,
+        (_, Value::Number(number)) => numbers.contains(&number.as_i64().unwrap()),
+        (_, value) => value.as_str().is_some_and(|it| it.starts_with("0x") || line.contains(it)),
+    };
+    line.contains(&format!(" {name}: ")) && event["fields"].as_object().unwrap().iter().all(shows)
+}
+
+/// Both events here go through perf, and the second fires in the timer's interrupt.
+#[test]
+fn guest_a_skip_is_in_the_stream_and_the_summary() {
+    guest::on(&[Kernel::V5_10, Kernel::V6_12], || {
+        let (flood, nested) = ("raw_syscalls:sys_enter", "rcu:rcu_utilization");
+        let events = format!("-e {flood} --filter 'id < 0' -e {nested}");
+        let command =
+            format!("trace --format json {events} -- workload lseek --count {CALLS} --threads 6");
+        let trace = tripline(&command).run().trace();
+        let marked: u64 = trace.gaps(nested).iter().map(|gap| gap["count"].as_u64().unwrap()).sum();
+        assert!(marked > 0 && trace.gaps(nested).iter().all(|gap| gap["cause"] == "skipped"));
+        assert_eq!(trace.books(nested)["skipped"], marked);
+    });
+}
