@@ -24,8 +24,8 @@ pub struct Settings {
     pub kernel: Kernel,
     /// Bits from [`feature`].
     pub features: u32,
-    /// For a hook, which of its arguments is the task.
-    pub task_argument: u32,
+    /// The position of the last argument that a raw program needs. For a hook, that is the task.
+    pub last_argument: u32,
     pub event: Event,
     pub tracepoint: Tracepoint,
     pub recipe: [Ingredient; MAX_INGREDIENTS],

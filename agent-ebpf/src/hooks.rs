@@ -83,7 +83,7 @@ impl Source for ExecName {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 extern "C" fn tl_classify(context: Context) -> u32 {
-    let task = crate::recipe::argument(context, setting!(task_argument) as u8);
+    let task = crate::recipe::last_argument(context);
     if let Some(mark) = mark_of(task)
         && mark.get() & IGNORED == 0
     {

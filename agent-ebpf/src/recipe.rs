@@ -21,7 +21,7 @@ const MAX_STRING_LEN: u32 = 256;
 extern "C" fn tl_recipe(context: Context) -> u32 {
     let hit = match setting!(tracepoint.subject) {
         0 => Hit::of_current_task(),
-        _ => Hit::about(peek(argument(context, 0), setting!(kernel.task_pid))),
+        _ => Hit::about(peek(context_u64::<0>(context), setting!(kernel.task_pid))),
     };
     if let Some(hit) = hit {
         writer::write(context, hit, setting!(event.number), setting!(event.filter), &Cook(context));
@@ -29,12 +29,29 @@ extern "C" fn tl_recipe(context: Context) -> u32 {
     0
 }
 
+/// A load past the tracepoint's last argument would fail the attach. A verifier may lose track of
+/// constants inside a loop, so these come first.
 #[inline(always)]
-pub fn argument(context: Context, position: u8) -> u64 {
+fn arguments(context: Context) -> [u64; 3] {
+    let last = setting!(last_argument);
+    [
+        context_u64::<0>(context),
+        if last >= 1 { context_u64::<8>(context) } else { 0 },
+        if last >= 2 { context_u64::<16>(context) } else { 0 },
+    ]
+}
+
+#[inline(always)]
+pub fn last_argument(context: Context) -> u64 {
+    pick(arguments(context), setting!(last_argument) as u8)
+}
+
+#[inline(always)]
+fn pick([first, second, third]: [u64; 3], position: u8) -> u64 {
     match position {
-        0 => context_u64::<0>(context),
-        1 => context_u64::<8>(context),
-        _ => context_u64::<16>(context),
+        0 => first,
+        1 => second,
+        _ => third,
     }
 }
 
@@ -43,7 +60,7 @@ struct Cook(Context);
 impl Source for Cook {
     #[inline(always)]
     fn describe(&self, draft: Draft) {
-        let payload = draft.payload();
+        let (payload, arguments) = (draft.payload(), arguments(self.0));
         let mut len = usize::from(setting!(tracepoint.fixed_end) as u8) - PREFIX;
         for index in 0..MAX_INGREDIENTS {
             let kind = setting!(recipe[index].kind);
@@ -52,7 +69,7 @@ impl Source for Cook {
             }
             let field = payload.wrapping_add(setting!(recipe[index].field).into());
             let size = setting!(recipe[index].size);
-            let mut value = argument(self.0, setting!(recipe[index].argument))
+            let mut value = pick(arguments, setting!(recipe[index].argument))
                 .wrapping_add(setting!(recipe[index].offset).into());
             // SAFETY: the payload has room for any field, and for a string after the last.
             unsafe {

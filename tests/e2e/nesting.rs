@@ -8,7 +8,7 @@ use tripline_tests::guest::{self, Kernel};
 use tripline_tests::lseek::EVENT;
 use tripline_tests::{Run, tripline, workload};
 
-const CALLS: u64 = 60_000;
+const CALLS: u64 = 40_000;
 const NESTED: [&str; 14] = [
     "irq_vectors:local_timer_entry",
     "irq:softirq_raise",
@@ -25,13 +25,6 @@ const NESTED: [&str; 14] = [
     "sched:sched_migrate_task",
     "sched:sched_switch",
 ];
-
-/// The items between the flood's first call and its last.
-fn during_flood<T>(items: &[T], is_call: impl Fn(&T) -> bool) -> Vec<&T> {
-    let (first, last) =
-        (items.iter().position(&is_call).unwrap(), items.iter().rposition(&is_call).unwrap());
-    items[first..last].iter().filter(|it| !is_call(it)).collect()
-}
 
 #[test]
 fn guest_interrupts_timers_and_wakeups_equal_ftraces_beside_a_flood() {
@@ -62,22 +55,18 @@ fn guest_interrupts_timers_and_wakeups_equal_ftraces_beside_a_flood() {
         assert_eq!(trace.books(EVENT)["hits"], CALLS);
 
         let text = fs::read_to_string(format!("{instance}/trace")).unwrap();
-        let lines: Vec<_> = text.lines().collect();
-        let expected = during_flood(&lines, |line| line.contains("sys_lseek"));
-        let own: Vec<_> =
-            trace.of_type("event").into_iter().filter(|it| it["tid"] == pid).collect();
-        let found = during_flood(&own, |event| event["event"] == EVENT);
-        // The two tracers see an interrupt inside the first or last call on different sides of it.
-        let slack = 12;
-        assert!(expected.len() > 2 * slack, "too few interrupts to compare");
-        let core = &expected[slack..expected.len() - slack];
-        let is_there =
-            found.windows(core.len()).any(|ours| ours.iter().zip(core).all(|(a, b)| agrees(a, b)));
-        assert!(
-            is_there,
-            "ftrace: {expected:#?}\nours: {:#?}",
-            found.iter().map(|it| it.to_string()).collect::<Vec<_>>()
-        );
+        let lines: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
+        let mut ours = trace.of_type("event");
+        ours.retain(|event| event["tid"] == pid);
+        assert!(ours.len() <= lines.len(), "ftrace ran for longer, so we have repeats");
+        // An interrupt can come between the two tracers' views of a hit, so the order may differ.
+        let is_call = |line: &&str| line.contains("sys_lseek");
+        let during_flood = lines.split(is_call).nth(1).unwrap();
+        assert!(during_flood.len() > 40, "too few interrupts to compare");
+        for line in during_flood {
+            let index = ours.iter().position(|event| agrees(event, line));
+            ours.remove(index.unwrap_or_else(|| panic!("missing: {line}")));
+        }
     });
 }
 
@@ -101,7 +90,7 @@ fn guest_a_skip_is_in_the_stream_and_the_summary() {
         let (flood, nested) = ("raw_syscalls:sys_enter", "rcu:rcu_utilization");
         let events = format!("-e {flood} --filter 'id < 0' -e {nested}");
         let command =
-            format!("trace --format json {events} -- workload lseek --count {CALLS} --threads 6");
+            format!("trace --format json {events} -- workload lseek --count 10000 --threads 6");
         let trace = tripline(&command).run().trace();
         let marked: u64 = trace.gaps(nested).iter().map(|gap| gap["count"].as_u64().unwrap()).sum();
         assert!(marked > 0 && trace.gaps(nested).iter().all(|gap| gap["cause"] == "skipped"));

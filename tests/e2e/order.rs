@@ -32,11 +32,12 @@ fn calls_and_watched_writes_alternate_exactly() {
 
 #[test]
 fn many_threads_with_timers_nesting_inside_tear_and_repeat_nothing() {
-    let (threads, count) = (8, 5000);
-    let workload = format!("workload lseek --count {count} --threads {threads}");
+    // Nine calls in ten are filtered, so that the run is long enough to meet timers.
+    let (threads, count) = (8, 3000);
+    let workload = format!("workload lseek --count {} --threads {threads}", 10 * count);
     let timer = "timer:hrtimer_expire_entry";
-    let trace =
-        tripline(&format!("trace --format json -e {EVENT},{timer} -- {workload}")).run().trace();
+    let events = format!("-e {EVENT} --filter 'offset < {count}' -e {timer}");
+    let trace = tripline(&format!("trace --format json {events} -- {workload}")).run().trace();
     let mut next = vec![0; threads];
     for event in trace.events(EVENT) {
         let fields = &event["fields"];

@@ -16,6 +16,7 @@ use super::clock::Clock;
 use super::cpu::{Cpu, Deliver, Progress, Turn};
 use super::keeper::Keeper;
 use super::ledger::Ledger;
+use super::rings::Rings;
 use super::shared::Shared;
 use super::{Capture, Error};
 use crate::host::cpus;
@@ -26,12 +27,6 @@ pub const CLOCK_MARGIN: u64 = 1000;
 
 /// Small enough that a turn's records are still in the cache when they are formatted.
 const MAX_SLICE: usize = 256 << 10;
-const DEFAULT_RING: usize = 8 << 20;
-/// Past 8 CPUs, default rings shrink to stay within this, down to the size below.
-const DEFAULT_RINGS_TOTAL: usize = 64 << 20;
-const LEAST_DEFAULT_RING: usize = 512 << 10;
-/// Holds the largest record and its batch.
-const LEAST_RING: usize = 64 << 10;
 
 pub struct Round {
     /// No record older than this is still to come.
@@ -76,8 +71,7 @@ pub struct Collector {
     keeper: Keeper,
     pub clock: Clock,
     pub stopper: Stopper,
-    rings: OwnedFd,
-    ring_size: usize,
+    rings: Rings,
     slice: u64,
     barrier: Option<OwnedFd>,
     doorbell: RingBuf<MapData>,
@@ -100,9 +94,9 @@ impl Capture {
         if let Some(&cpu) = wanted.iter().find(|cpu| !possible.contains(cpu)) {
             return Err(Error::NoCpu { cpu, possible: cpus::format_list(&possible) });
         }
-        let ringed = wanted.iter().filter(|cpu| online.contains(cpu)).count().max(1);
-        let default =
-            (1 << (DEFAULT_RINGS_TOTAL / ringed).ilog2()).clamp(LEAST_DEFAULT_RING, DEFAULT_RING);
+        let ringed: Vec<_> = wanted.iter().copied().filter(|cpu| online.contains(cpu)).collect();
+        let map = self.object.map("RINGS").try_clone_to_owned()?;
+        let (rings, opened) = Rings::open_all(map, &ringed, ring_size)?;
         let barrier = || self.object.instance("tl_barrier", &self.settings, None, None);
         let doorbell = MapData::from_fd(self.object.map("DOORBELL").try_clone_to_owned()?);
         let doorbell = doorbell.and_then(|map| RingBuf::try_from(Map::RingBuf(map)));
@@ -118,9 +112,8 @@ impl Capture {
                 requested: false.into(),
                 wakeup,
             })),
-            rings: self.object.map("RINGS").try_clone_to_owned()?,
-            ring_size: ring_size.unwrap_or(default).max(LEAST_RING).next_power_of_two(),
-            slice: (queue_size / 2 / ringed).clamp(1, MAX_SLICE) as u64,
+            rings,
+            slice: (queue_size / 2 / ringed.len().max(1)).clamp(1, MAX_SLICE) as u64,
             doorbell: doorbell.map_err(io::Error::other)?,
             wakeups: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?,
             scratch: Vec::new(),
@@ -130,11 +123,9 @@ impl Capture {
         };
         wake_on(&collector.wakeups, collector.doorbell.as_fd())?;
         wake_on(&collector.wakeups, collector.stopper.0.wakeup.as_fd())?;
-        for cpu in collector.cpus.iter_mut().filter(|cpu| online.contains(&cpu.number)) {
-            wake_on(
-                &collector.wakeups,
-                cpu.open_ring(collector.rings.as_fd(), collector.ring_size)?,
-            )?;
+        let with_rings = collector.cpus.iter_mut().filter(|cpu| ringed.contains(&cpu.number));
+        for (cpu, ring) in with_rings.zip(opened) {
+            wake_on(&collector.wakeups, cpu.ring.insert(ring).event.as_fd())?;
         }
         let (events, sources) = (self.events.len() as u16, std::mem::take(&mut self.skip_sources));
         collector.ledger = Ledger::new(self.shared.clone(), events, sources, collector.clock.now());
@@ -215,8 +206,9 @@ impl Collector {
         let Some(cpu) = self.cpus.iter_mut().find(needs_one) else { return };
         cpu.read_ring(u64::MAX, deliver);
         // It may be going offline again. Its next loss is the time to retry.
-        let opened = cpu.open_ring(self.rings.as_fd(), self.ring_size);
-        if let Err(error) = opened.and_then(|ring| Ok(wake_on(&self.wakeups, ring)?)) {
+        cpu.ring = None;
+        let keep = |ring| Ok(wake_on(&self.wakeups, cpu.ring.insert(ring).event.as_fd())?);
+        if let Err(error) = self.rings.open(cpu.number).and_then(keep) {
             log::debug!("CPU {} has no ring yet: {error}", cpu.number);
         }
         cpu.reopened = self.clock.now();

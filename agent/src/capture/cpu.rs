@@ -1,16 +1,14 @@
 //! The reader's half of the protocol in `docs/ordering.md`, for one CPU.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use rustix::io::Errno;
 
-use super::Error;
+use super::rings::OpenRing;
 use super::shared::Shared;
-use crate::model::spec::Rate;
-use crate::open::{self, Event, Request, Target, abi};
+use crate::open::abi;
 use crate::sys::bpf;
-use crate::sys::ring::Ring;
 
 /// A writer stays for tens of nanoseconds, unless it has been interrupted or preempted.
 const CLAIM_ATTEMPTS: usize = 200;
@@ -47,7 +45,7 @@ pub struct Cpu {
     /// When its ring was last replaced.
     pub reopened: u64,
     /// An offline CPU has none.
-    ring: Option<(Ring, Event)>,
+    pub ring: Option<OpenRing>,
 }
 
 impl Cpu {
@@ -55,45 +53,23 @@ impl Cpu {
         Self { number, proved: start, reopened: 0, ring: None }
     }
 
-    /// Gives the programs a new ring. Any old one must be empty, and dead since a hotplug.
-    pub fn open_ring(&mut self, rings: BorrowedFd, size: usize) -> Result<BorrowedFd<'_>, Error> {
-        let cpu = self.number;
-        let request =
-            Request::software(format!("the ring of CPU {cpu}"), abi::PERF_COUNT_SW_BPF_OUTPUT)
-                .on(Target::Everything, Some(cpu))
-                .rate(Rate::Period(1))
-                .with(|attr| {
-                    attr.sample_type = abi::PERF_SAMPLE_RAW.into();
-                    attr.set_disabled(0);
-                    attr.set_watermark(1);
-                    attr.wakeup_watermark = (size / 8) as u32;
-                });
-        self.ring = None;
-        let event = open::open(&request)?;
-        let ring =
-            Ring::map(event.as_fd(), size).map_err(|source| Error::Ring { cpu, size, source })?;
-        bpf::set_element(rings, cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
-        Ok(self.ring.insert((ring, event)).1.as_fd())
-    }
-
-    fn backlog(&self) -> u64 {
-        self.ring.as_ref().map_or(0, |(ring, _)| ring.head() - ring.tail())
+    fn head(&self) -> u64 {
+        self.ring.as_ref().map_or(0, |it| it.ring.head())
     }
 
     pub fn collect(&mut self, turn: &mut Turn, deliver: &mut Deliver) -> Progress {
-        let head = |cpu: &Self| cpu.ring.as_ref().map_or(0, |(ring, _)| ring.head());
-        if self.backlog() > turn.slice {
-            let tail = self.ring.as_ref().map_or(0, |(ring, _)| ring.tail());
-            self.read_ring(tail + turn.slice, deliver);
+        let end_of_turn = self.ring.as_ref().map_or(0, |it| it.ring.tail()) + turn.slice;
+        if self.head() > end_of_turn {
+            self.read_ring(end_of_turn, deliver);
             return Progress::Behind;
         }
         let words = turn.shared.cpu(self.number);
         // In this order: a writer stores the length before it lowers the depth.
         let is_idle = || words.depth.load(SeqCst) == 0 && words.batch_len.load(SeqCst) == 0;
         if turn.barrier.is_none() && is_idle() {
-            self.read_ring(head(self), deliver);
+            self.read_ring(self.head(), deliver);
         } else if self.claim(turn) {
-            let older = head(self);
+            let older = self.head();
             turn.batch.clear();
             turn.shared.copy_batch(self.number, words.batch_len.load(Acquire) as usize, turn.batch);
             words.batch_len.store(0, Relaxed);
@@ -101,7 +77,7 @@ impl Cpu {
             self.read_ring(older, deliver);
             deliver(self.number, turn.batch);
         } else {
-            self.read_ring(head(self), deliver);
+            self.read_ring(self.head(), deliver);
             return Progress::Held;
         }
         self.proved = self.proved.max(turn.now);
@@ -132,7 +108,7 @@ impl Cpu {
     }
 
     pub fn read_ring(&mut self, position: u64, deliver: &mut Deliver) {
-        let Some((ring, _)) = &mut self.ring else { return };
+        let Some(OpenRing { ring, .. }) = &mut self.ring else { return };
         ring.read_to(position, |record| {
             // A raw sample is its size, and then what was sent. The kernel's LOST records count
             // attempts to send, so the programs count hits themselves.

@@ -20,6 +20,8 @@ pub enum Error {
     Open(#[from] OpenError),
     #[error("cannot map a ring of {size} bytes for CPU {cpu}")]
     Ring { cpu: u32, size: usize, source: io::Error },
+    #[error("the rings would take {} MiB, over half of the {} MiB that are available: use a smaller -m", total >> 20, available >> 20)]
+    RingsTooLarge { total: u64, available: u64 },
     #[error(transparent)]
     Types(#[from] btf::Error),
     #[error(transparent)]

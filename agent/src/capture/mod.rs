@@ -26,6 +26,8 @@ mod recipe;
 
 mod samplers;
 
+mod rings;
+
 mod scope;
 
 mod shared;

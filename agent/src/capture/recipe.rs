@@ -130,6 +130,7 @@ impl Capture {
         let mut settings = self.settings_for(number, event);
         tracepoint::describe(&event.ty, fixed_len, &mut settings.tracepoint);
         settings.recipe = recipe;
+        settings.last_argument = recipe.iter().fold(0, |last, it| last.max(it.argument.into()));
         let program = self.object.instance("tl_recipe", &settings, event.filter.as_ref(), None)?;
         self.links.push(Self::link(&program, &tracepoint.name, false)?);
         self.skip_sources.push(SkipSource::of_program(program, vec![number]));

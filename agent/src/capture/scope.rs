@@ -83,7 +83,7 @@ impl Capture {
         if matches!(self.settings.session.scope, scope::CGROUP | scope::UNIT) && has_subjects {
             let mut settings = self.settings.clone();
             for (tracepoint, argument) in SUBJECT_HOOKS {
-                settings.task_argument = argument;
+                settings.last_argument = argument;
                 self.hook("tl_classify", tracepoint, &settings)?;
             }
         }

@@ -58,8 +58,7 @@ pub struct Program<'a> {
 /// The verifier explains itself in `log`, if that is not empty.
 pub fn load_program(program: &Program, log: &mut [u8]) -> io::Result<OwnedFd> {
     let function = program.function;
-    let (functions, lines) =
-        (function.func_info.func_info_bytes(), function.line_info.line_info_bytes());
+    let functions = function.func_info.func_info_bytes();
     // SAFETY: each address goes with its slice's length, and the kernel writes only to `log`.
     unsafe {
         bpf_open(bpf_cmd::BPF_PROG_LOAD, |attr| {
@@ -80,9 +79,6 @@ pub fn load_program(program: &Program, log: &mut [u8]) -> io::Result<OwnedFd> {
                 attr.expected_attach_type = bpf_attach_type::BPF_TRACE_RAW_TP as u32;
             }
             if !log.is_empty() {
-                attr.line_info = lines.as_ptr() as u64;
-                attr.line_info_cnt = function.line_info.len() as u32;
-                attr.line_info_rec_size = function.line_info_rec_size as u32;
                 attr.log_buf = log.as_mut_ptr() as u64;
                 attr.log_size = log.len() as u32;
                 attr.log_level = 1;
