@@ -21,6 +21,7 @@ use crate::task::Current;
 /// The kernel sets no return probe deeper than this.
 const MAX_CALL_DEPTH: u64 = 64;
 
+#[unsafe(no_mangle)]
 static EMPTY: Histogram = Histogram { sum: 0, buckets: [0; BUCKETS] };
 
 /// Old kernels verify a global function even if nothing calls it; this keeps that short.
