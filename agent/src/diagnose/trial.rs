@@ -62,7 +62,7 @@ impl Trial<'_> {
         request.target = target;
     }
 
-    pub fn opens_only_on_a_cpu(&self) -> bool {
+    fn opens_only_on_a_cpu(&self) -> bool {
         !self.opens(|_| {}) && self.opens(|request| self.on_a_cpu(request, Target::Everything))
     }
 

@@ -22,30 +22,33 @@ use crate::session::DEFAULT_QUEUE_SIZE;
 use crate::spec;
 use crate::sys::ptrace::Tracee;
 
-type Trial = fn() -> Result<()>;
+type Trial = fn(&Kallsyms) -> Result<()>;
 
 const CAPABILITIES: &[(&str, &str, Trial)] = &[
-    ("eBPF", "trace, record and serve", ebpf),
-    ("software counters", "stat", || counts("task-clock:u")),
-    ("kernel mode", "events without :u", || counts("task-clock")),
-    ("whole CPUs", "-a and -C", || opens("cpu-clock", Tasks::All).map(drop)),
-    ("cgroups", "--cgroup", cgroups),
-    ("hardware counters", "cycles, cache and raw events", || counts("cycles:u")),
-    ("sampling", "-F and -c", || counts("task-clock/freq=99/u")),
-    ("tracepoints", "SYSTEM:NAME", || opens("sched:sched_switch:u", this_thread()).map(drop)),
-    ("system calls", "syscalls:*", || counts("syscalls:sys_enter_read:u")),
-    ("watches", "mem:", watches),
-    ("ptrace", "mem:NAME in a launched command", ptrace),
-    ("uprobes", "uprobe:, uretprobe: and usdt:", uprobes),
-    ("kprobes", "kprobe: and kretprobe:", || counts("kprobe:vfs_read")),
-    ("kernel functions", "names in kernel stacks", || kernel_symbol("schedule").map(drop)),
+    ("eBPF", "trace, record and serve", |_| ebpf()),
+    ("software counters", "stat", |_| counts("task-clock:u")),
+    ("kernel mode", "events without :u", |_| counts("task-clock")),
+    ("whole CPUs", "-a and -C", |_| opens("cpu-clock", Tasks::All).map(drop)),
+    ("cgroups", "--cgroup", |_| cgroups()),
+    ("hardware counters", "cycles, cache and raw events", |_| counts("cycles:u")),
+    ("sampling", "-F and -c", |_| counts("task-clock/freq=99/u")),
+    ("tracepoints", "SYSTEM:NAME", |_| opens("sched:sched_switch:u", this_thread()).map(drop)),
+    ("system calls", "syscalls:*", |_| counts("syscalls:sys_enter_read:u")),
+    ("watches", "mem:", |_| watches()),
+    ("ptrace", "mem:NAME in a launched command", |_| ptrace()),
+    ("uprobes", "uprobe:, uretprobe: and usdt:", |_| uprobes()),
+    ("kprobes", "kprobe: and kretprobe:", |_| counts("kprobe:vfs_read")),
+    ("kernel functions", "names in kernel stacks", |table| {
+        kernel_symbol(table, "schedule").map(drop)
+    }),
     ("kernel variables", "mem:NAME@kernel", kernel_variables),
 ];
 
 pub fn check() -> Vec<Check> {
+    let table = Kallsyms::load("/proc".as_ref()).unwrap_or_default();
     let check = |&(name, needed_for, trial): &(&str, _, Trial)| Check {
         needed_for,
-        ..Check::new(name, trial().err())
+        ..Check::new(name, trial(&table).err())
     };
     CAPABILITIES.iter().map(check).collect()
 }
@@ -130,8 +133,7 @@ fn uprobes() -> Result<()> {
     Ok(())
 }
 
-fn kernel_symbol(name: &str) -> Result<u64> {
-    let table = Kallsyms::load("/proc".as_ref()).unwrap_or_default();
+fn kernel_symbol(table: &Kallsyms, name: &str) -> Result<u64> {
     ensure!(
         !table.is_empty(),
         "/proc/kallsyms hides its addresses\n  fix: grant CAP_SYSLOG, and set kernel.kptr_restrict below 2"
@@ -140,8 +142,8 @@ fn kernel_symbol(name: &str) -> Result<u64> {
     address.with_context(|| format!("/proc/kallsyms does not list {name}\n  fix: use a kernel built with CONFIG_KALLSYMS_ALL"))
 }
 
-fn kernel_variables() -> Result<()> {
+fn kernel_variables(table: &Kallsyms) -> Result<()> {
     // arm64 watches the kernel only on whole CPUs.
     let tasks = if cfg!(target_arch = "aarch64") { Tasks::All } else { this_thread() };
-    opens(&format!("mem:{:#x}/8:w", kernel_symbol("jiffies_64")?), tasks).map(drop)
+    opens(&format!("mem:{:#x}/8:w", kernel_symbol(table, "jiffies_64")?), tasks).map(drop)
 }

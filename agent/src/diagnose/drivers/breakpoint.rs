@@ -92,11 +92,11 @@ fn shape(trial: &Trial, asked: Watch) -> Option<Finding> {
 }
 
 fn kernel_address(trial: &Trial, watch: Watch) -> Option<Finding> {
-    if trial.opens_only_on_a_cpu() {
-        let cause = format!("on {ARCH} a kernel address can be watched only on whole CPUs");
-        return Some(Finding::shown(cause, "use -a or -C"));
-    } else if !(Watch { address: 0x1000, ..watch }).opens(trial) || watch.address >> 63 == 0 {
+    if watch.address >> 63 == 0 || !(Watch { address: 0x1000, ..watch }).opens(trial) {
         return None;
+    } else if !IS_X86 && matches!(trial.request().target, Target::Task(_)) {
+        let cause = "on arm64 a kernel address can be watched only on whole CPUs";
+        return Some(Finding::shown(cause, "use -a or -C"));
     }
     Some(match trial.opens(|request| request.attr.set_exclude_kernel(0)) {
         true => Finding::shown(
