@@ -8,6 +8,8 @@ mod decoding;
 
 mod doctor;
 
+mod faults;
+
 mod launch;
 
 mod list;

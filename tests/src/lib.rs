@@ -10,10 +10,13 @@ pub mod lseek;
 
 mod process;
 
+mod sequence;
+
 mod stream;
 
 pub use binaries::{peer_path, perf, tripline, tripline_path, workload, workload_path};
 pub use fixture::fixture;
 pub use process::{Finished, Run, Running, wait_until};
 pub use rustix::process::Signal;
+pub use sequence::Sequences;
 pub use stream::Stream;

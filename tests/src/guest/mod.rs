@@ -4,12 +4,14 @@ mod build;
 mod initramfs;
 mod kernel;
 mod qemu;
+mod stall;
 
 use std::env;
 use std::path::PathBuf;
 
 pub use build::Programs;
 pub use kernel::{Arch, Kernel};
+pub use stall::stall_cpu;
 
 /// Holds the kernel's name inside a guest.
 const KERNEL_VARIABLE: &str = "TRIPLINE_GUEST";

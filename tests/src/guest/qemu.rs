@@ -1,19 +1,21 @@
 //! Boots a guest and follows its console.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Arch, Guest, KERNEL_VARIABLE, Kernel, Outcome};
+use super::{Arch, Guest, KERNEL_VARIABLE, Kernel, Outcome, stall};
 
 const TIMEOUT: &str = "5m";
 
 pub fn boot(guest: &Guest, initramfs: &Path, mut on_line: impl FnMut(&str)) -> Result<Outcome> {
-    let mut qemu = command(guest, initramfs).spawn().context("cannot start QEMU")?;
+    let sockets = tempfile::tempdir()?;
+    let stub = sockets.path().join("gdb");
+    let mut qemu = command(guest, initramfs, &stub).spawn().context("cannot start QEMU")?;
     let mut outcome = Outcome { status: None, console: String::new() };
     for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
         let line = line?;
@@ -22,6 +24,12 @@ pub fn boot(guest: &Guest, initramfs: &Path, mut on_line: impl FnMut(&str)) -> R
         if let Some(status) = line.strip_prefix("guest exit status ") {
             outcome.status = status.parse().ok();
             kill_process(Pid::from_child(&qemu), Signal::TERM)?;
+        } else if let Some(request) = line.strip_prefix(stall::REQUEST) {
+            if let Err(error) = stall::serve(request, &stub, guest.cpus) {
+                kill_process(Pid::from_child(&qemu), Signal::TERM)?;
+                return Err(error.context("cannot stall a CPU"));
+            }
+            qemu.stdin.as_mut().context("no console")?.write_all(b"\n")?;
         } else {
             on_line(line);
             outcome.console.extend([line, "\n"]);
@@ -37,7 +45,7 @@ pub fn boot(guest: &Guest, initramfs: &Path, mut on_line: impl FnMut(&str)) -> R
     Ok(outcome)
 }
 
-fn command(guest: &Guest, initramfs: &Path) -> Command {
+fn command(guest: &Guest, initramfs: &Path, stub: &Path) -> Command {
     let kernel = guest.kernel;
     // Emulated CPUs take turns on one thread. On several, QEMU keeps stale translations of code
     // that the kernel patches, and attaching a tracepoint now and then ends in "Oops: int3".
@@ -64,7 +72,8 @@ fn command(guest: &Guest, initramfs: &Path) -> Command {
         .arg(kernel.image())
         .arg("-initrd")
         .arg(initramfs)
-        .stdin(Stdio::null())
+        .args(["-gdb", &format!("unix:{},server=on,wait=off", stub.display())])
+        .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
     qemu
