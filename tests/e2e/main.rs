@@ -28,6 +28,8 @@ mod scope;
 
 mod syscalls;
 
+mod model_on_host;
+
 mod refusals;
 
 mod stat;
