@@ -70,6 +70,10 @@ impl Machine {
         let wall = began.elapsed().as_nanos() as f64;
 
         let errors = String::from_utf8_lossy(&fs::read(self.path("errors"))?).into_owned();
+        if line.contains("perf script") && ended.status.code() == Some(128 + libc::SIGSEGV) {
+            eprintln!("perf script crashed, as it sometimes does in a flood; running it again");
+            return self.run(line);
+        }
         ensure!(ended.status.success(), "{line}: {}\n{errors}", ended.status);
         let reported = |key: &str| {
             let value = errors.split_once(key).and_then(|(_, rest)| rest.lines().next());
