@@ -11,8 +11,8 @@ use tripline_common::shared::task::{IGNORED, LAUNCHING, TRACED};
 use crate::Context;
 use crate::asm::context_u64;
 use crate::draft::Draft;
-use crate::maps::TRANSLATION;
-use crate::memory::peek;
+use crate::maps::{CPUS, TRANSLATION};
+use crate::memory::{get, member, peek};
 use crate::scope::{Hit, Mark};
 use crate::settings::has;
 use crate::strings::{self, add_text};
@@ -136,9 +136,10 @@ extern "C" fn tl_translate(context: Context) -> u32 {
     0
 }
 
-/// Run on a CPU for the sake of the interrupt, which is a full memory barrier there.
+/// Run on a CPU for the sake of the interrupt, which is a full memory barrier there. Returns the
+/// CPU's depth.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 extern "C" fn tl_barrier(_: Context) -> u32 {
-    0
+    CPUS.get_ptr_mut(writer::this_cpu()).map_or(u32::MAX, |cpu| get(member!(cpu, depth)) as u32)
 }

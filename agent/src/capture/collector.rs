@@ -231,9 +231,7 @@ impl Collector {
         let barrier = self.barrier.as_ref().map(AsFd::as_fd);
         let quiet = self.cpus.iter().all(|cpu| {
             // In this order: a writer stores its news before it lowers the depth.
-            cpu.fence(barrier)
-                && words(cpu).depth.load(SeqCst) == 0
-                && words(cpu).news.load(SeqCst) == 0
+            cpu.settled_depth(&self.shared, barrier) == Some(0) && words(cpu).news.load(SeqCst) == 0
         });
         if quiet {
             self.pause(longest);

@@ -92,7 +92,7 @@ impl Cpu {
             depth.load(Relaxed) == 0 && depth.compare_exchange(0, 1, SeqCst, Relaxed).is_ok()
         });
         // The barrier may bring to light a writer that has read the clock already.
-        let is_alone = || self.fence(turn.barrier) && depth.load(SeqCst) == 1;
+        let is_alone = || self.settled_depth(turn.shared, turn.barrier) == Some(1);
         if claimed && turn.barrier.is_some() && !is_alone() {
             depth.fetch_sub(1, SeqCst);
             return false;
@@ -100,11 +100,15 @@ impl Cpu {
         claimed
     }
 
-    /// Makes what this CPU has stored so far visible, and says whether that worked.
-    pub fn fence(&self, barrier: Option<BorrowedFd>) -> bool {
-        let error = barrier.and_then(|program| bpf::run_on_cpu(program, self.number).err());
-        // An offline CPU has no stores in flight.
-        error.is_none_or(|error| Errno::from_io_error(&error) == Some(Errno::NXIO))
+    /// The depth, with every store of the writers that have left visible. Where leaving is no
+    /// barrier only the CPU itself can tell: from afar, the depth may fall before the stores land.
+    pub fn settled_depth(&self, shared: &Shared, barrier: Option<BorrowedFd>) -> Option<u64> {
+        match barrier.map(|program| bpf::run_on_cpu(program, self.number)) {
+            Some(Ok(depth)) => Some(depth.into()),
+            Some(Err(error)) if Errno::from_io_error(&error) != Some(Errno::NXIO) => None,
+            // An offline CPU has no stores in flight.
+            _ => Some(shared.cpu(self.number).depth.load(SeqCst)),
+        }
     }
 
     pub fn read_ring(&mut self, position: u64, deliver: &mut Deliver) {

@@ -17,11 +17,19 @@ use aya_obj::generated::{
 /// Each address in the attribute must be valid for what the command does with it.
 unsafe fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<RawFd> {
     // SAFETY: the attribute is plain integers, and its addresses are the caller's concern.
-    let result = unsafe {
+    unsafe {
         let mut attr = zeroed();
         fill(&mut attr);
-        libc::syscall(libc::SYS_bpf, command as u32, &raw mut attr, size_of::<bpf_attr>())
-    };
+        call(command, &mut attr)
+    }
+}
+
+/// # Safety
+/// As for [`bpf`].
+unsafe fn call(command: bpf_cmd, attr: *mut bpf_attr) -> io::Result<RawFd> {
+    // SAFETY: by the caller's promise.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command as u32, attr, size_of::<bpf_attr>()) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as RawFd) }
 }
 
@@ -118,17 +126,17 @@ pub fn freeze(map: BorrowedFd) -> io::Result<()> {
         .map(drop)
 }
 
-/// Runs a raw-tracepoint program on a CPU, and waits for it.
-pub fn run_on_cpu(program: BorrowedFd, cpu: u32) -> io::Result<()> {
-    // SAFETY: it takes no address.
-    let result = unsafe {
-        bpf(bpf_cmd::BPF_PROG_TEST_RUN, |attr| {
-            attr.test.prog_fd = number(program);
-            attr.test.flags = BPF_F_TEST_RUN_ON_CPU;
-            attr.test.cpu = cpu;
-        })
-    };
-    result.map(drop)
+/// Runs a raw-tracepoint program on a CPU, and waits for what it returns.
+pub fn run_on_cpu(program: BorrowedFd, cpu: u32) -> io::Result<u32> {
+    // SAFETY: the attribute is plain integers, and the command takes no address.
+    unsafe {
+        let mut attr: bpf_attr = zeroed();
+        attr.test.prog_fd = number(program);
+        attr.test.flags = BPF_F_TEST_RUN_ON_CPU;
+        attr.test.cpu = cpu;
+        call(bpf_cmd::BPF_PROG_TEST_RUN, &mut attr)?;
+        Ok(attr.test.retval)
+    }
 }
 
 /// Fields that the kernel does not know are zero.
