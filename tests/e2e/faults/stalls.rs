@@ -37,7 +37,7 @@ fn every_kind_of_writer_nests_on_one_preemptible_cpu_in_a_guest() {
             "timer:hrtimer_expire_entry",
             "sched:sched_switch",
             "cpu-clock",
-            "mem:jiffies@kernel:w",
+            "mem:tick_next_period@kernel:w",
         ];
         let options = format!("-e {} -F 1000", INTRUDERS.join(","));
         let trace = Traced::start("--count 4000 --threads 8", &options).finish();

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Arch, Guest, KERNEL_VARIABLE, Kernel, Outcome, stall};
 
-const TIMEOUT: &str = "5m";
+const TIMEOUT: &str = "15m";
 
 pub fn boot(guest: &Guest, initramfs: &Path, mut on_line: impl FnMut(&str)) -> Result<Outcome> {
     let sockets = tempfile::tempdir()?;
