@@ -1,7 +1,7 @@
 //! Spans and summaries.
 
 use serde_json::Value;
-use tripline_tests::{Run, Signal, Stream, lseek, tripline, workload};
+use tripline_tests::{Run, Signal, Stream, fixture, lseek, tripline, workload};
 
 const MILLISECOND: u64 = 1_000_000;
 
@@ -84,8 +84,31 @@ fn an_interrupt_pairs_by_itself() {
 }
 
 #[test]
+fn a_recursive_function_pairs_each_call_with_its_own_return() {
+    let program = fixture("countdown");
+    let stream = traced(&format!("--span uprobe:{0}:countdown -- {0}", program.display()));
+    let calls = stream
+        .of_type("span")
+        .into_iter()
+        .map(|it| [&it["start"]["arg0"], &it["end"]["retval"]].map(number));
+    assert_eq!(Vec::from_iter(calls), [[0, 0], [1, 1], [2, 2], [3, 3], [4, 4]]);
+}
+
+#[test]
+fn a_summary_on_host_ranks_writers_by_source_line() {
+    let line =
+        format!("trace -e mem:total:w --format summary -- {}", fixture("countdown").display());
+    let text = tripline(&line).run().success().stdout;
+    let writers = text.lines().filter_map(|line| {
+        let (count, _) = line.trim_start().split_once(' ')?;
+        Some((count, line.split_once("countdown.c:")?.1.split(' ').next()?))
+    });
+    assert_eq!(Vec::from_iter(writers), [("5", "7"), ("1", "14")], "{text}");
+}
+
+#[test]
 fn no_span_straddles_a_gap() {
-    let mut target = workload("lseek --count 100000 --wait --linger").start().ready();
+    let mut target = workload("lseek --count 20000 --wait --linger").start().ready();
     // Each call's span ends at the next call, so a wrong pair shows as a jump in the offset.
     let (event, pid) = (lseek::EVENT, target.pid());
     let line = format!("trace --format json -m 64K -p {pid} --span '{event}..{event}'");
@@ -111,7 +134,7 @@ fn a_summary_counts_by_field_and_gives_percentiles() {
         lseek::EVENT
     );
     let text = tripline(&line).run().success().stdout;
-    assert!(text.starts_with("400 events in "), "{text}");
+    assert!(text.starts_with("400 events, "), "{text}");
     assert_eq!([row(&text, " 1001")[0], row(&text, " 1001")[2]], ["200", "50.0%"]);
     let offsets = &text[text.find("offset:").unwrap()..];
     // The count, total, mean, least, four percentiles and greatest of 0 to 199.

@@ -122,7 +122,10 @@ impl Summarizer {
             (0, spans) => format!("{spans} spans"),
             (events, spans) => format!("{events} events and {spans} spans"),
         };
-        out.put_display(format_args!("{counted} in {}\n", render::duration(elapsed.into())));
+        out.put_display(format_args!(
+            "{counted}, {} from the first to the last\n",
+            render::duration(elapsed.into())
+        ));
 
         render::counts(&mut out, titles, &self.counts, elapsed, usize::MAX);
         if let Some((grouping, groups)) = &self.processes {
