@@ -117,6 +117,7 @@ fn starts_with_byte_escape(bytes: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::model::record::until_nul;
@@ -145,11 +146,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            cases: 2000,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(2000) })]
 
         #[test]
         fn any_bytes_are_visible_text_and_recoverable_json(bytes in hostile()) {

@@ -1,4 +1,5 @@
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use tripline_common::record::{Header, section};
 
 use super::*;
@@ -120,11 +121,7 @@ fn nearly_every_format_of_the_kernel_evaluates() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        cases: 2000,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(2000) })]
 
     #[test]
     fn any_format_gives_one_short_line_or_nothing(
