@@ -4,6 +4,7 @@
 //! difference from the previous one of the same context, which for one thread repeating one event
 //! is a word or two.
 
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::sync::Arc;
 
@@ -28,7 +29,23 @@ const FULL_LEN: usize = 2 << 20;
 const PARENT_LEN: usize = 4 + COMM_LEN;
 
 /// The first 40 bytes of a stored context.
-type Key = [u64; 5];
+#[derive(Clone, Copy, Eq)]
+struct Key([u64; 5]);
+
+/// The derived one calls `memcmp`, which costs a third of the encoding.
+impl PartialEq for Key {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
+    }
+}
+
+impl Hash for Key {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.iter().for_each(|&word| hasher.write_u64(word));
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Context {
@@ -175,7 +192,7 @@ impl Encoder {
             let len = usize::from(header.payload_len);
             let fixed = self.scrubbers.get(usize::from(header.event)).and_then(Scrubber::fixed_len);
             let words = fixed.map_or(len, |fixed| fixed.min(len)).div_ceil(8).min(MAX_DELTA_WORDS);
-            self.columns.contexts.extend(key.iter().flat_map(|word| word.to_le_bytes()));
+            self.columns.contexts.extend(key.0.iter().flat_map(|word| word.to_le_bytes()));
             self.columns.contexts.push(words as u8);
             let first_word = self.words.len();
             self.words.resize(first_word + words, 0);
@@ -252,11 +269,11 @@ fn key(header: &Header, sections: u16) -> Key {
     let comm = u128::from_le_bytes(comm);
     let nuls = comm.wrapping_sub(ONES) & !comm & (ONES << 7);
     let comm = comm & (nuls ^ nuls.wrapping_sub(1));
-    [
+    Key([
         pair(halves(event, flags), halves(payload_len, sections)),
         pair(tid, pid),
         pair(uid, cpu),
         comm as u64,
         (comm >> 64) as u64,
-    ]
+    ])
 }
