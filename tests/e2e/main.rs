@@ -30,6 +30,8 @@ mod syscalls;
 
 mod model_on_host;
 
+mod recording;
+
 mod refusals;
 
 mod stat;
