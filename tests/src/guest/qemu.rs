@@ -57,10 +57,11 @@ fn command(guest: &Guest, initramfs: &Path, stub: &Path) -> Command {
         }
     };
     let preempt = if kernel == Kernel::V7_3 { "preempt=full" } else { "" };
-    // A kernel that finds a fault in itself ends the guest at once, and so fails the test.
+    // A kernel that finds a fault in itself ends the guest at once, and so fails the test. With
+    // programs always at the same address, QEMU translates each only once.
     let arguments = format!(
         "console={console} loglevel=3 panic=-1 oops=panic mitigations=off cryptomgr.notests \
-         no_timer_check {KERNEL_VARIABLE}={kernel} {preempt} {}",
+         no_timer_check norandmaps {KERNEL_VARIABLE}={kernel} {preempt} {}",
         guest.boot_arguments
     );
     let mut qemu = Command::new("timeout");
