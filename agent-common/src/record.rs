@@ -79,8 +79,9 @@ pub struct GapPayload {
 
 impl GapPayload {
     pub const UNCOUNTED: u64 = u64::MAX;
-    /// The one cause that a program reports by itself.
+    /// The causes that a program reports by itself.
     pub const DISARMED: u32 = 5;
+    pub const THROTTLED: u32 = 9;
 }
 
 #[repr(C)]

@@ -143,8 +143,8 @@ pub mod ingredient {
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 pub struct Kernel {
     /// Whether programs can load from the current task without a helper (Linux 5.11).
-    pub direct_loads: u32,
-    pub is_x86: u32,
+    pub direct_loads: u16,
+    pub is_x86: u16,
     /// A word of the task, and its bit that marks a 32-bit system call.
     pub task_compat: u32,
     pub compat_mask: u32,
@@ -162,6 +162,7 @@ pub struct Kernel {
     pub task_signal: u32,
     pub task_stack: u32,
     pub signal_live: u32,
+    pub event_interrupts: u32,
     pub cred_uid: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,

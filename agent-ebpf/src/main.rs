@@ -25,6 +25,8 @@ mod draft;
 
 mod filter;
 
+mod gap;
+
 mod heap;
 
 mod hooks;

@@ -95,14 +95,14 @@ impl Source for Call {
     }
 
     #[inline(always)]
-    fn elaborate(&self, draft: Draft) {
+    fn accept(&self, draft: Draft) {
         let object = |role: u8| Some(known_argument(draft, role.checked_sub(1)?.into()));
         for watch in 0..MAX_HEAP_WATCHES {
             if let Some(object) = object(setting!(probe.disarms[watch])) {
                 heap::let_go_of_object(watch as u32, object, draft.header().pid);
             }
             if let Some(object) = object(setting!(probe.arms[watch])) {
-                heap::choose_object(watch as u32, object, draft.header().pid, draft.header().ts);
+                heap::choose_object(watch as u32, object, draft.header().pid, writer::now());
             }
         }
     }

@@ -1,15 +1,15 @@
 //! Sampled events, and what any perf event's program knows of the code that it interrupted.
 
-use tripline_common::record::{flag, section, state};
+use tripline_common::record::{GapPayload, flag, section, state};
 use tripline_common::settings::feature;
 
-use crate::Context;
 use crate::asm::{atomic_add, context_u64};
 use crate::draft::Draft;
 use crate::memory::{member, peek};
 use crate::scope::Hit;
 use crate::settings::{has, is_x86};
 use crate::writer::{self, Source, this_cpu};
+use crate::{Context, gap};
 
 /// The context is really the kernel's `bpf_perf_event_data_kern`, which points at the registers,
 /// the sample and the event. Read so, it is the same on every architecture.
@@ -70,6 +70,11 @@ extern "C" fn tl_sample(context: Context) -> u32 {
             if is_x86() { context_u64::<168>(context) } else { context_u64::<272>(context) };
         let sample = Sample { interrupt: Interrupt::of(context), period };
         writer::write(context, hit, setting!(event.number), setting!(event.filter), &sample);
+        // The kernel marks an event as throttled just before its last sample of this tick.
+        if peek::<u64>(sample.interrupt.perf_event(), setting!(kernel.event_interrupts)) == u64::MAX
+        {
+            gap::report(context, hit, GapPayload::THROTTLED);
+        }
     }
     0
 }

@@ -1,19 +1,17 @@
 //! Carries a watch's variable through forks, and ends it at an exec or an exit.
 
 use aya_ebpf::bindings::BPF_ANY;
-use tripline_common::record::{GapPayload, meta};
+use tripline_common::record::GapPayload;
 use tripline_common::watch::{Variable, is};
 
 use crate::asm::context_u64;
-use crate::draft::Draft;
 use crate::maps::VARIABLES;
 use crate::memory::peek;
 use crate::paths::PATH_DENTRY;
 use crate::scope::Hit;
 use crate::task::Current;
 use crate::watch::{key, watch_is};
-use crate::writer::{self, Source, now};
-use crate::{Context, heap};
+use crate::{Context, gap, heap};
 
 /// On `sched_wakeup_new`.
 #[unsafe(no_mangle)]
@@ -81,24 +79,6 @@ fn report_end(context: Context) {
     if watch_is(is::NAMED)
         && let Some(hit) = Hit::of_current_task()
     {
-        writer::write(context, hit, meta::GAP, 0, &End);
-    }
-}
-
-struct End;
-
-impl Source for End {
-    #[inline(always)]
-    fn describe(&self, draft: Draft) {
-        let event = setting!(event.number).into();
-        let gap = GapPayload {
-            from: now(),
-            count: GapPayload::UNCOUNTED,
-            event,
-            cause: GapPayload::DISARMED,
-        };
-        // SAFETY: the payload has room for it.
-        unsafe { draft.payload().cast::<GapPayload>().write(gap) };
-        draft.set_payload_len(size_of::<GapPayload>());
+        gap::report(context, hit, GapPayload::DISARMED);
     }
 }

@@ -6,7 +6,7 @@ use aya_ebpf::helpers::generated::{
 };
 use aya_log_ebpf::debug;
 use tripline_common::filter::Verdict;
-use tripline_common::record::flag;
+use tripline_common::record::{flag, meta};
 use tripline_common::settings::feature;
 use tripline_common::shared::{BATCH_LEN, BUFFER_LEN, BUFFERS_PER_CPU, Counters, Cpu, loss};
 
@@ -44,6 +44,10 @@ pub fn counters(cpu: u32, event: u16) -> Option<*mut Counters> {
 pub trait Source {
     /// Writes the payload, and then any `TEXT` sections: all that a filter can test.
     fn describe(&self, draft: Draft);
+
+    /// Acts on a hit that has passed its filter, even if it is then over its rate limit.
+    #[inline(always)]
+    fn accept(&self, _: Draft) {}
 
     /// Adds sections to a record that has passed its filter.
     #[inline(always)]
@@ -117,10 +121,13 @@ impl Writer {
                 Verdict::Reject => return self.count(|it| member!(it, filtered)),
             }
         }
+        source.accept(draft);
         let Some(ts) = budget::admit(draft, self.number, self.event, filter) else { return };
         draft.header().ts = ts;
         source.elaborate(draft);
-        stack::add(self.context, draft);
+        if self.event < meta::FIRST {
+            stack::add(self.context, draft);
+        }
         context::add(draft);
 
         let in_batch = draft.index == self.number;

@@ -42,6 +42,42 @@ fn three_threads_of_any_age_give_exactly_300_hits() {
     }
 }
 
+/// The second agent's program reads the variable, and the kernel runs no program inside another.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn hits_that_the_kernel_withholds_are_counted_as_lost_on_host() {
+    let (mut target, agent) = attach("-e mem:counter:rw", "threads");
+    let other = tripline(&format!("trace --format json -e {WRITES} -p {}", target.pid())).start().armed();
+    target.send_line();
+    target.finish().exits_with(7);
+    assert_eq!(other.finish().trace().books(WRITES)["hits"], 300);
+    let stream = agent.finish().trace();
+    let books = stream.books("mem:counter:rw");
+    assert!(books["emitted"] == 300 && books["lost"]["withheld"].as_u64() >= Some(300), "{books}");
+}
+
+#[test]
+fn a_thread_out_of_scope_still_sets_the_next_old_value() {
+    let mut target = std::process::Command::new(fixture("watched")).arg("threads").start().ready();
+    let agent = tripline(&format!("trace --format json -e {WRITES} -t {}", target.pid())).start().armed();
+    target.send_line();
+    target.finish().exits_with(7);
+    let stream = agent.finish().trace();
+    let mut changes = stream.integers(WRITES, "old").into_iter().zip(stream.integers(WRITES, "new"));
+    assert!(changes.len() == 100 && changes.all(|(old, new)| old + 1 == new || new == 1));
+}
+
+#[test]
+fn the_documented_hunt_finds_the_overflow() {
+    let watch = "-e mem:server.current->credit:w/name=credit/ --filter 'new > 1000' -g";
+    let mut target = std::process::Command::new(fixture("shop")).start().ready();
+    let agent = tripline(&format!("trace --format json {watch} -p {}", target.pid())).start().armed();
+    target.send_line();
+    target.finish().success();
+    let stream = agent.finish().trace();
+    crate::stacks::assert_calls(stream.events("credit")[0], &["rename_user", "handle", "main"]);
+}
+
 #[test]
 fn each_process_has_its_own_old_value_after_a_fork() {
     let stream = launch("-e mem:counter:w", "fork").run().trace();
@@ -108,5 +144,7 @@ fn a_heap_object_is_watched_between_two_probes() {
     let stream = agent.finish().trace();
     assert_values(&stream, "len", &[(5, 6), (6, 7)]);
     let (blind, made) = (stream.gaps("len")[0], stream.events("made")[0]);
-    assert_eq!(blind["from"], made["ts"]);
+    let write = stream.events("len")[0];
+    let times = [&blind["from"], &made["ts"], &blind["ts"], &write["ts"]].map(Value::as_u64);
+    assert!(times.is_sorted() && blind["count"].is_null(), "{:#?}", stream.lines);
 }

@@ -111,6 +111,7 @@ fn layout(
         task_signal: task.offset("signal")?,
         task_stack: task.offset("stack")?,
         signal_live: offset("signal_struct", "live")?,
+        event_interrupts: offset("perf_event", "hw.interrupts")?,
         cred_uid: offset("cred", "uid")?,
         pid_level: pid.offset("level")?,
         pid_numbers: pid.offset("numbers")?,

@@ -13,7 +13,7 @@ pub struct Listed(pub Vec<String>);
 impl fmt::Display for Listed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for line in self.0.iter().take(MAX_LISTED) {
-            write!(f, "\n    {}", line.replace(char::is_control, "?"))?;
+            write!(f, "\n    {:.1000}", line.replace(char::is_control, "?"))?;
         }
         match self.0.len().saturating_sub(MAX_LISTED) {
             0 => Ok(()),

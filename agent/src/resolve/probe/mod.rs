@@ -181,8 +181,10 @@ fn uprobe(
     is_return: bool,
 ) -> Result<Probe, Error> {
     let symbol = probed.function(function, is_return)?;
-    let signature = (function.offset == 0).then(|| probed.signature(symbol.address)).flatten();
-    let arguments = arguments(spec, is_return, signature.map(|it| it.registers()));
+    // A Go function's name starts with its package's; one without is C that was linked in.
+    let is_go = probed.is_go() && function.symbol.contains('.');
+    let signature = (function.offset == 0 && !is_go).then(|| probed.signature(symbol.address)).flatten();
+    let arguments = arguments(spec, is_return, is_go,  signature.map(|it| it.registers()));
     let address = symbol.address.wrapping_add(function.offset);
     let sites = vec![probed.site(spec, address, is_return.into(), arguments)?];
     let function = format!("{}:{}", probed.path.display(), function.symbol);
@@ -198,7 +200,7 @@ fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<Prob
         return Err(Error::NoSuchFunction(symbol.clone(), Listed(vec![hint.into()])));
     }
     let signature = (*offset == 0).then(|| Signature::in_kernel(symbol)).flatten();
-    let arguments = arguments(spec, is_return, signature.map(|it| it.registers()));
+    let arguments = arguments(spec, is_return, false, signature.map(|it| it.registers()));
     let sites = vec![Site { request, arguments }];
     Ok(Probe { function: symbol.clone(), is_return, sites, probed: None })
 }
@@ -216,7 +218,7 @@ fn request(
 }
 
 /// A function's arguments or its result, typed by its signature as far as that is known.
-fn arguments(spec: &EventSpec, is_return: bool, known: Option<Registers>) -> Vec<Argument> {
+fn arguments(spec: &EventSpec, is_return: bool, is_go: bool, known: Option<Registers>) -> Vec<Argument> {
     let known = known.unwrap_or_default();
     let argument = |operand, value: Option<Value>| {
         let typed = value.and_then(|it| Some((it.size as u8, it.ty?)));
@@ -231,7 +233,7 @@ fn arguments(spec: &EventSpec, is_return: bool, known: Option<Registers>) -> Vec
         is_typed || position < known.arguments.len() || !known.is_complete
     };
     let count = (0..MAX_ARGUMENTS).rfind(|&it| is_wanted(it)).map_or(0, |last| last + 1);
-    let registers = Arch::HOST.arguments().take(count).enumerate();
+    let registers = Arch::HOST.arguments(is_go).take(count).enumerate();
     registers
         .map(|(position, operand)| argument(operand, known.arguments.get(position).cloned()))
         .collect()

@@ -22,8 +22,9 @@ impl Arch {
     pub const HOST: Self = if cfg!(target_arch = "x86_64") { Self::X86_64 } else { Self::Aarch64 };
 
     /// The registers of a function's first integer arguments.
-    pub fn arguments(self) -> impl Iterator<Item = Operand> {
+    pub fn arguments(self, is_go: bool) -> impl Iterator<Item = Operand> {
         let registers: &[u8] = match self {
+            Self::X86_64 if is_go => &[10, 5, 11, 14, 13, 9, 8, 7, 6],
             Self::X86_64 => &[14, 13, 12, 11, 9, 8],
             Self::Aarch64 => &[0, 1, 2, 3, 4, 5, 6, 7],
         };

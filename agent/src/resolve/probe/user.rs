@@ -39,9 +39,13 @@ impl Probed {
         Ok(Self { file, path, symbols: binary.symbols()?, binary })
     }
 
+    pub fn is_go(&self) -> bool {
+        let sections = [".go.buildinfo", ".gopclntab", ".note.go.buildid"];
+        sections.iter().any(|it| self.binary.elf.section(it).is_some())
+    }
+
     pub fn function(&self, function: &Function, is_return: bool) -> Result<Symbol, Error> {
-        let is_go = [".go.buildinfo", ".gopclntab", ".note.go.buildid"];
-        if is_return && is_go.iter().any(|it| self.binary.elf.section(it).is_some()) {
+        if is_return && self.is_go() {
             return Err(Error::GoReturn);
         }
         let name = function.symbol.clone();

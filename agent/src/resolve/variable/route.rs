@@ -99,7 +99,7 @@ pub fn route<T: Types>(
         name += &step.to_string();
     }
     let mut value = value(types, ty)?;
-    if let Some(width) = bit_width {
+    if let Some(width) = bit_width.filter(|&it| it > 0) {
         let shift = bit_offset % 8;
         value.size = shift.saturating_add(width).div_ceil(8);
         value.bits = (value.size <= 8).then_some((shift as u8, width as u8));
