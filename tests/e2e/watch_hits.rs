@@ -47,7 +47,8 @@ fn three_threads_of_any_age_give_exactly_300_hits() {
 #[cfg(target_arch = "x86_64")]
 fn hits_that_the_kernel_withholds_are_counted_as_lost_on_host() {
     let (mut target, agent) = attach("-e mem:counter:rw", "threads");
-    let other = tripline(&format!("trace --format json -e {WRITES} -p {}", target.pid())).start().armed();
+    let other =
+        tripline(&format!("trace --format json -e {WRITES} -p {}", target.pid())).start().armed();
     target.send_line();
     target.finish().exits_with(7);
     assert_eq!(other.finish().trace().books(WRITES)["hits"], 300);
@@ -59,11 +60,13 @@ fn hits_that_the_kernel_withholds_are_counted_as_lost_on_host() {
 #[test]
 fn a_thread_out_of_scope_still_sets_the_next_old_value() {
     let mut target = std::process::Command::new(fixture("watched")).arg("threads").start().ready();
-    let agent = tripline(&format!("trace --format json -e {WRITES} -t {}", target.pid())).start().armed();
+    let agent =
+        tripline(&format!("trace --format json -e {WRITES} -t {}", target.pid())).start().armed();
     target.send_line();
     target.finish().exits_with(7);
     let stream = agent.finish().trace();
-    let mut changes = stream.integers(WRITES, "old").into_iter().zip(stream.integers(WRITES, "new"));
+    let mut changes =
+        stream.integers(WRITES, "old").into_iter().zip(stream.integers(WRITES, "new"));
     assert!(changes.len() == 100 && changes.all(|(old, new)| old + 1 == new || new == 1));
 }
 
@@ -71,7 +74,8 @@ fn a_thread_out_of_scope_still_sets_the_next_old_value() {
 fn the_documented_hunt_finds_the_overflow() {
     let watch = "-e mem:server.current->credit:w/name=credit/ --filter 'new > 1000' -g";
     let mut target = std::process::Command::new(fixture("shop")).start().ready();
-    let agent = tripline(&format!("trace --format json {watch} -p {}", target.pid())).start().armed();
+    let agent =
+        tripline(&format!("trace --format json {watch} -p {}", target.pid())).start().armed();
     target.send_line();
     target.finish().success();
     let stream = agent.finish().trace();

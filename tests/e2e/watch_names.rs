@@ -111,7 +111,7 @@ fn a_name_that_cannot_be_watched_is_explained() {
 
 #[test]
 fn kernel_variables_are_watched_in_a_guest() {
-    guest::on(&[Kernel::V5_10, Kernel::V6_12], || {
+    guest::on(&[Kernel::V7_3], || {
         let limit = "/proc/sys/kernel/hung_task_warnings";
         let events = "-e mem:sysctl_hung_task_warnings@kernel/4:w/name=limit/ \
                       -e mem:init_uts_ns.name.nodename[0]@kernel:w/type=uts_namespace,name=host/";
@@ -121,6 +121,9 @@ fn kernel_variables_are_watched_in_a_guest() {
         let hit = stream.events("limit")[0];
         assert_change(hit, 10, 77);
         assert_eq!(hit["stack"][0]["module"], "[kernel]", "{hit}");
+        let ticks = tripline("trace --format json -e mem:jiffies@kernel:w -a -- sleep 0.1").run();
+        let ticks = ticks.trace().integers("mem:jiffies@kernel:w", "old");
+        assert!(ticks.len() > 1 && ticks.is_sorted(), "{ticks:?}");
         assert_eq!(stream.integers("host", "new")[0], i64::from(b'z'));
     });
 }

@@ -23,3 +23,5 @@ pub mod cgroup_path;
 pub mod policy;
 
 pub mod memory;
+
+pub mod available;

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::layout::{Region, Version};
 use super::unwind::Rules;
+use crate::host::available;
 use crate::host::elf::debug::Binary;
 use crate::host::elf::dwarf::{Meter, Reader};
 use crate::host::elf::symbols::{Kind, MAX_NAME_LEN, Symbol, Symbols, demangle};
@@ -124,13 +125,15 @@ struct Entry {
 pub struct Modules {
     entries: HashMap<Version, Entry>,
     memory: usize,
+    limit: usize,
     clock: u64,
     unwinds: bool,
 }
 
 impl Modules {
     pub fn new(unwinds: bool) -> Self {
-        Self { entries: HashMap::default(), memory: 0, clock: 0, unwinds }
+        let limit = MAX_MEMORY.min(available::memory() as usize / 4);
+        Self { entries: HashMap::default(), memory: 0, limit, clock: 0, unwinds }
     }
 
     pub fn of(&mut self, region: &Region) -> Option<&mut Module> {
@@ -157,7 +160,7 @@ impl Modules {
         // One module may be over the limit by itself, and the small ones beside it must not then
         // take turns with it.
         let largest = self.entries.values().map(Entry::memory).max().unwrap_or(0).max(needed);
-        while self.memory > MAX_MEMORY.max(largest + MAX_MEMORY / 4)
+        while self.memory > self.limit.max(largest + self.limit / 4)
             && let Some((&version, _)) = self.entries.iter().min_by_key(|(_, it)| it.used)
         {
             self.memory -= self.entries.remove(&version).map_or(0, |it| it.memory());

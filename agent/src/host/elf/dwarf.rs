@@ -68,7 +68,7 @@ pub fn load(
             use SectionId::*;
             let unused =
                 matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames);
-            let room = MAX_DEBUG_LEN.saturating_sub(meter.size() as u64);
+            let room = MAX_DEBUG_LEN.min(elf.room).saturating_sub(meter.size() as u64);
             match elf.section(id.name()).filter(|_| !unused) {
                 None => Ok(meter.reader(vec![])),
                 Some(section) => elf.read_at_most(section, room).map(|it| meter.reader(it)),

@@ -20,6 +20,7 @@ use object::read::elf::{
 };
 use object::{CompressedData, CompressionFormat, LittleEndian as LE, Pod, pod};
 
+use super::available;
 use super::mapped::Mapping;
 use crate::model::record::until_nul;
 
@@ -36,7 +37,7 @@ pub enum Error {
     NotElf,
     #[error("it is damaged: {0}")]
     Damaged(String),
-    #[error("it has a section of more than {} MiB", .0 >> 20)]
+    #[error("a section is larger than the {} MiB that there is room for", .0 >> 20)]
     TooLarge(u64),
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -111,6 +112,8 @@ pub struct Elf {
     /// In the file's order; `None` for one that has no bytes in the file.
     sections: Vec<Option<Section>>,
     names: Vec<u8>,
+    /// No limit is above this, so that a sparse or compressed section cannot exhaust memory.
+    room: u64,
 }
 
 impl Elf {
@@ -123,6 +126,7 @@ impl Elf {
             segments: Segments::default(),
             sections: vec![],
             names: vec![],
+            room: available::memory() / 2,
         };
         match &ident {
             b"\x7fELF\x01\x01" => elf.read_headers::<FileHeader32<LE>>()?,
@@ -196,6 +200,7 @@ impl Elf {
     }
 
     fn read_at_most(&self, section: &Section, limit: u64) -> Result<Vec<u8>, Error> {
+        let limit = limit.min(self.room);
         if section.len > limit {
             return Err(Error::TooLarge(limit));
         }

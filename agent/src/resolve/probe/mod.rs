@@ -183,8 +183,9 @@ fn uprobe(
     let symbol = probed.function(function, is_return)?;
     // A Go function's name starts with its package's; one without is C that was linked in.
     let is_go = probed.is_go() && function.symbol.contains('.');
-    let signature = (function.offset == 0 && !is_go).then(|| probed.signature(symbol.address)).flatten();
-    let arguments = arguments(spec, is_return, is_go,  signature.map(|it| it.registers()));
+    let signature =
+        (function.offset == 0 && !is_go).then(|| probed.signature(symbol.address)).flatten();
+    let arguments = arguments(spec, is_return, is_go, signature.map(|it| it.registers()));
     let address = symbol.address.wrapping_add(function.offset);
     let sites = vec![probed.site(spec, address, is_return.into(), arguments)?];
     let function = format!("{}:{}", probed.path.display(), function.symbol);
@@ -218,7 +219,12 @@ fn request(
 }
 
 /// A function's arguments or its result, typed by its signature as far as that is known.
-fn arguments(spec: &EventSpec, is_return: bool, is_go: bool, known: Option<Registers>) -> Vec<Argument> {
+fn arguments(
+    spec: &EventSpec,
+    is_return: bool,
+    is_go: bool,
+    known: Option<Registers>,
+) -> Vec<Argument> {
     let known = known.unwrap_or_default();
     let argument = |operand, value: Option<Value>| {
         let typed = value.and_then(|it| Some((it.size as u8, it.ty?)));

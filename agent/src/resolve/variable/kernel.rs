@@ -40,7 +40,12 @@ pub fn locate(wanted: &Wanted) -> Result<Located, Error> {
 }
 
 fn only<'a>(table: &'a Kallsyms, name: &'a str, is_code: bool) -> Result<KernelSymbol<'a>, Error> {
-    let found: Vec<_> = table.named(name).filter(|it| it.is_code == is_code).collect();
+    // The linker script defines a few variables, such as `jiffies`, and they pass for code.
+    let text_end = table.named("_etext").next().map_or(u64::MAX, |it| it.address);
+    let could_be_data =
+        |it: &KernelSymbol| !it.is_code || it.module.is_none() && it.address > text_end;
+    let fits = |it: &KernelSymbol| if is_code { it.is_code } else { could_be_data(it) };
+    let found: Vec<_> = table.named(name).filter(fits).collect();
     let cause = match found[..] {
         [symbol] => return Ok(symbol),
         [_, _, ..] => {
