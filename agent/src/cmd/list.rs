@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use super::exit::Usage;
+use super::options::Form;
 use super::output;
 use crate::decode::put::Put;
 use crate::host::pmu::Pmus;
@@ -39,13 +40,7 @@ pub struct Args {
     fields: bool,
     /// What to write
     #[arg(long, value_enum, default_value = "text")]
-    format: Format,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
+    format: Form,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, strum::EnumString, strum::IntoStaticStr)]
@@ -142,8 +137,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut out = Vec::new();
     for entry in &entries {
         match args.format {
-            Format::Text => put_text(&mut out, entry),
-            Format::Json => serde_json::to_writer(&mut out, entry)?,
+            Form::Text => put_text(&mut out, entry),
+            Form::Json => serde_json::to_writer(&mut out, entry)?,
         }
         out.push(b'\n');
     }
