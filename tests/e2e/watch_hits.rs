@@ -99,7 +99,9 @@ fn a_filtered_hit_still_sets_the_next_old_value() {
     assert_eq!(stream.books(WRITES)["filtered"], 98);
 }
 
+/// The arm64 guest reports none of these.
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn a_write_by_the_kernel_is_shown_as_such() {
     let stream = launch("-e mem:counter:w -g", "kernel").run().trace();
     let hit = stream.events(WRITES)[0];

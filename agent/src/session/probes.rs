@@ -1,9 +1,10 @@
 //! Plans probes and sampled events.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::Request;
 use crate::host::pmu::Pmus;
+use crate::host::policy;
 use crate::model::catalog::{EventKind, EventType, Field, Place, Type};
 use crate::model::plan::Origin;
 use crate::model::sources::{Probe, Sampled};
@@ -13,7 +14,6 @@ use crate::resolve::probe;
 
 /// perf's.
 const DEFAULT_FREQUENCY: u64 = 4000;
-const MAX_FREQUENCY: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
 
 pub fn probe(request: &Request, spec: &EventSpec) -> Result<(EventType, Origin)> {
     let probe =
@@ -30,13 +30,8 @@ pub fn sampled(
     spec: &EventSpec,
     name: &str,
 ) -> Result<Vec<(EventType, Origin)>> {
-    let limit = std::fs::read_to_string(MAX_FREQUENCY).ok().and_then(|it| it.trim().parse().ok());
-    let limit = limit.unwrap_or(u64::MAX);
+    let limit = policy::sysctl("perf_event_max_sample_rate").unwrap_or(u64::MAX);
     let rate = spec.rate.or(request.rate).unwrap_or(Rate::Frequency(DEFAULT_FREQUENCY.min(limit)));
-    ensure!(
-        !matches!(rate, Rate::Frequency(hertz) if hertz > limit),
-        "the kernel samples at most {limit} times a second: see {MAX_FREQUENCY}"
-    );
     let planned = |counter: Counter| {
         let (place, ty) = (Place::Fixed { offset: 0, size: 8 }, Type::Int { signed: false });
         let fields = vec![Field { name: "period".into(), place, ty }];

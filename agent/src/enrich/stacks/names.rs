@@ -157,9 +157,11 @@ impl Names {
         unnamed.offset = offset.wrapping_add(past);
         unnamed.file_offset = Some(unnamed.offset);
         unnamed.build_id = region.recorded_build_id().into();
-        match self.modules.of(region).and_then(|it| Some((it.address_of(offset)?, it))) {
-            Some((address, module)) => module.frames(address, past, unnamed),
-            None => vec![unnamed],
+        let Some(module) = self.modules.of(region) else { return vec![unnamed] };
+        match module.address_of(offset) {
+            Some(address) => module.frames(address, past, unnamed),
+            // A loader maps a file's whole span first, and the kernel may reuse the holes unannounced.
+            None => vec![Frame { ip, offset: ip, ..Frame::default() }],
         }
     }
 }
