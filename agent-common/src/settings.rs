@@ -6,7 +6,8 @@ use zerocopy::{FromZeros, Immutable, IntoBytes};
 use crate::watch::{Probe, Watch};
 
 pub const MAX_SYSCALLS: usize = 1024;
-pub const UNIT_NAME_WORDS: usize = 16;
+/// With its NUL.
+pub const UNIT_NAME_LEN: usize = 256;
 pub const SYSCALL_ARGS: usize = 6;
 /// Of a tracepoint's dynamic fields, the last this many are examined to find its length.
 pub const MAX_DYNAMIC_FIELDS: usize = 8;
@@ -20,7 +21,7 @@ pub struct Settings {
     pub session: Session,
     pub budget: crate::budget::Settings,
     /// For [`scope::UNIT`], its name, filled up with NULs.
-    pub unit: [u64; UNIT_NAME_WORDS],
+    pub unit: [u8; UNIT_NAME_LEN],
     pub kernel: Kernel,
     /// Bits from [`feature`].
     pub features: u32,

@@ -1,6 +1,6 @@
 //! What the programs of watches and probes are told, and what they keep.
 
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// Four slots of eight bytes.
 pub const MAX_LEN: usize = 32;
@@ -33,7 +33,7 @@ pub mod is {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct Key {
     /// In the agent's namespace; zero for the kernel.
     pub pid: u32,
@@ -42,7 +42,7 @@ pub struct Key {
 
 /// A watched variable in one process.
 #[repr(C)]
-#[derive(Clone, Copy, Default, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub struct Variable {
     pub address: u64,
     /// The [`Held::live`] that it was armed for.

@@ -6,14 +6,25 @@ use tripline_common::shared::loss;
 use crate::aggregate::take_step;
 use crate::asm::atomic_add;
 use crate::draft::Draft;
-use crate::maps::ALLOWANCES;
+use crate::maps::{ALLOWANCES, CPUS};
 use crate::memory::{get, member, set};
-use crate::writer::{count_loss, counters, now};
+use crate::writer::{announce, count_loss, counters, now, this_cpu};
 
 /// Whether the count of an event's hits is all that anyone wants.
 #[inline(always)]
 pub fn needs_no_record(filter: u16) -> bool {
     setting!(budget.unrecorded) != 0 && setting!(budget.steps) == 0 && filter == 0
+}
+
+/// Wakes the agent now and then, so that it sees a watch turn hot even if no hit is recorded.
+#[inline(always)]
+pub fn report_traps(runs: u64) {
+    if setting!(budget.interval) != 0
+        && runs.is_multiple_of(64)
+        && let Some(cpu) = CPUS.get_ptr_mut(this_cpu())
+    {
+        announce(cpu);
+    }
 }
 
 /// The hit's time, if it is to be recorded.

@@ -1,8 +1,8 @@
 //! Whether a task belongs to a systemd unit. Each start of a unit makes a new cgroup, so this goes
 //! by name: the unit's cgroup has the unit's name, and only slices above it.
 
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel_str};
-use tripline_common::settings::{UNIT_NAME_WORDS, scope};
+use aya_ebpf::helpers::generated::bpf_get_current_task;
+use tripline_common::settings::{UNIT_NAME_LEN, scope};
 
 use crate::asm::opaque;
 use crate::maps::CPUS;
@@ -11,8 +11,7 @@ use crate::task::{Current, cgroup_node};
 use crate::writer::this_cpu;
 
 const MAX_DEPTH: u32 = 32;
-const NAME_LEN: usize = 8 * UNIT_NAME_WORDS;
-const SLICE_SUFFIX: u64 = u64::from_le_bytes(*b".slice\0\0");
+const SLICE_SUFFIX: u64 = u64::from_be_bytes(*b".slice\0\0");
 
 const OTHER: u32 = 0;
 const SLICE: u32 = 1;
@@ -58,15 +57,19 @@ extern "C" fn kind_of_cgroup(name: u64) -> u32 {
     if setting!(session.scope) != scope::UNIT {
         return OTHER;
     }
-    let mut words = [0u64; UNIT_NAME_WORDS];
-    // SAFETY: the length is that of `words`.
-    let len =
-        unsafe { bpf_probe_read_kernel_str(words.as_mut_ptr().cast(), NAME_LEN as u32, name as _) };
-    let difference = (0..UNIT_NAME_WORDS).fold(0, |bits, at| bits | words[at] ^ setting!(unit[at]));
-    if difference == 0 {
-        return THE_UNIT;
+    // A copy of the name would not fit on the stack of a watch's program.
+    let (mut word, mut end, mut difference) = (0u64, 0u64, 0);
+    for at in (0..opaque(UNIT_NAME_LEN)).map(|at| at % UNIT_NAME_LEN) {
+        word = if at % 8 == 0 { peek(name, at as u32) } else { word >> 8 };
+        difference |= word as u8 ^ setting!(unit[at]);
+        if word as u8 == 0 {
+            break;
+        }
+        end = end << 8 | word & 0xff;
     }
-    // The length counts the NUL.
-    let end: u64 = peek(name.wrapping_add(len as u64).wrapping_sub(7), 0);
-    if len > 7 && end << 8 == SLICE_SUFFIX << 8 { SLICE } else { OTHER }
+    match (difference, end << 16) {
+        (0, _) => THE_UNIT,
+        (_, SLICE_SUFFIX) => SLICE,
+        _ => OTHER,
+    }
 }

@@ -37,6 +37,7 @@ pub fn key(task: u64) -> Key {
 extern "C" fn tl_watch(context: Context) -> u32 {
     let Some(counters) = writer::counters(this_cpu(), setting!(event.number)) else { return 0 };
     atomic_add(member!(counters, runs), 1);
+    crate::budget::report_traps(get(member!(counters, runs)));
     let interrupt = Interrupt::of(context);
     if watch_is(is::SPREAD) && is_repeat(&interrupt, counters) {
         return 0;

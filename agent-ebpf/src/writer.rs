@@ -175,7 +175,7 @@ impl Writer {
 
 /// Tells the agent that there is something to collect.
 #[inline(always)]
-fn announce(cpu: *mut Cpu) {
+pub fn announce(cpu: *mut Cpu) {
     set(member!(cpu, news), 1);
     if get(member!(cpu, armed)) != 0 {
         set(member!(cpu, armed), 0);

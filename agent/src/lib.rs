@@ -22,6 +22,8 @@ pub mod recording;
 
 pub mod resolve;
 
+pub mod service;
+
 pub mod session;
 
 pub mod sink;

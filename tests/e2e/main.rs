@@ -34,6 +34,8 @@ mod recording;
 
 mod refusals;
 
+mod serve;
+
 mod stat;
 
 mod version;

@@ -12,6 +12,8 @@ mod process;
 
 mod sequence;
 
+pub mod service;
+
 mod stream;
 
 pub use binaries::{peer_path, perf, tripline, tripline_path, workload, workload_path};

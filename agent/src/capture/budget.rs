@@ -51,7 +51,7 @@ pub fn shape(name: &str, map: &mut Map, budget: &Budget, events: u32) {
         ("STEPS", Some(it)) if !it.steps.is_empty() => map.max_entries = events * MAX_STEPS,
         ("COUNTS" | "HISTOGRAMS", Some(it)) => {
             let series = if name == "COUNTS" { &it.counts } else { &it.histograms }.len() as u32;
-            let labelled = if it.labels_len == 0 { series } else { series + it.max_series };
+            let labelled = if it.labels_len == 0 { series } else { it.max_series };
             map.max_entries = if series == 0 { 0 } else { series + labelled };
             map.key_size += it.labels_len as u32;
         }

@@ -77,6 +77,8 @@ pub struct Collector {
     doorbell: RingBuf<MapData>,
     wakeups: OwnedFd,
     scratch: Vec<u8>,
+    /// Since when nothing was armed, if an earlier capture is continued. The first round marks it.
+    pub blind_since: Option<u64>,
     /// The last round left a ring with a backlog.
     behind: bool,
 }
@@ -117,6 +119,7 @@ impl Capture {
             doorbell: doorbell.map_err(io::Error::other)?,
             wakeups: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?,
             scratch: Vec::new(),
+            blind_since: None,
             behind: false,
             shared,
             clock,
@@ -170,7 +173,13 @@ impl Collector {
             self.mark(gap, deliver);
         }
         // These may begin before the watermark, so nothing can mark their start.
-        for gap in self.keeper.tend(&self.shared, || self.clock.now(), is_last) {
+        let mut gaps = self.keeper.tend(&self.shared, || self.clock.now(), is_last);
+        if let Some(from) = self.blind_since.take() {
+            let (ts, cause) = (self.clock.now(), Cause::Disarmed);
+            let blind = |event| Gap { from, ts, cpu: None, event, count: None, cause };
+            gaps.extend((0..self.ledger.books().len() as u16).map(blind));
+        }
+        for gap in gaps {
             self.scratch.clear();
             gap.write(&mut self.scratch);
             deliver(u32::MAX, &self.scratch);
@@ -234,7 +243,8 @@ impl Collector {
             cpu.settled_depth(&self.shared, barrier) == Some(0) && words(cpu).news.load(SeqCst) == 0
         });
         if quiet {
-            self.pause(longest);
+            let due = self.keeper.next_due().map(|due| due.saturating_sub(self.clock.now()));
+            self.pause(due.map_or(longest, |due| longest.min(Duration::from_nanos(due))));
         }
         self.cpus.iter().for_each(|cpu| self.shared.cpu(cpu.number).armed.store(0, SeqCst));
         while self.doorbell.next().is_some() {}

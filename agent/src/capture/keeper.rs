@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use tripline_common::shared::Counters;
 
+use super::cooling::Cooling;
 use super::heap::HeapWatch;
 use super::ledger;
 use super::samplers::Sampler;
@@ -18,6 +19,7 @@ pub struct Kept {
     /// Whether each unit of the kernel's count should have run the program.
     counts_runs: bool,
     heap: Option<HeapWatch>,
+    cooling: Option<Cooling>,
     /// How far the runs were behind the count at the last look.
     suspected: u64,
     withheld: u64,
@@ -25,7 +27,15 @@ pub struct Kept {
 
 impl Kept {
     pub fn new(sampler: Sampler, counts_runs: bool, heap: Option<HeapWatch>) -> Self {
-        Self { sampler, counts_runs, heap, suspected: 0, withheld: 0 }
+        Self { sampler, counts_runs, heap, cooling: None, suspected: 0, withheld: 0 }
+    }
+
+    pub fn cooled_by(self, cooling: Option<Cooling>) -> Self {
+        Self { cooling, ..self }
+    }
+
+    fn rests_until(&self) -> Option<u64> {
+        self.cooling.as_ref()?.rests_until()
     }
 
     /// A hit is counted just before its program runs, so until the events are closed only a
@@ -53,6 +63,11 @@ pub struct Keeper {
 }
 
 impl Keeper {
+    /// When a watch is next to be armed again.
+    pub fn next_due(&self) -> Option<u64> {
+        self.kept.iter().filter_map(Kept::rests_until).min()
+    }
+
     pub fn tend(&mut self, shared: &Shared, now: impl Fn() -> u64, is_last: bool) -> Vec<Gap> {
         let mut gaps = vec![];
         if self.kept.is_empty() {
@@ -70,7 +85,13 @@ impl Keeper {
             {
                 report(from, None, None, Cause::Disarmed);
             }
-            if !is_due {
+            if let Some(cooling) = &mut kept.cooling {
+                let runs = ledger::total(shared, event, offset_of!(Counters, runs));
+                if let Some(from) = cooling.tend(&kept.sampler, runs, now(), is_last) {
+                    report(from, None, None, Cause::Disarmed);
+                }
+            }
+            if !is_due || kept.rests_until().is_some() {
                 continue;
             }
             for cpu in kept.sampler.revive() {

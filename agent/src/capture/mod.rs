@@ -6,6 +6,8 @@ mod clock;
 
 mod collector;
 
+mod cooling;
+
 mod cpu;
 
 mod error;
@@ -168,6 +170,11 @@ impl Capture {
         if let Err(error) = closer::close_in_background(self.slow_links) {
             log::debug!("detached in the foreground: {error}");
         }
+    }
+
+    /// Detaches all the rest, and leaves the slow part to the caller.
+    pub fn into_slow_links(self) -> Vec<OwnedFd> {
+        self.slow_links
     }
 
     /// Settings for one event's own instance.

@@ -98,6 +98,10 @@ impl Sampler {
         Ok(self.events.iter().try_for_each(|(_, event)| event.enable())?)
     }
 
+    pub fn disable(&self) {
+        self.events.iter().for_each(|(_, event)| _ = event.disable());
+    }
+
     /// Afterwards, [`Self::count`] is exact.
     pub fn close(&mut self) {
         self.on_cpus = None;

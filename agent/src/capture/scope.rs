@@ -10,7 +10,6 @@ use std::{io, mem, process};
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use tripline_common::settings::{feature, scope};
 use tripline_common::shared::{Translation, task};
-use zerocopy::IntoBytes;
 
 use super::{Capture, Error, shared, tracepoint};
 use crate::host::{consumers, threads};
@@ -33,14 +32,11 @@ impl Capture {
         let session = &mut self.settings.session;
         session.inherit = self.scope.inherit.into();
         session.scope = match &self.scope.tasks {
-            Tasks::All => match &self.scope.unit {
-                Some(name) => {
-                    let room = self.settings.unit.as_mut_bytes();
-                    room.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
-                    scope::UNIT
-                }
-                None => scope::ALL,
-            },
+            _ if let Some(name) = &self.scope.unit => {
+                self.settings.unit.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+                scope::UNIT
+            }
+            Tasks::All => scope::ALL,
             Tasks::Cgroup(path) => {
                 let directory = File::open(path)?;
                 session.cgroup_id = directory.metadata()?.ino();

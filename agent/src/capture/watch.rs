@@ -8,6 +8,7 @@ use tripline_common::settings::Settings;
 use tripline_common::watch::{Key, MAX_HEAP_WATCHES, MAX_LEN, Variable, is};
 use zerocopy::{IntoBytes, transmute};
 
+use super::cooling::Cooling;
 use super::heap::{self, HeapWatch};
 use super::keeper::Kept;
 use super::samplers::{Coverage, Sampler};
@@ -55,6 +56,17 @@ impl Variables {
         let variable = Variable { serial, ..read(&whole, pid, address)? };
         self.set(sampler.number, pid, variable, aya_obj::generated::BPF_ANY)?;
         sampler.enable()
+    }
+
+    /// The next hit in each process then has no `old`, rather than one from before a blind time.
+    pub fn forget_values(&mut self, event: u16) {
+        for (key, value) in Vec::from_iter(self.table.iter().flatten()) {
+            let (key, variable): (Key, Variable) = (transmute!(key), transmute!(value));
+            if key.event == u32::from(event) {
+                let unknown = Variable { known: 0, ..variable };
+                let _ = self.set(event, key.pid, unknown, aya_obj::generated::BPF_EXIST);
+            }
+        }
     }
 
     fn set(&mut self, event: u16, pid: u32, variable: Variable, flags: u32) -> io::Result<()> {
@@ -175,7 +187,11 @@ impl Capture {
         }
         sampler.enable()?;
         let is_countable = !(counts_own_reads(watch) && overlaps_another(watch, planned));
-        self.kept.push(Kept::new(sampler, is_countable, heap));
+        let cooling = match self.settings.budget.interval {
+            0 => None,
+            interval => Some(Cooling::new(&event.ty.name, self.variables()?, interval)),
+        };
+        self.kept.push(Kept::new(sampler, is_countable, heap).cooled_by(cooling));
         Ok(())
     }
 

@@ -95,6 +95,13 @@ impl CaptureArgs {
         Ok(selections)
     }
 
+    pub fn scope(&self, child: Option<&Child>) -> Scope {
+        match &self.unit {
+            None => self.scope.scope(child),
+            unit => Scope { unit: unit.clone(), is_default: false, ..self.scope.scope(None) },
+        }
+    }
+
     pub fn request(&self, child: Option<&Child>, pace: Duration) -> Result<Request> {
         let selections = self.selections()?;
         if selections.is_empty() {
@@ -103,10 +110,7 @@ impl CaptureArgs {
         Ok(Request {
             selections,
             global_filters: self.events.global_filters.clone(),
-            scope: match &self.unit {
-                None => self.scope.scope(child),
-                unit => Scope { unit: unit.clone(), is_default: false, ..self.scope.scope(None) },
-            },
+            scope: self.scope(child),
             details: self.with.clone(),
             call_graph: self.call_graph.unwrap_or(if self.stacks {
                 CallGraph::FramePointers
@@ -198,7 +202,7 @@ impl CaptureArgs {
     }
 }
 
-pub(super) async fn or_never(future: Option<impl Future<Output = ()>>) {
+pub async fn or_never(future: Option<impl Future<Output = ()>>) {
     match future {
         Some(future) => future.await,
         None => std::future::pending().await,

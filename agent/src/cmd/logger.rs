@@ -14,6 +14,14 @@ pub struct Verbosity {
     pub quiet: bool,
 }
 
+/// The journal takes a line's syslog priority from its start. Children inherit the variable, so it
+/// names the stream that it is about.
+fn is_stderr_the_journal() -> bool {
+    let stream =
+        || rustix::fs::fstat(std::io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
+    std::env::var("JOURNAL_STREAM").is_ok_and(|named| stream() == Ok(named))
+}
+
 /// `info` is a notice that users see by default, `debug` is `-v` and `trace` is `-vv`.
 pub fn init(verbosity: &Verbosity) {
     let level = match verbosity.verbose {
@@ -22,9 +30,18 @@ pub fn init(verbosity: &Verbosity) {
         1 => LevelFilter::Debug,
         _ => LevelFilter::Trace,
     };
+    let to_journal = is_stderr_the_journal();
     env_logger::Builder::new()
         .filter_module("tripline", level)
-        .format(|out, record| match record.level() {
+        .format(move |out, record| match record.level() {
+            level if to_journal => {
+                let priority = [3, 4, 6, 7, 7][level as usize - 1];
+                record
+                    .args()
+                    .to_string()
+                    .lines()
+                    .try_for_each(|it| writeln!(out, "<{priority}>{it}"))
+            }
             Level::Error => writeln!(out, "error: {}", record.args()),
             Level::Warn => writeln!(out, "warning: {}", record.args()),
             _ if record.target().starts_with("tripline_ebpf") => {

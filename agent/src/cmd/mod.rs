@@ -6,7 +6,7 @@ pub mod capturing;
 
 mod completions;
 
-mod counting;
+pub mod counting;
 
 mod doctor;
 
@@ -16,13 +16,17 @@ mod list;
 
 mod logger;
 
+mod manual;
+
 pub mod options;
 
 pub mod output;
 
-mod record;
+pub mod record;
 
 mod report;
+
+mod serve;
 
 mod stat;
 
@@ -57,11 +61,15 @@ enum Command {
 
     Stat(stat::Args),
 
+    Serve(serve::Args),
+
     List(list::Args),
 
     Doctor(doctor::Args),
 
     Completions(completions::Args),
+
+    Manual(manual::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -77,6 +85,10 @@ pub fn main() -> ExitCode {
         Command::Record(args) => (args.capture.scope.launches(), record::run(args, &inherited)),
 
         Command::Report(args) => (false, report::run(args)),
+
+        Command::Serve(args) => (false, serve::run(args)),
+
+        Command::Manual(args) => (false, manual::run(args, Cli::command())),
 
         Command::List(args) => (false, list::run(args)),
 

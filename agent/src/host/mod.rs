@@ -2,6 +2,8 @@
 
 pub mod tracefs;
 
+pub mod unit;
+
 pub mod elf;
 
 pub mod kallsyms;

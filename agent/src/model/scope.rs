@@ -5,7 +5,8 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scope {
     pub tasks: Tasks,
-    /// Narrows [`Tasks::All`] to a systemd unit, across its restarts. Only the programs apply it.
+    /// A systemd unit, across its restarts. The programs apply it; `tasks` then says only where
+    /// perf events are opened.
     pub unit: Option<String>,
     /// Sorted. `None` is every CPU.
     pub cpus: Option<Vec<u32>>,

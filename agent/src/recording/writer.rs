@@ -69,7 +69,8 @@ impl<W: Write> Writer<W> {
         Ok(Self { file, encoder: Encoder::new(catalog), deadline: None })
     }
 
-    fn seal(&mut self) -> io::Result<()> {
+    /// Writes what it holds now, whatever the deadline.
+    pub fn seal(&mut self) -> io::Result<()> {
         self.deadline = None;
         self.encoder.seal()?.map_or(Ok(()), |chunk| self.file.append(&chunk))
     }

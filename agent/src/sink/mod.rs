@@ -10,9 +10,15 @@ pub mod json;
 
 mod lines;
 
+pub mod otlp;
+
 pub mod perf_data;
 
 pub mod perfetto;
+
+pub mod prometheus;
+
+mod protobuf;
 
 mod stack_tree;
 

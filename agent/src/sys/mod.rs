@@ -6,6 +6,8 @@ pub mod closer;
 
 pub mod kernel_log;
 
+pub mod heap;
+
 pub mod mapping;
 
 pub mod perf;

@@ -53,6 +53,23 @@ pub fn pack(guest: &Guest, programs: &Programs, script: &str) -> Result<NamedTem
     Ok(file)
 }
 
+/// Debian 11 with systemd, which starts `script` as a unit. The kernel unpacks one archive after
+/// another.
+pub fn pack_debian(script: &str, files: &[(&Path, &str)]) -> Result<NamedTempFile> {
+    const UNIT: &str = "[Unit]\nWants=basic.target\nAfter=basic.target\n\
+                        [Service]\nExecStart=/script\nStandardOutput=tty\n";
+    let mut file = NamedTempFile::new()?;
+    let system = fs::File::open(cache().join("guest/bullseye.cpio"));
+    std::io::copy(&mut system.context("has scripts/setup run?")?, &mut file)?;
+    let out = BufWriter::new(file.as_file().try_clone()?);
+    let mut archive = Archive { out, directories: HashSet::new() };
+    archive.write("/script".as_ref(), script.as_bytes())?;
+    archive.write("/etc/systemd/system/script.service".as_ref(), UNIT.as_bytes())?;
+    files.iter().try_for_each(|(from, to)| archive.copy(from, to))?;
+    cpio::newc::trailer(archive.out)?.flush()?;
+    Ok(file)
+}
+
 /// Asks the program's own loader, which need not be the host's.
 fn libraries_of(program: &Path) -> Result<Vec<PathBuf>> {
     let listing = Command::new(program).env("LD_TRACE_LOADED_OBJECTS", "1").output()?.stdout;

@@ -7,7 +7,7 @@ mod qemu;
 mod stall;
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use build::Programs;
 pub use kernel::{Arch, Kernel};
@@ -90,6 +90,14 @@ impl Guest {
         let Outcome { status, console } = self.run(&programs, &script, |_| {}).expect("QEMU runs");
         let passed = status == Some(0) && console.contains("test result: ok. 1 passed");
         assert!(passed, "failed on {}:\n{console}", self.kernel);
+    }
+
+    /// Boots Debian 11 under systemd instead, with these files of the host at these paths. The
+    /// script must end by printing `guest exit status N`.
+    pub fn run_debian(self, script: &str, files: &[(&Path, &str)]) -> anyhow::Result<Outcome> {
+        let init = "rdinit=/lib/systemd/systemd systemd.unit=script.service systemd.show_status=0";
+        let archive = initramfs::pack_debian(script, files)?;
+        qemu::boot(&self.boot_arguments(init), archive.path(), |_| {})
     }
 
     /// Boots, and runs a shell script as root. `on_line` sees the console as it goes.

@@ -21,7 +21,7 @@ use crate::model::spec::{EventSpec, Selection};
 use crate::model::stream::Sink;
 use crate::recording::{Coverage, Flight, FlightLimits, Snapshots, Timer, Trigger};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(about = None, next_help_heading = "Flight recorder")]
 pub struct FlightArgs {
     /// Keep only this much time, in memory; save it at a trigger, on SIGUSR1 or at the end
@@ -41,7 +41,7 @@ pub struct FlightArgs {
     buffer_size: u64,
     /// Save up to this many times: to a.tl, a.2.tl and so on
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000), default_value_t = 1, requires = "last")]
-    snapshots: u32,
+    pub snapshots: u32,
 }
 
 pub struct Prepared {
@@ -54,20 +54,34 @@ pub struct Prepared {
 }
 
 impl FlightArgs {
+    /// `None` without `--last`.
+    pub fn limits(&self) -> Option<FlightLimits> {
+        Some(FlightLimits {
+            window: self.last?,
+            tail: self.tail,
+            max_bytes: self.buffer_size as usize,
+        })
+    }
+
+    pub fn add_events(&self, capture: &mut CaptureArgs) -> Result<()> {
+        if self.trigger_on_crash {
+            capture.events.selections = capture.selections()?;
+            capture.events.selections.extend(crash::selections()?);
+        }
+        Ok(())
+    }
+
     /// Adds the events that it needs to the capture. `None` without `--last`.
     pub fn prepare(
         self,
         capture: &mut CaptureArgs,
         destination: &Destination,
     ) -> Result<Option<Prepared>> {
-        let Some(window) = self.last else { return Ok(None) };
+        let Some(limits) = self.limits() else { return Ok(None) };
         (2..=self.snapshots).try_for_each(|number| destination.check(number))?;
-        if self.trigger_on_crash {
-            capture.events.selections = capture.selections()?;
-            capture.events.selections.extend(crash::selections()?);
-        }
+        self.add_events(capture)?;
         Ok(Some(Prepared {
-            limits: FlightLimits { window, tail: self.tail, max_bytes: self.buffer_size as usize },
+            limits,
             selections: capture.events.selections.clone(),
             destination: destination.clone(),
             snapshots: self.snapshots,

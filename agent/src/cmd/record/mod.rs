@@ -1,8 +1,8 @@
 //! `tripline record`: a capture, into a recording.
 
 mod crash;
-mod destination;
-mod flight;
+pub mod destination;
+pub mod flight;
 
 use std::fs::File;
 use std::io;

@@ -1,54 +1,8 @@
-//! Writes protobuf straight into the output, and names the fields of Perfetto's that are used.
+//! The fields of Perfetto's messages that are used.
 
-use crate::model::varint::put_varint;
-
-const VARINT: u64 = 0;
-const FIXED_64: u64 = 1;
-const DELIMITED: u64 = 2;
-
-pub struct Message<'a>(pub &'a mut Vec<u8>);
+pub use crate::sink::protobuf::Message;
 
 impl Message<'_> {
-    /// A negative number is its two's complement in 64 bits.
-    #[inline]
-    pub fn number(&mut self, field: u64, value: u64) {
-        put_varint(self.0, field << 3 | VARINT);
-        put_varint(self.0, value);
-    }
-
-    pub fn double(&mut self, field: u64, value: f64) {
-        put_varint(self.0, field << 3 | FIXED_64);
-        self.0.extend(value.to_le_bytes());
-    }
-
-    #[inline]
-    pub fn text(&mut self, field: u64, text: &str) {
-        self.nested(field, |message| message.0.extend_from_slice(text.as_bytes()));
-    }
-
-    /// Bytes that need not be UTF-8, as a protobuf string must.
-    #[inline]
-    pub fn escaped(&mut self, field: u64, bytes: &[u8]) {
-        self.nested(field, |message| crate::decode::escape::text(message.0, bytes));
-    }
-
-    #[inline]
-    pub fn nested(&mut self, field: u64, write: impl FnOnce(&mut Self)) {
-        put_varint(self.0, field << 3 | DELIMITED);
-        self.0.push(0);
-        let start = self.0.len();
-        write(self);
-        let end = self.0.len();
-        let len = end - start;
-        self.0[start - 1] = len as u8;
-        if len >= 0x80 {
-            self.0[start - 1] |= 0x80;
-            put_varint(self.0, len as u64 >> 7);
-            let more = self.0.len() - end;
-            self.0[start..].rotate_right(more);
-        }
-    }
-
     /// Appends a `TracePacket` to a `Trace`.
     #[inline]
     pub fn packet(&mut self, write: impl FnOnce(&mut Self)) {

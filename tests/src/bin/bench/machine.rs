@@ -39,6 +39,12 @@ pub fn timed(line: &str) -> String {
     format!("workload timed --group {} -- {line}", traced_group())
 }
 
+/// The figure that follows `key` in what a [`timed`] program said, or zero.
+pub fn reported(errors: &str, key: &str) -> Result<f64> {
+    let value = errors.split_once(key).and_then(|(_, rest)| rest.lines().next());
+    Ok(value.map_or(Ok(0.0), str::parse)?)
+}
+
 impl Machine {
     pub fn new(verbose: bool) -> Result<Self> {
         Ok(Self { scratch: TempDir::with_prefix("tripline-bench")?, verbose })
@@ -75,10 +81,7 @@ impl Machine {
             return self.run(line);
         }
         ensure!(ended.status.success(), "{line}: {}\n{errors}", ended.status);
-        let reported = |key: &str| {
-            let value = errors.split_once(key).and_then(|(_, rest)| rest.lines().next());
-            value.map_or(Ok(0.0), str::parse::<f64>)
-        };
+        let reported = |key| reported(&errors, key);
         let cost = Cost {
             wall,
             cpu: (ended.rusage.utime + ended.rusage.stime).as_nanos() as f64

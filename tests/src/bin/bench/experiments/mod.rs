@@ -10,6 +10,8 @@ mod programs;
 
 mod recording;
 
+mod service;
+
 mod startup;
 
 mod symbols;
@@ -40,4 +42,6 @@ pub const ALL: &[&[Experiment]] = &[
     programs::EXPERIMENTS,
 
     symbols::EXPERIMENTS,
+
+    service::EXPERIMENTS,
 ];

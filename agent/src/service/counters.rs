@@ -1,0 +1,110 @@
+//! A capture's `counter`s, added up across the lives of its unit.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, MutexGuard};
+
+use anyhow::Result;
+
+use crate::cmd::counting::Counting;
+use crate::cmd::options::EventArgs;
+use crate::count::tally::{self, Row};
+use crate::count::{self, Readings};
+use crate::host::unit;
+use crate::model::scope::{Scope, Tasks};
+use crate::model::spec::{EventSpec, Selection};
+
+pub struct Counters {
+    events: EventArgs,
+    scope: Scope,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    open: count::Counters,
+    /// The id of the unit's cgroup that they count in.
+    cgroup: Option<u64>,
+    last: Readings,
+    rows: Vec<Row>,
+    totals: Vec<f64>,
+}
+
+impl Counters {
+    pub fn open(lists: &[Vec<EventSpec>], scope: &Scope) -> Result<Self> {
+        let selection = |list: &Vec<_>| Selection { events: list.clone(), ..Selection::default() };
+        let events =
+            EventArgs { selections: lists.iter().map(selection).collect(), ..EventArgs::default() };
+        let this = Self { events, scope: scope.clone(), state: Mutex::default() };
+        // For a unit, which need not be running, this only shows that they can be opened.
+        this.open_in(scope.tasks.clone(), scope.unit.is_none())?;
+        this.follow_unit()?;
+        Ok(this)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics while it reads counters")
+    }
+
+    fn open_in(&self, tasks: Tasks, keep: bool) -> Result<()> {
+        let scope = Scope { tasks, ..self.scope.clone() };
+        let Counting { rows, counters, mut failures, .. } = Counting::open(&self.events, &scope)?;
+        if let Some((_, error)) = failures.pop_first() {
+            return Err(error);
+        }
+        if keep {
+            counters.enable()?;
+        }
+        let state = &mut *self.state();
+        state.add_up()?;
+        state.totals.resize(rows.len(), 0.0);
+        state.open = if keep { counters } else { count::Counters::default() };
+        (state.rows, state.last) = (rows, Readings::new());
+        Ok(())
+    }
+
+    /// Moves to the unit's cgroup, if that is a new one.
+    pub fn follow_unit(&self) -> Result<()> {
+        let Some(cgroup) = self.scope.unit.as_deref().and_then(unit::cgroup) else { return Ok(()) };
+        let identify = || fs::metadata(&cgroup).ok().map(|it| it.ino());
+        let id = identify();
+        if id.is_none() || self.state().cgroup == id {
+            return Ok(());
+        }
+        match self.open_in(Tasks::Cgroup(cgroup.clone()), true) {
+            Ok(()) => self.state().cgroup = id,
+            Err(error) if identify() == id => return Err(error),
+            // The unit has stopped meanwhile.
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Each row with its value, in the row's unit.
+    pub fn read(&self) -> Result<Vec<(Row, f64)>> {
+        let state = &mut *self.state();
+        state.add_up()?;
+        Ok(state
+            .rows
+            .iter()
+            .zip(&state.totals)
+            .map(|(row, it)| (row.clone(), it * row.scale))
+            .collect())
+    }
+}
+
+impl State {
+    /// Each interval is scaled by itself: scaling the whole could make a total fall.
+    fn add_up(&mut self) -> Result<()> {
+        let now = self.open.read()?;
+        let levels = self.rows.iter().zip(&mut self.totals).filter(|(row, _)| row.is_snapshot);
+        levels.for_each(|(_, total)| *total = 0.0);
+        for ((row, _), change) in tally::between(&self.last, &now, &self.rows) {
+            let share = change.enabled as f64 / change.running as f64;
+            self.totals[row] +=
+                change.value as f64 * if share.is_finite() { share.max(1.0) } else { 1.0 };
+        }
+        self.last = now;
+        Ok(())
+    }
+}

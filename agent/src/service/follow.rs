@@ -1,0 +1,60 @@
+//! Finds the processes of a unit that have a capture's named variables.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result};
+
+use super::config;
+use crate::host::unit;
+use crate::model::spec::{EventSpec, Source, Watch};
+use crate::resolve::watch;
+
+pub struct Follower {
+    pub unit: String,
+    watches: Vec<(EventSpec, Watch)>,
+}
+
+/// A process, and the inode of the program that it runs.
+pub type Image = (u32, Option<u64>);
+
+pub fn image(pid: u32) -> Image {
+    (pid, fs::metadata(format!("/proc/{pid}/exe")).ok().map(|it| it.ino()))
+}
+
+impl Follower {
+    /// `None` for a capture that the kernel can follow by itself.
+    pub fn of(config: &config::Capture) -> Option<Self> {
+        let capture = &config.options.capture;
+        let named = |spec: &EventSpec| match &spec.source {
+            Source::Watch(it) if watch::names_a_process_variable(it) => {
+                watch::term(spec, "arm").is_none().then(|| (spec.clone(), it.clone()))
+            }
+            _ => None,
+        };
+        let watches: Vec<_> = capture.events.events().filter_map(named).collect();
+        Some(Self { unit: capture.unit.clone()?, watches }).filter(|it| !it.watches.is_empty())
+    }
+
+    pub fn images(&self) -> Vec<Image> {
+        unit::processes(&self.unit).into_iter().map(image).collect()
+    }
+
+    /// Those that have every variable. If there are some and none has, the error is the first's.
+    pub fn owners(&self, images: &[Image]) -> Result<Vec<Image>> {
+        let locate = |pid| {
+            self.watches.iter().try_for_each(|(spec, it)| {
+                let found = watch::locate(spec, it, Some(pid)).map(drop);
+                found.with_context(|| format!("no process of {} has {}", self.unit, spec.label()))
+            })
+        };
+        let (mut owners, mut failure) = (Vec::new(), None);
+        for &(pid, program) in images {
+            match locate(pid) {
+                Ok(()) => owners.push((pid, program)),
+                Err(error) => _ = failure.get_or_insert(error),
+            }
+        }
+        failure.filter(|_| owners.is_empty()).map_or(Ok(owners), Err)
+    }
+}

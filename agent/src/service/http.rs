@@ -1,0 +1,132 @@
+//! Serves `/metrics` and `/healthz`, one request for each connection.
+
+use std::fmt::Write;
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{AbortHandle, JoinHandle};
+use tokio::time::{sleep, timeout};
+
+use super::metrics;
+use super::view::{Overview, Shared, State};
+
+const MAX_REQUEST_LEN: usize = 16 << 10;
+const MAX_HEADERS: usize = 100;
+/// Past this the oldest is closed, so that idle connections cannot shut a scraper out.
+const MAX_CONNECTIONS: usize = 16;
+const LONGEST_EXCHANGE: Duration = Duration::from_secs(10);
+
+pub struct Server {
+    /// As it was configured.
+    pub address: SocketAddr,
+    task: JoinHandle<()>,
+}
+
+impl Server {
+    /// The old one stops first, since the two may share a port. A failure brings it back.
+    pub async fn replace(
+        server: &mut Option<Self>,
+        address: Option<SocketAddr>,
+        shared: &Shared,
+    ) -> Result<()> {
+        let old = server.as_ref().map(|it| it.address);
+        if let Some(Self { task, .. }) = server.take() {
+            task.abort();
+            let _ = task.await;
+        }
+        let error = match Self::bind(address, shared).await {
+            Ok(new) => {
+                *server = new;
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        *server = Self::bind(old, shared).await?;
+        Err(error)
+    }
+
+    async fn bind(address: Option<SocketAddr>, shared: &Shared) -> Result<Option<Self>> {
+        let Some(address) = address else { return Ok(None) };
+        let listener = TcpListener::bind(address).await;
+        let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+        log::info!("serving http://{}/metrics", listener.local_addr()?);
+        Ok(Some(Self { address, task: tokio::spawn(accept(listener, shared.clone())) }))
+    }
+}
+
+async fn accept(listener: TcpListener, shared: Shared) {
+    let mut connections = Vec::<AbortHandle>::new();
+    loop {
+        let Ok((connection, _)) = listener.accept().await else {
+            // Descriptors may have run out.
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        connections.retain(|it| !it.is_finished());
+        if connections.len() == MAX_CONNECTIONS {
+            connections.remove(0).abort();
+        }
+        let exchange = timeout(LONGEST_EXCHANGE, exchange(connection, shared.clone()));
+        connections.push(tokio::spawn(exchange).abort_handle());
+    }
+}
+
+async fn exchange(mut connection: TcpStream, shared: Shared) -> io::Result<()> {
+    let mut bytes = Vec::with_capacity(MAX_REQUEST_LEN);
+    let (wants_body, (status, body)) = loop {
+        if connection.read_buf(&mut bytes).await? == 0 {
+            return Ok(());
+        }
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut request = httparse::Request::new(&mut headers);
+        let answer = match (request.parse(&bytes), request.method, request.path) {
+            (Ok(httparse::Status::Partial), ..) if bytes.len() < MAX_REQUEST_LEN => continue,
+            (Ok(httparse::Status::Complete(_)), Some("GET" | "HEAD"), Some(path)) => {
+                route(path, &shared.overview())
+            }
+            (Ok(httparse::Status::Complete(_)), ..) => ("501 Not Implemented", String::new()),
+            _ => ("400 Bad Request", String::new()),
+        };
+        break (request.method != Some("HEAD"), answer);
+    };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
+         X-Content-Type-Options: nosniff\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    connection.write_all(head.as_bytes()).await?;
+    connection.write_all(if wants_body { body.as_bytes() } else { b"" }).await?;
+    connection.shutdown().await
+}
+
+fn route(target: &str, overview: &Overview) -> (&'static str, String) {
+    match target.split('?').next() {
+        Some("/metrics") => match metrics::render(overview) {
+            Ok(text) => ("200 OK", text),
+            Err(error) => ("500 Internal Server Error", format!("{error:#}\n")),
+        },
+        Some("/healthz") => health(overview),
+        _ => ("404 Not Found", "There are /metrics and /healthz.\n".into()),
+    }
+}
+
+/// A capture that this host cannot run is no illness, unless it can run none.
+fn health(overview: &Overview) -> (&'static str, String) {
+    let (mut body, mut is_sound) = (String::new(), true);
+    for (name, status) in &overview.captures {
+        let has_gaps = || status.view.as_ref().is_some_and(|it| it.books().gaps > 0);
+        let fault = match () {
+            () if status.stalled => Some("stalled"),
+            () if status.fails_on_loss && has_gaps() => Some("has lost events"),
+            () => None,
+        };
+        is_sound &= fault.is_none();
+        let _ = writeln!(body, "{name}: {}", fault.unwrap_or(status.state.into()));
+    }
+    is_sound &= overview.captures.values().any(|it| it.state != State::Disabled);
+    (if is_sound { "200 OK" } else { "503 Service Unavailable" }, body)
+}

@@ -1,0 +1,148 @@
+//! The service: runs the captures of a configuration file until it is told to stop.
+
+mod config;
+mod counters;
+mod fanout;
+mod follow;
+mod http;
+mod job;
+mod metrics;
+mod output;
+mod prepared;
+mod pulse;
+mod run;
+mod view;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::config::Config;
+use self::http::Server;
+use self::job::{Job, Setting};
+use self::output::Item;
+use self::view::{Shared, State};
+
+/// Arms each capture and lets it go again. Returns a line about each that can run here.
+pub fn check(path: &Path, mut report: impl FnMut(String)) -> Result<()> {
+    let config = Config::load(path)?;
+    let mut failed = 0;
+    for (name, capture) in &config.captures {
+        match prepared::try_out(name, capture) {
+            Ok(description) => report(format!("{name}: ok: {description}")),
+            Err(error) => {
+                log::error!("{name}: {}", job::explain(&error));
+                failed += 1;
+            }
+        }
+    }
+    let all = config.captures.len();
+    ensure!(
+        failed == 0,
+        "the file is valid, but this host cannot run {failed} of its {all} captures"
+    );
+    Ok(())
+}
+
+pub async fn serve(path: &Path) -> Result<()> {
+    let [terminate, interrupt, hangup, user] = [
+        SignalKind::terminate(),
+        SignalKind::interrupt(),
+        SignalKind::hangup(),
+        SignalKind::user_defined1(),
+    ]
+    .map(signal);
+    let (mut terminate, mut interrupt, mut hangup, mut user) =
+        (terminate?, interrupt?, hangup?, user?);
+    let setting =
+        Setting { shared: Shared::default(), heartbeat: pulse::tick(), turn: Default::default() };
+    let mut service = Service { setting, jobs: BTreeMap::new(), server: None };
+    service.apply(Config::load(path)?).await?;
+    service.announce("ready");
+    tokio::spawn(pulse::watch(service.setting.shared.clone()));
+    loop {
+        tokio::select! {
+            biased;
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            _ = hangup.recv() => service.reload(path).await,
+            _ = user.recv() => service.take_snapshots(),
+        }
+    }
+    pulse::notify(&[NotifyState::Stopping]);
+    service.stop_jobs(|_, _| true).await;
+    log::info!("stopped: {}", pulse::losses(&service.setting.shared.overview()));
+    Ok(())
+}
+
+struct Service {
+    setting: Setting,
+    jobs: BTreeMap<String, Job>,
+    server: Option<Server>,
+}
+
+impl Service {
+    fn announce(&self, what: &str) {
+        let line = pulse::status_line(&self.setting.shared.overview(), None);
+        log::info!("{what}: {line}");
+        pulse::notify(&[NotifyState::Status(&line), NotifyState::Ready]);
+    }
+
+    async fn reload(&mut self, path: &Path) {
+        let now = NotifyState::monotonic_usec_now();
+        pulse::notify(&Vec::from_iter([NotifyState::Reloading].into_iter().chain(now)));
+        let result = async { self.apply(Config::load(path)?).await }.await;
+        if let Err(error) = &result {
+            log::error!("not reloading: {error:#}");
+        }
+        {
+            let mut overview = self.setting.shared.lock();
+            (overview.reloads, overview.refused) = (overview.reloads + 1, result.is_err());
+        }
+        self.announce(if result.is_ok() { "reloaded" } else { "carrying on" });
+    }
+
+    /// A capture that has not changed is not touched.
+    async fn apply(&mut self, config: Config) -> Result<()> {
+        let shared = self.setting.shared.clone();
+        if config.listen != self.server.as_ref().map(|it| it.address) {
+            Server::replace(&mut self.server, config.listen, &shared).await?;
+        }
+        let states = shared.overview().captures;
+        self.stop_jobs(|name, job| {
+            let is_alive = |state| matches!(state, State::Running | State::Waiting);
+            config.captures.get(name).is_none_or(|it| it.identity != job.identity)
+                || !states.get(name).is_some_and(|it| is_alive(it.state))
+        })
+        .await;
+        drop(states);
+        shared.lock().captures.retain(|name, _| self.jobs.contains_key(name));
+        for (name, capture) in config.captures {
+            match self.jobs.get(&name) {
+                Some(job) => _ = job.debug.send_replace(capture.options.capture.queue_debug),
+                None => {
+                    let job = Job::start(&name, capture, self.setting.clone())?;
+                    self.jobs.entry(name).or_insert(job).settled().await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// They drain side by side.
+    async fn stop_jobs(&mut self, mut which: impl FnMut(&String, &Job) -> bool) {
+        let chosen = self.jobs.extract_if(.., |name, job| which(name, job));
+        for stopped in Vec::from_iter(chosen.map(|(_, job)| job.stop())) {
+            let _ = stopped.await;
+        }
+    }
+
+    fn take_snapshots(&self) {
+        for view in self.setting.shared.overview().captures.values().filter_map(|it| it.running()) {
+            view.queues.iter().for_each(|queue| queue.append(Item::Trigger));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A capture's outputs. Each has a thread and a bounded queue, so none can stall another.
+
+mod flight;
+mod otlp;
+mod queue;
+mod rotation;
+mod shelf;
+mod stretch;
+
+use std::mem::take;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use anyhow::Result;
+
+pub use self::flight::Snapshotting;
+pub use self::otlp::Exporter;
+use self::queue::Next;
+pub use self::queue::{Item, Queue};
+pub use self::rotation::{Format, Rotation};
+pub use self::shelf::Shelf;
+use self::stretch::Stretch;
+use crate::model::stream::Block;
+
+/// After a failure, how long an output is left alone.
+const REST: Duration = Duration::from_secs(1);
+
+/// If any method fails, all that was written since the last commit is gone, and the output must
+/// be ready to start afresh.
+pub trait Output: Send {
+    fn write(&mut self, block: &Block) -> Result<()>;
+
+    /// When it next wants a commit.
+    fn deadline(&self) -> Option<Instant>;
+
+    /// Makes what was written safe. It may wait on the queue, and count there what is refused.
+    fn commit(&mut self, queue: &Queue) -> Result<()>;
+
+    /// Follows the last commit.
+    fn close(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn trigger(&mut self) {}
+}
+
+pub fn spawn(capture: &str, queue: Arc<Queue>, output: Box<dyn Output>) -> io::Result<()> {
+    let title = format!("{capture}: the {} output", queue.name);
+    let thread = thread::Builder::new().name(format!("tripline-{}", queue.name));
+    let missing = Stretch::default();
+    let worker = Worker { title, queue, output, missing, rests_until: None };
+    thread.spawn(|| worker.run()).map(drop)
+}
+
+struct Worker {
+    title: String,
+    queue: Arc<Queue>,
+    output: Box<dyn Output>,
+    /// Dropped, and not yet marked in the output.
+    missing: Stretch,
+    rests_until: Option<Instant>,
+}
+
+impl Worker {
+    fn run(mut self) {
+        loop {
+            match self.queue.next(self.rests_until.or(self.output.deadline())) {
+                Next::Item(Item::Block(block)) => self.write(&block),
+                Next::Item(Item::Dropped(stretch)) => self.missing.join(stretch),
+                Next::Item(Item::Trigger) => self.output.trigger(),
+                Next::Deadline => {}
+                Next::End => break,
+            }
+            let now = Instant::now();
+            self.rests_until = self.rests_until.filter(|&until| until > now);
+            self.mark_missing();
+            if self.output.deadline().is_some_and(|due| due <= now) {
+                self.commit();
+            }
+        }
+        self.rests_until = None;
+        self.mark_missing();
+        self.commit();
+        let closed = self.output.close();
+        self.check(closed);
+        self.queue.mark_done();
+    }
+
+    fn write(&mut self, block: &Block) {
+        self.queue.pending().add(block);
+        if self.rests_until.is_some() {
+            return self.drop_pending();
+        }
+        let written = self.output.write(block);
+        self.check(written);
+    }
+
+    fn mark_missing(&mut self) {
+        if self.rests_until.is_none() && !self.missing.is_empty() {
+            let gaps = take(&mut self.missing).into_gaps();
+            self.write(&gaps);
+        }
+    }
+
+    fn commit(&mut self) {
+        let committed = self.output.commit(&self.queue);
+        if self.check(committed) && !self.queue.pending().is_empty() {
+            self.queue.delivered.fetch_add(take(&mut *self.queue.pending()).len(), Relaxed);
+            if self.queue.failing.swap(false, Relaxed) {
+                log::info!("{} works again", self.title);
+            }
+        }
+    }
+
+    fn check(&mut self, result: Result<()>) -> bool {
+        let Err(error) = result else { return true };
+        if !self.queue.failing.swap(true, Relaxed) {
+            log::error!("{} drops events until it works again: {error:#}", self.title);
+        }
+        self.drop_pending();
+        self.rests_until = Some(Instant::now() + REST);
+        false
+    }
+
+    fn drop_pending(&mut self) {
+        let pending = take(&mut *self.queue.pending());
+        self.queue.count_dropped(&pending);
+        self.missing.join(pending);
+    }
+}

@@ -1,0 +1,173 @@
+//! Sends batches of log records over OTLP/HTTP, and retries as its specification says.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
+use ureq::Agent;
+use ureq::http::{HeaderValue, header};
+use ureq::tls::{self, Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
+
+use super::{Output, Queue};
+use crate::decode::escape;
+use crate::model::catalog::Catalog;
+use crate::model::stream::Block;
+use crate::service::config::Otlp;
+use crate::sink::otlp::{self, Batch};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const RETRYABLE: [u16; 4] = [429, 502, 503, 504];
+const MAX_RESPONSE_LEN: u64 = 64 << 10;
+
+pub struct Exporter {
+    capture: String,
+    settings: Otlp,
+    /// Made anew after a failure, which picks up renewed certificates.
+    agent: Option<Agent>,
+    batch: Batch,
+    due: Option<Instant>,
+}
+
+enum Answer {
+    Accepted(Vec<u8>),
+    Later { cause: anyhow::Error, after: Option<Duration> },
+}
+
+impl Exporter {
+    pub fn new(capture: &str, catalog: &Catalog, settings: &Otlp) -> Result<Self> {
+        let (agent, batch) = (Some(agent(settings)?), Batch::new(capture, catalog)?);
+        Ok(Self { capture: capture.into(), settings: settings.clone(), agent, batch, due: None })
+    }
+
+    fn post(&mut self, body: &[u8]) -> Result<Answer> {
+        let later = |cause| Ok(Answer::Later { cause, after: None });
+        let agent = match self.agent.take().map_or_else(|| agent(&self.settings), Ok) {
+            Ok(agent) => agent,
+            Err(cause) => return later(cause),
+        };
+        let mut request =
+            agent.post(&self.settings.endpoint).content_type("application/x-protobuf");
+        for (name, value) in &self.settings.headers {
+            request = request.header(name, value);
+        }
+        let mut response = match request.send(body) {
+            Ok(response) => response,
+            Err(cause) => return later(cause.into()),
+        };
+        self.agent = Some(agent);
+        let body = response.body_mut().with_config().limit(MAX_RESPONSE_LEN).read_to_vec();
+        let status = response.status();
+        if status.is_success() {
+            return Ok(Answer::Accepted(body.unwrap_or_default()));
+        }
+        let cause = anyhow!("the collector answered {status}");
+        if !RETRYABLE.contains(&status.as_u16()) {
+            return Err(cause);
+        }
+        let after = response.headers().get(header::RETRY_AFTER).and_then(retry_after);
+        Ok(Answer::Later { cause, after })
+    }
+}
+
+impl Output for Exporter {
+    fn write(&mut self, block: &Block) -> Result<()> {
+        self.batch.add(block)?;
+        let is_full = self.batch.bytes() as u64 >= self.settings.batch_size;
+        let wait = if is_full { Duration::ZERO } else { self.settings.batch_age };
+        let due = Instant::now() + wait;
+        self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
+        Ok(())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.due
+    }
+
+    fn commit(&mut self, queue: &Queue) -> Result<()> {
+        self.due = None;
+        let Some(body) = self.batch.take_request() else { return Ok(()) };
+        let (began, mut longest) = (Instant::now(), FIRST_PAUSE);
+        loop {
+            let (cause, after) = match self.post(&body)? {
+                Answer::Later { cause, after } => (cause, after),
+                Answer::Accepted(response) => {
+                    // The collector does not say which they were, and they must not be sent again.
+                    if let Some((count, why)) = otlp::rejected(&response)
+                        && queue.rejected.fetch_add(count, Relaxed) == 0
+                    {
+                        let why = escape::to_text(why);
+                        log::warn!(
+                            "{}: the collector rejected {count} records: {why}",
+                            self.capture
+                        );
+                    }
+                    return Ok(());
+                }
+            };
+            if !queue.failing.swap(true, Relaxed) {
+                log::warn!("{}: the otlp output will try again: {cause:#}", self.capture);
+            }
+            // Between half and all of it, so that a fleet does not come back in step.
+            let jitter = (RandomState::new().hash_one(()) % 1000) as u32;
+            let pause = (longest / 2 + longest / 2000 * jitter).max(after.unwrap_or_default());
+            let pause = pause.min(self.settings.retry_for);
+            if began.elapsed() >= self.settings.retry_for || !queue.pause(pause) {
+                return Err(cause);
+            }
+            longest = LONGEST_PAUSE.min(2 * longest);
+        }
+    }
+}
+
+/// Seconds, or a date.
+fn retry_after(value: &HeaderValue) -> Option<Duration> {
+    let text = value.to_str().ok()?.trim();
+    text.parse().ok().map(Duration::from_secs).or_else(|| {
+        let date = DateTimeParser::new().parse_timestamp(text).ok()?;
+        date.duration_since(Timestamp::now()).try_into().ok()
+    })
+}
+
+/// It talks to the endpoint alone: it follows no redirect, and uses no proxy.
+fn agent(settings: &Otlp) -> Result<Agent> {
+    #[allow(deprecated, reason = "the alternative, aws-lc, takes minutes to build")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
+    if settings.endpoint.scheme_str() == Some("https") {
+        tls = tls.root_certs(RootCerts::new_with_certs(&certificates(&settings.ca_file)?));
+    }
+    if let (Some(chain), Some(key)) = (&settings.cert_file, &settings.key_file) {
+        let Ok(private) = PrivateKey::from_pem(&read(key)?) else {
+            bail!("{} holds no private key in PEM form", key.display());
+        };
+        tls = tls.client_cert(Some(ClientCert::new_with_certs(&certificates(chain)?, private)));
+    }
+    let config = Agent::config_builder()
+        .tls_config(tls.build())
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .timeout_global(Some(settings.timeout))
+        .user_agent(concat!("tripline/", env!("CARGO_PKG_VERSION")));
+    Ok(config.build().into())
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>> {
+    let certificate = |item| match item {
+        Ok(PemItem::Certificate(certificate)) => Some(certificate),
+        _ => None,
+    };
+    let found: Vec<_> = tls::parse_pem(&read(path)?).filter_map(certificate).collect();
+    ensure!(!found.is_empty(), "{} holds no certificate in PEM form", path.display());
+    Ok(found)
+}

@@ -1,0 +1,162 @@
+//! The bounded queue between a capture and one of its outputs. Whoever pushes never waits.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use super::stretch::Stretch;
+use crate::model::stream::Block;
+
+const MAX_BYTES: usize = 8 << 20;
+/// The blocks on either side of a dropped stretch may each keep a whole chunk of the merger's.
+const DROPPED_COST: usize = 256 << 10;
+const POISONED: &str = "nothing panics while it holds the queue";
+
+pub enum Item {
+    Block(Block),
+    Dropped(Stretch),
+    /// The user asks for a snapshot.
+    Trigger,
+}
+
+impl Item {
+    fn cost(&self) -> usize {
+        match self {
+            Self::Block(block) => size_of::<Self>() + block.records.len() + 8 * block.frames.len(),
+            Self::Dropped(_) => DROPPED_COST,
+            Self::Trigger => 0,
+        }
+    }
+}
+
+pub enum Next {
+    Item(Item),
+    Deadline,
+    End,
+}
+
+#[derive(Default)]
+struct State {
+    items: VecDeque<Item>,
+    bytes: usize,
+    closed: bool,
+    done: bool,
+}
+
+pub struct Queue {
+    /// The kind of output.
+    pub name: &'static str,
+    /// By event.
+    pub dropped: Box<[AtomicU64]>,
+    /// Events and spans that were stored or accepted.
+    pub delivered: AtomicU64,
+    /// Of those, the records that a collector then said it would not keep.
+    pub rejected: AtomicU64,
+    pub failing: AtomicBool,
+    pending: Mutex<Stretch>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Queue {
+    pub fn new(name: &'static str, events: usize) -> Self {
+        let dropped = (0..events).map(|_| AtomicU64::new(0)).collect();
+        let (delivered, rejected, failing, pending, state, changed) = Default::default();
+        Self { name, dropped, delivered, rejected, failing, pending, state, changed }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect(POISONED)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state());
+        self.changed.notify_all();
+    }
+
+    fn wait(&self, until: Option<Instant>, ready: fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let waiting = |state: &mut State| !ready(state);
+        match until.map(|until| until.saturating_duration_since(Instant::now())) {
+            Some(time) => {
+                self.changed.wait_timeout_while(self.state(), time, waiting).expect(POISONED).0
+            }
+            None => self.changed.wait_while(self.state(), waiting).expect(POISONED),
+        }
+    }
+
+    /// What the output has taken, and not yet committed.
+    pub fn pending(&self) -> MutexGuard<'_, Stretch> {
+        self.pending.lock().expect(POISONED)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.state().bytes
+    }
+
+    pub fn count_dropped(&self, stretch: &Stretch) {
+        stretch.hits().for_each(|(event, hits)| _ = self.dropped[event].fetch_add(hits, Relaxed));
+    }
+
+    pub fn push(&self, block: &Block) {
+        let mut item = Item::Block(block.clone());
+        if self.bytes() + item.cost() > MAX_BYTES {
+            let mut stretch = Stretch::default();
+            stretch.add(block);
+            self.count_dropped(&stretch);
+            item = Item::Dropped(stretch);
+        }
+        self.append(item);
+    }
+
+    pub fn append(&self, item: Item) {
+        self.change(|state| match (state.items.back_mut(), item) {
+            (Some(Item::Dropped(earlier)), Item::Dropped(later)) => earlier.join(later),
+            (Some(Item::Trigger), Item::Trigger) => {}
+            (_, item) => {
+                state.bytes += item.cost();
+                state.items.push_back(item);
+            }
+        });
+    }
+
+    pub fn next(&self, deadline: Option<Instant>) -> Next {
+        let mut state = self.wait(deadline, |it| it.closed || !it.items.is_empty());
+        match state.items.pop_front() {
+            Some(item) => {
+                state.bytes -= item.cost();
+                Next::Item(item)
+            }
+            None if state.closed => Next::End,
+            None => Next::Deadline,
+        }
+    }
+
+    /// Sleeps, and says whether it was for the whole time: the end of the stream cuts it short.
+    pub fn pause(&self, time: Duration) -> bool {
+        !self.wait(Some(Instant::now() + time), |it| it.closed).closed
+    }
+
+    pub fn close(&self) {
+        self.change(|state| state.closed = true);
+    }
+
+    pub fn mark_done(&self) {
+        self.change(|state| state.done = true);
+    }
+
+    /// Whether the output has taken everything in time. If not, the rest is dropped.
+    pub fn drain(&self, deadline: Instant) -> bool {
+        let mut state = self.wait(Some(deadline), |it| it.done);
+        let mut rest = std::mem::take(&mut *self.pending());
+        state.bytes = 0;
+        for item in state.items.drain(..) {
+            if let Item::Block(block) = item {
+                rest.add(&block);
+            }
+        }
+        self.count_dropped(&rest);
+        state.done
+    }
+}

@@ -1,0 +1,147 @@
+//! Writes the stream as a series of files. Each is whole, with its own opening and its own books.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use super::{Output, Queue, Shelf};
+use crate::model::catalog::Catalog;
+use crate::model::stream::{Block, Sink};
+use crate::model::tally::Tally;
+use crate::recording::{Timed, Writer};
+use crate::sink::json;
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    Json,
+    Recording,
+}
+
+enum Encoder {
+    Json(Box<dyn Sink>),
+    Recording(Box<Writer<File>>),
+}
+
+struct Current {
+    encoder: Encoder,
+    file: File,
+    path: PathBuf,
+    tally: Tally,
+    ends: Instant,
+    /// When what is not committed should be.
+    due: Option<Instant>,
+    committed_len: u64,
+}
+
+pub struct Rotation {
+    catalog: Catalog,
+    format: Format,
+    shelf: Shelf,
+    /// A file is created for its first record, so a quiet capture leaves no empty ones.
+    current: Option<Current>,
+}
+
+impl Current {
+    fn sink(&mut self) -> &mut dyn Sink {
+        match &mut self.encoder {
+            Encoder::Json(sink) => &mut **sink,
+            Encoder::Recording(writer) => &mut **writer,
+        }
+    }
+}
+
+impl Rotation {
+    pub fn new(catalog: &Catalog, format: Format, shelf: Shelf) -> Self {
+        Self { catalog: catalog.clone(), format, shelf, current: None }
+    }
+
+    fn open(&self) -> Result<Current> {
+        let (file, path) = self.shelf.create()?;
+        let encoder = || -> Result<_> {
+            self.shelf.make_room(&path, self.shelf.limits.rotate_size())?;
+            let (catalog, out) = (&self.catalog, file.try_clone()?);
+            let encoder = match self.format {
+                Format::Json => json::new(catalog, out).map(|it| Encoder::Json(Box::new(it))),
+                Format::Recording => {
+                    Writer::new(catalog, out).map(|it| Encoder::Recording(it.into()))
+                }
+            };
+            encoder.with_context(|| format!("cannot write {}", path.display()))
+        };
+        let encoder = encoder().inspect_err(|_| _ = fs::remove_file(&path))?;
+        let tally = Tally::new(self.catalog.events.len());
+        let ends = Instant::now() + self.shelf.limits.rotate_age;
+        Ok(Current { encoder, file, path, tally, ends, due: None, committed_len: 0 })
+    }
+
+    /// A failure leaves the file as its last commit did.
+    fn attempt(&mut self, step: impl FnOnce(&mut Current) -> io::Result<()>) -> Result<()> {
+        let Some(mut current) = self.current.take() else { return Ok(()) };
+        let Err(error) = step(&mut current) else {
+            self.current = Some(current);
+            return Ok(());
+        };
+        let _ = match current.committed_len {
+            0 => fs::remove_file(&current.path),
+            len => current.file.set_len(len),
+        };
+        Err(error).with_context(|| format!("cannot write {}", current.path.display()))
+    }
+}
+
+impl Output for Rotation {
+    fn write(&mut self, block: &Block) -> Result<()> {
+        if self.current.is_none() {
+            self.current = Some(self.open()?);
+        }
+        let full = self.shelf.limits.rotate_size();
+        self.attempt(|current| {
+            block.records().for_each(|record| current.tally.pass(&record));
+            current.sink().write(block)?;
+            let chunk_due = match &current.encoder {
+                Encoder::Recording(writer) if current.file.metadata()?.len() < full => {
+                    writer.deadline()
+                }
+                _ => None,
+            };
+            current.due = current.due.or(chunk_due).min(chunk_due).or_else(|| Some(Instant::now()));
+            Ok(())
+        })
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.current.as_ref().map(|it| it.due.unwrap_or(it.ends).min(it.ends))
+    }
+
+    fn commit(&mut self, _: &Queue) -> Result<()> {
+        let (full, mut is_over) = (self.shelf.limits.rotate_size(), false);
+        self.attempt(|current| {
+            match &mut current.encoder {
+                Encoder::Json(sink) => sink.flush()?,
+                Encoder::Recording(writer) => writer.seal()?,
+            }
+            let found = current.file.metadata()?;
+            (current.committed_len, current.due) = (found.len(), None);
+            is_over = found.len() >= full || current.ends <= Instant::now() || found.nlink() == 0;
+            Ok(())
+        })?;
+        // The events are safe even if their summary finds no room.
+        if is_over && let Err(error) = self.close() {
+            log::warn!("{error:#}");
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) -> Result<()> {
+        self.attempt(|current| {
+            let summary = current.tally.summary();
+            current.sink().finish(&summary)
+        })?;
+        let Some(Current { file, path, .. }) = self.current.take() else { return Ok(()) };
+        self.shelf.make_room(&path, file.metadata()?.len())
+    }
+}

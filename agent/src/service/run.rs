@@ -1,0 +1,152 @@
+//! One capture from arming to the end of its stream.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::config::{self, Options};
+use super::fanout::{Fanout, Passed};
+use super::output::{self, Exporter, Format, Output, Queue, Rotation, Shelf, Snapshotting};
+use super::view::View;
+use crate::aggregate::{Streamed, Wanted};
+use crate::capture::Capture;
+use crate::cmd::record::flight;
+use crate::host::cpus;
+use crate::model::catalog::Catalog;
+use crate::model::scope::Scope;
+use crate::session::{Request, Session, Stream};
+
+/// Nobody is watching, so events may gather for a while.
+const PACE: Duration = Duration::from_millis(100);
+const DEFAULT_RATE_LIMIT: u32 = 10_000;
+/// Shared between the CPUs. It holds several seconds of an event at the default limit.
+const DEFAULT_RINGS: usize = 4 << 20;
+const LEAST_DEFAULT_RING: usize = 128 << 10;
+
+type Named = (&'static str, Box<dyn Output>);
+
+/// Armed, with outputs that have not started.
+pub struct Armed {
+    session: Session,
+    outputs: Vec<Named>,
+    streamed: Option<Streamed>,
+    fanout: Fanout,
+}
+
+pub struct Run {
+    pub view: Arc<View>,
+    pub stream: Stream,
+    capture: Capture,
+}
+
+fn request(config: &config::Capture, scope: Scope, heartbeat: Duration) -> Result<Request> {
+    let Options { capture, analysis, max_series, .. } = &config.options;
+    let request = capture.request(None, PACE)?;
+    let share = (DEFAULT_RINGS / cpus::online()?.len()).max(LEAST_DEFAULT_RING);
+    let metrics = Wanted {
+        by: analysis.by.iter().map(|name| name.trim().into()).collect(),
+        hist: analysis.hist.iter().map(|name| name.trim().into()).collect(),
+        spans: analysis.span.clone(),
+        max_series: *max_series,
+        alone: config.outputs.is_empty(),
+    };
+    Ok(Request {
+        scope,
+        heartbeat,
+        ring_size: request.ring_size.or(Some(1 << share.ilog2())),
+        rate_limit: request.rate_limit.or(Some(DEFAULT_RATE_LIMIT)),
+        metrics: Some(metrics),
+        ..request
+    })
+}
+
+fn outputs(name: &str, config: &config::Capture, catalog: &Catalog) -> Result<Vec<Named>> {
+    let (wanted, options) = (&config.outputs, &config.options);
+    let shelf = |files, extension| {
+        let shelf = Shelf::new(files, name, extension);
+        shelf.check().map(|()| shelf)
+    };
+    let mut outputs = Vec::<Named>::new();
+    if let Some(files) = &wanted.json {
+        let rotation = Rotation::new(catalog, Format::Json, shelf(files, "jsonl")?);
+        outputs.push(("json", Box::new(rotation)));
+    }
+    if let Some(files) = &wanted.recording {
+        let rotation = Rotation::new(catalog, Format::Recording, shelf(files, "tl")?);
+        outputs.push(("recording", Box::new(rotation)));
+    }
+    if let (Some(files), Some(limits)) = (&wanted.flight, options.flight.limits()) {
+        let trigger = flight::trigger(&options.capture.events.selections, catalog)?;
+        let (recorder, shelf) =
+            ((limits, trigger, options.flight.snapshots), shelf(files, "snapshot.tl")?);
+        outputs.push(("flight", Box::new(Snapshotting::new(name, catalog, recorder, shelf))));
+    }
+    if let Some(settings) = &wanted.otlp {
+        outputs.push(("otlp", Box::new(Exporter::new(name, catalog, settings)?)));
+    }
+    Ok(outputs)
+}
+
+impl Armed {
+    /// Finds every fault that can be found without writing or sending anything.
+    pub fn new(
+        name: &str,
+        config: &config::Capture,
+        scope: Scope,
+        heartbeat: Duration,
+    ) -> Result<Self> {
+        let Options { capture, analysis, .. } = &config.options;
+        let session = Session::arm(request(config, scope, heartbeat)?)?;
+        let (catalog, gauges) = (&session.catalog, &session.gauges);
+        analysis.check_narrowing(catalog, &capture.events, capture.scope.cpus.is_some())?;
+        let from_stream = gauges.plan.clone().filter(|_| !gauges.in_kernel);
+        let (streamed, counting) =
+            from_stream.map(|plan| Streamed::new(plan, catalog)).transpose()?.unzip();
+        let shows_spans = config.outputs.json.is_some() || config.outputs.otlp.is_some();
+        let fanout = Fanout {
+            capture: name.into(),
+            passed: Passed::new(catalog.events.len()),
+            counting,
+            pairing: analysis.pairing(catalog, false)?.filter(|_| shows_spans),
+            of_events: Vec::new(),
+            of_spans: Vec::new(),
+        };
+        Ok(Self { outputs: outputs(name, config, catalog)?, session, streamed, fanout })
+    }
+
+    pub fn describe(&self) -> String {
+        let events = self.session.catalog.events.len();
+        let place = if self.streamed.is_some() { "from the stream" } else { "in the kernel" };
+        let outputs: String = self.outputs.iter().map(|(name, _)| format!(", {name}")).collect();
+        format!("{events} event{}; metrics {place}{outputs}", if events == 1 { "" } else { "s" })
+    }
+
+    /// `blind_since` is the end of the run that this one continues.
+    pub fn start(self, blind_since: Option<u64>) -> Result<Run> {
+        let Self { mut session, outputs, streamed, mut fanout } = self;
+        session.collector.blind_since = blind_since;
+        let events: Vec<_> = session.catalog.events.iter().map(|it| it.name.clone()).collect();
+        let mut queues = Vec::new();
+        for (name, output) in outputs {
+            let queue = Arc::new(Queue::new(name, events.len()));
+            let is_recorded = matches!(name, "recording" | "flight");
+            if is_recorded { &mut fanout.of_events } else { &mut fanout.of_spans }
+                .push(queue.clone());
+            output::spawn(&fanout.capture, queue.clone(), output)?;
+            queues.push(queue);
+        }
+        let (gauges, passed) = (session.gauges.clone(), fanout.passed.clone());
+        let view = Arc::new(View { events, gauges, passed, streamed, queues });
+        let (stream, capture) = session.stream(Box::new(fanout))?;
+        Ok(Run { view, stream, capture })
+    }
+}
+
+impl Run {
+    /// Detaches all but what takes the kernel long to close, and returns that.
+    pub fn detach(self) -> Vec<OwnedFd> {
+        self.capture.into_slow_links()
+    }
+}

@@ -1,0 +1,99 @@
+//! What the rest of the service sees of a capture.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::counters::Counters;
+use super::fanout::Passed;
+use super::output::Queue;
+use crate::aggregate::{Row, Streamed};
+use crate::model::books::Summary;
+use crate::session::Gauges;
+
+/// One run of a capture.
+pub struct View {
+    pub events: Vec<String>,
+    pub gauges: Arc<Gauges>,
+    pub passed: Passed,
+    pub streamed: Option<Streamed>,
+    pub queues: Vec<Arc<Queue>>,
+}
+
+impl View {
+    /// The books so far. Hits that are still on their way are in `hits` alone.
+    pub fn books(&self) -> Summary {
+        let mut summary = self.passed.tally().summary();
+        for (event, books) in (0..).zip(&mut summary.events) {
+            let kernel = self.gauges.books(event);
+            // The stream also tells of losses that no program saw.
+            let unseen = books.lost.iter().filter(|(cause, _)| !kernel.lost.contains_key(cause));
+            books.hits = kernel.hits + unseen.map(|(_, count)| count).sum::<u64>();
+            books.filtered = kernel.filtered;
+            books.lost.extend(kernel.lost);
+        }
+        summary
+    }
+
+    pub fn rows(&self) -> io::Result<Vec<Row>> {
+        if let Some(streamed) = &self.streamed {
+            return Ok(streamed.rows());
+        }
+        let numbers: HashMap<_, _> = self.events.iter().map(String::as_str).zip(0..).collect();
+        self.gauges.rows(|name| numbers.get(name).copied())
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+pub enum State {
+    Running,
+    /// For its unit's process.
+    #[default]
+    Waiting,
+    /// It cannot run on this host as it is now.
+    Disabled,
+    /// Its `duration` is over, or its processes have ended.
+    Ended,
+}
+
+#[derive(Clone, Default)]
+pub struct Status {
+    pub state: State,
+    /// Why it is not running.
+    pub reason: String,
+    /// Of the current run, or of the last once it has ended.
+    pub view: Option<Arc<View>>,
+    pub counters: Option<Arc<Counters>>,
+    pub fails_on_loss: bool,
+    /// Its watermark has stopped moving.
+    pub stalled: bool,
+}
+
+impl Status {
+    pub fn running(&self) -> Option<&Arc<View>> {
+        self.view.as_ref().filter(|_| self.state == State::Running)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Overview {
+    pub captures: BTreeMap<String, Status>,
+    pub reloads: u64,
+    /// Whether the last reload was.
+    pub refused: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Shared(Arc<Mutex<Overview>>);
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, Overview> {
+        self.0.lock().expect("nothing panics while it holds the overview")
+    }
+
+    /// A copy, which can be read at leisure.
+    pub fn overview(&self) -> Overview {
+        self.lock().clone()
+    }
+}

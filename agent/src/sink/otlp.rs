@@ -1,0 +1,270 @@
+//! OTLP log records. Each has the members of its JSON line as its body, so the two share a schema.
+
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex};
+use std::{fmt, mem};
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+
+use super::json;
+use super::protobuf::{self, Field, Message};
+use crate::model::catalog::Catalog;
+use crate::model::record::Record;
+use crate::model::stream::{Block, Sink};
+
+/// The numbers of the fields that are used, from `opentelemetry/proto/logs/v1/logs.proto`.
+mod field {
+    pub const RESOURCE_LOGS: u64 = 1;
+    pub const RESOURCE: u64 = 1;
+    pub const RESOURCE_ATTRIBUTES: u64 = 1;
+    pub const SCOPE_LOGS: u64 = 2;
+    pub const SCOPE: u64 = 1;
+    pub const SCOPE_NAME: u64 = 1;
+    pub const LOG_RECORDS: u64 = 2;
+
+    pub const TIME: u64 = 1;
+    pub const SEVERITY: u64 = 2;
+    pub const BODY: u64 = 5;
+    pub const OBSERVED_TIME: u64 = 11;
+    pub const EVENT_NAME: u64 = 12;
+
+    pub const KEY: u64 = 1;
+    pub const VALUE: u64 = 2;
+    /// In an array and in a list of keys and values.
+    pub const VALUES: u64 = 1;
+
+    pub const STRING: u64 = 1;
+    pub const BOOL: u64 = 2;
+    pub const INT: u64 = 3;
+    pub const DOUBLE: u64 = 4;
+    pub const ARRAY: u64 = 5;
+    pub const KVLIST: u64 = 6;
+
+    pub const PARTIAL_SUCCESS: u64 = 1;
+    pub const REJECTED: u64 = 1;
+    pub const ERROR_MESSAGE: u64 = 2;
+}
+
+const INFO: u64 = 9;
+const WARN: u64 = 13;
+
+pub struct Batch {
+    capture: String,
+    catalog: Catalog,
+    json: Box<dyn Sink>,
+    lines: Lines,
+    records: Vec<u8>,
+}
+
+#[derive(Clone, Default)]
+struct Lines(Arc<Mutex<Vec<u8>>>);
+
+impl Lines {
+    fn with<T>(&self, call: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        call(&mut self.0.lock().expect("one thread uses it"))
+    }
+}
+
+impl Write for Lines {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.with(|lines| lines.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Batch {
+    pub fn new(capture: &str, catalog: &Catalog) -> io::Result<Self> {
+        let lines = Lines::default();
+        let json = Box::new(json::new(catalog, lines.clone())?);
+        Ok(Self {
+            capture: capture.into(),
+            catalog: catalog.clone(),
+            json,
+            lines,
+            records: Vec::new(),
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.records.len()
+    }
+
+    /// A failure empties the batch.
+    pub fn add(&mut self, block: &Block) -> io::Result<()> {
+        self.lines.with(Vec::clear);
+        self.json.write(block).and_then(|()| self.json.flush())?;
+        let described = block.records().filter_map(|it| Some((it, describe(&it, &self.catalog)?)));
+        let mut result = Ok(());
+        self.lines.with(|lines| {
+            for ((record, (name, severity)), line) in described.zip(lines.split(|&it| it == b'\n'))
+            {
+                Message(&mut self.records).nested(field::LOG_RECORDS, |log| {
+                    let time = record.header.ts.saturating_add_signed(block.wall_offset);
+                    log.fixed(field::TIME, time);
+                    log.fixed(field::OBSERVED_TIME, time);
+                    log.number(field::SEVERITY, severity);
+                    log.escaped(field::EVENT_NAME, name);
+                    let mut line = serde_json::Deserializer::from_slice(line);
+                    if let Err(error) = AnyValue(log, field::BODY).deserialize(&mut line) {
+                        result = Err(error.into());
+                    }
+                });
+            }
+        });
+        result.inspect_err(|_| self.records.clear())
+    }
+
+    /// An `ExportLogsServiceRequest`, unless the batch is empty.
+    pub fn take_request(&mut self) -> Option<Vec<u8>> {
+        let records = Some(mem::take(&mut self.records)).filter(|it| !it.is_empty())?;
+        let attributes = [
+            ("service.name", "tripline"),
+            ("service.version", env!("CARGO_PKG_VERSION")),
+            ("host.name", &self.catalog.host),
+            ("os.version", &self.catalog.kernel),
+            ("tripline.boot_id", &self.catalog.boot_id),
+            ("tripline.capture", &self.capture),
+        ];
+        let mut request = Vec::new();
+        Message(&mut request).nested(field::RESOURCE_LOGS, |logs| {
+            logs.nested(field::RESOURCE, |resource| {
+                for (key, value) in attributes {
+                    resource.nested(field::RESOURCE_ATTRIBUTES, |pair| {
+                        pair.text(field::KEY, key);
+                        pair.nested(field::VALUE, |any| any.text(field::STRING, value));
+                    });
+                }
+            });
+            logs.nested(field::SCOPE_LOGS, |logs| {
+                logs.nested(field::SCOPE, |scope| scope.text(field::SCOPE_NAME, "tripline"));
+                logs.0.extend(records);
+            });
+        });
+        Some(request)
+    }
+}
+
+/// The name and the severity of a record, if it has a JSON line.
+fn describe<'a>(record: &Record<'a>, catalog: &'a Catalog) -> Option<(&'a [u8], u64)> {
+    match catalog.events.get(usize::from(record.header.event)) {
+        Some(event) => Some((event.name.as_bytes(), INFO)),
+        None if record.gap().is_some() => Some((b"tripline.lost", WARN)),
+        None => Some((record.span()?.name, INFO)),
+    }
+}
+
+/// How many records an `ExportLogsServiceResponse` says were rejected, and why.
+pub fn rejected(response: &[u8]) -> Option<(u64, &[u8])> {
+    let Field::Bytes(partial) = protobuf::find(response, field::PARTIAL_SUCCESS)? else {
+        return None;
+    };
+    match [field::REJECTED, field::ERROR_MESSAGE].map(|number| protobuf::find(partial, number)) {
+        [Some(Field::Number(count @ 1..)), Some(Field::Bytes(why))] => Some((count, why)),
+        [Some(Field::Number(count @ 1..)), _] => Some((count, b"")),
+        _ => None,
+    }
+}
+
+/// Writes a JSON value, as it is parsed, as this field of a message.
+struct AnyValue<'m, 'a>(&'m mut Message<'a>, u64);
+
+impl<'de> DeserializeSeed<'de> for AnyValue<'_, '_> {
+    type Value = ();
+
+    fn deserialize<D: de::Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
+        self.0.nested(self.1, |value| json.deserialize_any(Contents(value)))
+    }
+}
+
+struct Contents<'m, 'a>(&'m mut Message<'a>);
+
+impl<'de> Visitor<'de> for Contents<'_, '_> {
+    type Value = ();
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("any value")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_bool<E>(self, truth: bool) -> Result<(), E> {
+        self.0.number(field::BOOL, truth.into());
+        Ok(())
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<(), E> {
+        self.0.number(field::INT, number as u64);
+        Ok(())
+    }
+
+    /// OTLP has no unsigned integers, and asks for text where one does not fit.
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<(), E> {
+        match i64::try_from(number) {
+            Ok(number) => self.visit_i64(number),
+            Err(_) => self.visit_str(itoa::Buffer::new().format(number)),
+        }
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<(), E> {
+        self.0.double(field::DOUBLE, number);
+        Ok(())
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<(), E> {
+        self.0.text(field::STRING, text);
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        self.0.nested(field::ARRAY, |array| {
+            while items.next_element_seed(AnyValue(array, field::VALUES))?.is_some() {}
+            Ok(())
+        })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
+        self.0.nested(field::KVLIST, |list| {
+            while let Some(Name(key)) = members.next_key()? {
+                list.nested(field::VALUES, |pair| {
+                    pair.text(field::KEY, &key);
+                    members.next_value_seed(AnyValue(pair, field::VALUE))
+                })?;
+            }
+            Ok(())
+        })
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Name<'a>(#[serde(borrow)] std::borrow::Cow<'a, str>);
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_response_is_read_back_whole_or_not_at_all(count in 1..u64::MAX, why in ".{0,200}", cut in 1..9usize) {
+            let mut response = Vec::new();
+            Message(&mut response).nested(field::PARTIAL_SUCCESS, |partial| {
+                partial.fixed(7, count);
+                partial.text(field::ERROR_MESSAGE, &why);
+                partial.number(field::REJECTED, count);
+            });
+            prop_assert_eq!(rejected(&response), Some((count, why.as_bytes())));
+            prop_assert_eq!(rejected(&response[..response.len() - cut]), None);
+        }
+    }
+}

@@ -1,0 +1,20 @@
+use std::path::Path;
+use std::process::Command;
+
+use tripline_tests::Run;
+use tripline_tests::guest::{Guest, Kernel};
+
+#[test]
+fn the_package_lives_and_dies_under_systemd_in_a_debian_11_guest() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/package");
+    let built = Command::new(script).env("PROFILE", "dev").output().unwrap();
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    let deb = Path::new(str::from_utf8(&built.stdout).unwrap().trim());
+    let contents = Command::new("dpkg-deb").arg("--contents").arg(deb).run().success().stdout;
+    assert!(contents.contains("/man1/tripline-serve.1.gz"), "{contents}");
+
+    let guest = Guest::new(Kernel::V5_10).cpus(2);
+    let outcome = guest.run_debian(include_str!("systemd.sh"), &[(deb, "/tripline.deb")]).unwrap();
+    println!("{}", outcome.console);
+    assert_eq!(outcome.status, Some(0));
+}

@@ -1,0 +1,133 @@
+//! What the service costs: idle, under a steady load, and when it only aggregates.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use tripline_tests::Run;
+use tripline_tests::lseek::EVENT;
+use tripline_tests::service::{Service, Target, Usage};
+
+use super::Experiment;
+use crate::machine::{Machine, timed, traced_group};
+use crate::peers::BPFTRACE;
+use crate::results::Target::{AtMost, Ratio};
+use crate::results::{Measure, Results, TRIPLINE};
+
+pub const EXPERIMENTS: &[Experiment] = &[
+    Experiment { name: "serve-idle", runs: 1, run: idle },
+    Experiment { name: "serve-load", runs: 3, run: load },
+    Experiment { name: "aggregate", runs: 5, run: aggregate },
+];
+
+/// The packaged captures, confined to a process that does nothing.
+fn idle(_: &Machine, results: &mut Results) -> Result<()> {
+    const TIME: Duration = Duration::from_secs(20);
+    let target = Target::start("true");
+    let packaged = include_str!("../../../../../packaging/tripline.toml");
+    let captures = packaged.lines().skip_while(|line| !line.starts_with("[capture."));
+    let scoped = captures.map(|line| match line.starts_with("[capture.") {
+        true => format!("{line}\npid = {}\n", target.pid()),
+        false => format!("{line}\n"),
+    });
+    let service = Service::start(&scoped.collect::<String>());
+    ensure!(
+        service.metric("tripline_capture_state state=running") == 4.0,
+        service.process.stderr()
+    );
+    sleep(Duration::from_secs(1));
+    let before = service.usage();
+    sleep(TIME);
+    let Usage { cpu, wakeups, resident_mib, .. } = service.usage();
+    let each_second = |change: f64| change / TIME.as_secs_f64();
+    let mut add =
+        |name, unit, targets, value| results.add(Measure { name, unit, targets }, TRIPLINE, value);
+    add(
+        "idle service, four captures: CPU",
+        "% of a core",
+        &[AtMost(0.1)],
+        100.0 * each_second(cpu - before.cpu),
+    );
+    add("idle service: wakeups", "a second", &[AtMost(2.0)], each_second(wakeups - before.wakeups));
+    add("idle service: resident memory", "MiB", &[AtMost(32.0)], resident_mib);
+
+    // Whoever sends an interrupt is the current task of these events.
+    let pid = service.process.pid();
+    let watcher = format!("stat --format json -p {pid} -d 11s -e csd:csd_queue_cpu");
+    let counted = tripline_tests::tripline(&watcher).run().success().stdout;
+    let calls = tripline_tests::Stream::parse(&counted).of_type("count")[0]["value"].as_f64();
+    add(
+        "idle service: calls sent to other CPUs",
+        "in 11 s",
+        &[AtMost(0.0)],
+        calls.unwrap_or(f64::NAN),
+    );
+    Ok(())
+}
+
+fn load(_: &Machine, results: &mut Results) -> Result<()> {
+    const SHARE: Measure = Measure {
+        name: "service at 100,000 events a second, into a recording and metrics: CPU",
+        unit: "% of a core",
+        targets: &[AtMost(3.0)],
+    };
+    let mut target = Target::start("$W lseek --count 300000 --rate 100000");
+    let mut service = Service::start(&format!(
+        "[capture.a]\npid = {}\nevent = '{EVENT}'\nby = 'comm'\nrate-limit = 0\nrecording = true",
+        target.pid()
+    ));
+    let (before, began) = (service.usage(), Instant::now());
+    target.go();
+    service.metrics();
+    results.add(
+        SHARE,
+        TRIPLINE,
+        100.0 * (service.usage().cpu - before.cpu) / began.elapsed().as_secs_f64(),
+    );
+    service.wait_for_metric("tripline_output_queue_bytes", |bytes| bytes == 0.0);
+    ensure!(service.stop().log.contains("stopped: 0 lost, 0 dropped"), "it lost events");
+    Ok(())
+}
+
+fn aggregate(machine: &Machine, results: &mut Results) -> Result<()> {
+    const CALLS: u32 = 1_000_000;
+    let (program, group) = (timed(&format!("workload lseek --count {CALLS}")), traced_group());
+    let on = |end| format!("tracepoint:syscalls:sys_{end}_lseek /gid == {group}/");
+    let (entry, exit) = (on("enter"), on("exit"));
+    let bare = machine.run(&program)?.traced;
+    for (name, keys, script) in [
+        (
+            "time added to an `lseek` that is only counted",
+            format!("event = '{EVENT}'"),
+            format!("{entry} {{ @ = count(); }}"),
+        ),
+        (
+            "the same, counted by `comm`",
+            format!("event = '{EVENT}'\nby = 'comm'"),
+            format!("{entry} {{ @[comm] = count(); }}"),
+        ),
+        (
+            "the same, in a histogram of its duration",
+            "span = 'syscalls:lseek'".into(),
+            format!(
+                "{entry} {{ @s[tid] = nsecs; }} {exit} {{ @ = hist(nsecs - @s[tid]); delete(@s, tid); }}"
+            ),
+        ),
+    ] {
+        let measure = Measure { name, unit: "ns", targets: &[Ratio(1.0, &[BPFTRACE])] };
+        let mut target = Target::start(&format!("{program} 2>{}", machine.path("timed").display()));
+        let service = Service::start(&format!("[capture.a]\npid = {}\n{keys}", target.pid()));
+        target.go();
+        ensure!(service.metric(&format!("tripline_events_total event={EVENT}")) >= CALLS.into());
+        service.stop();
+        let traced = crate::machine::reported(
+            &fs::read_to_string(machine.path("timed"))?,
+            "timed: wall_ns ",
+        )?;
+        results.add(measure, TRIPLINE, (traced - bare) / f64::from(CALLS));
+        let theirs = machine.run(&format!("bpftrace -q -e '{script}' -c '{program}'"))?.traced;
+        results.add(measure, BPFTRACE, (theirs - bare) / f64::from(CALLS));
+    }
+    Ok(())
+}
