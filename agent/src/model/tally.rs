@@ -9,6 +9,20 @@ use super::record::Record;
 #[derive(Clone, Debug)]
 pub struct Tally(Summary);
 
+/// A tally without the events that it never saw, small enough to keep many of.
+#[derive(Clone, Debug, Default)]
+pub struct Subtotal {
+    late: u64,
+    gaps: u64,
+    events: Vec<(usize, Books)>,
+}
+
+impl Subtotal {
+    pub fn heap_size(&self) -> usize {
+        self.events.capacity() * size_of::<(usize, Books)>()
+    }
+}
+
 impl Tally {
     pub fn new(events: usize) -> Self {
         Self(Summary { events: vec![Books::default(); events], ..Summary::default() })
@@ -37,6 +51,28 @@ impl Tally {
     #[inline]
     pub fn filter(&mut self, event: u16) {
         self.0.events[usize::from(event)].filtered += 1;
+    }
+
+    /// Starts again from zero.
+    pub fn take(&mut self) -> Subtotal {
+        let Summary { late, gaps, events, .. } =
+            std::mem::replace(self, Self::new(self.0.events.len())).0;
+        let seen = events.into_iter().enumerate().filter(|(_, books)| *books != Books::default());
+        let mut events: Vec<_> = seen.collect();
+        events.shrink_to_fit();
+        Subtotal { late, gaps, events }
+    }
+
+    pub fn add(&mut self, part: &Subtotal) {
+        self.0.late += part.late;
+        self.0.gaps += part.gaps;
+        for (event, Books { hits: _, filtered, emitted, lost, skipped }) in &part.events {
+            let books = &mut self.0.events[*event];
+            books.filtered += filtered;
+            books.emitted += emitted;
+            lost.iter().for_each(|(&cause, count)| *books.lost.entry(cause).or_default() += count);
+            skipped.inspect(|count| *books.skipped.get_or_insert(0) += count);
+        }
     }
 
     pub fn summary(&self) -> Summary {

@@ -6,6 +6,8 @@ use zerocopy::little_endian::{I64, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::zstd_safe::{CCtx, CParameter};
 
+use crate::model::tally::Subtotal;
+
 pub const MAGIC: [u8; 12] = *b"\x89TRIPLINE\r\n\x1a";
 pub const VERSION: u32 = 1;
 pub const FILE_HEADER_LEN: usize = MAGIC.len() + 4;
@@ -62,6 +64,8 @@ impl Header {
 pub struct Chunk {
     pub header: Header,
     pub body: Vec<u8>,
+    /// Not stored, and empty unless its encoder was counting.
+    pub books: Subtotal,
 }
 
 pub struct Compressor(CCtx<'static>);
@@ -94,6 +98,6 @@ impl Compressor {
             body_crc: crc32fast::hash(&body).into(),
             ..Header::default()
         };
-        Ok(Chunk { header, body })
+        Ok(Chunk { header, body, books: Subtotal::default() })
     }
 }

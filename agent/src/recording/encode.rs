@@ -18,6 +18,7 @@ use crate::model::catalog::Catalog;
 use crate::model::record::{Record, Section};
 use crate::model::scrub::{Scrubber, scrub_text};
 use crate::model::stream::{Block, Frame};
+use crate::model::tally::Tally;
 use crate::model::varint::put_varint;
 
 pub const COLUMNS: usize = 7;
@@ -86,6 +87,7 @@ pub struct Encoder {
     scratch: Vec<u8>,
     wall_offset: i64,
     progress: Progress,
+    tally: Option<Tally>,
 }
 
 impl Encoder {
@@ -100,7 +102,13 @@ impl Encoder {
             scratch: Vec::new(),
             wall_offset: 0,
             progress: Progress::default(),
+            tally: None,
         }
+    }
+
+    /// One whose chunks come with their books.
+    pub fn counting(catalog: &Catalog) -> Self {
+        Self { tally: Some(Tally::new(catalog.events.len())), ..Self::new(catalog) }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -117,6 +125,9 @@ impl Encoder {
         self.frames.start_block(&block.frames);
         for record in block.records().filter(|record| record.header.event <= LAST_META) {
             self.record(&record, &block.frames);
+            if let Some(tally) = &mut self.tally {
+                tally.pass(&record);
+            }
             if self.progress.decoded_len + self.frames.bytes.len() >= FULL_LEN
                 || self.frames.len() + MAX_RECORD_LEN / 4 > MAX_FRAMES
             {
@@ -148,6 +159,7 @@ impl Encoder {
         self.words.clear();
 
         let mut chunk = chunk?;
+        chunk.books = self.tally.as_mut().map(Tally::take).unwrap_or_default();
         chunk.header.records = records.into();
         chunk.header.earliest = earliest.into();
         chunk.header.latest = latest.into();

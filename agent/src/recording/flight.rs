@@ -72,7 +72,7 @@ pub struct Flight<S> {
 }
 
 fn size_in_memory(chunk: &Chunk) -> usize {
-    size_of::<Chunk>() + chunk.body.len()
+    size_of::<Chunk>() + chunk.body.len() + chunk.books.heap_size()
 }
 
 fn nanos(duration: Duration) -> u64 {
@@ -94,7 +94,7 @@ impl<S: Snapshots> Flight<S> {
             snapshots,
             started: now(),
             now: Box::new(now),
-            encoder: Encoder::new(catalog),
+            encoder: Encoder::counting(catalog),
             chunks: VecDeque::new(),
             held_bytes: 0,
             capped_at: 0,
@@ -143,28 +143,35 @@ impl<S: Snapshots> Flight<S> {
         self.snapshot()
     }
 
+    fn trim(&self, chunk: &Chunk, from: u64) -> io::Result<Vec<Chunk>> {
+        let block = Decoder::default().block(&chunk.header, &chunk.body, self.catalog.events.len());
+        let mut block =
+            block.ok_or_else(|| io::Error::other("the window holds a malformed record"))?;
+        let until = |it: &Record| it.gap_ahead().map_or(it.header.ts, |gap| gap.ts);
+        let recent = block.records().filter(|record| until(record) >= from);
+        block.records = Vec::from_iter(recent.map(|record| record.bytes)).concat().into();
+        let mut encoder = Encoder::counting(&self.catalog);
+        let mut chunks = encoder.push(&block)?;
+        chunks.extend(encoder.seal()?);
+        Ok(chunks)
+    }
+
     fn snapshot(&mut self) -> io::Result<()> {
         let Some(Due { reason, ts, .. }) = self.due.take() else { return Ok(()) };
         let from = ts.saturating_sub(nanos(self.limits.window));
-        let events = self.catalog.events.len();
         let mut file = ChunkFile::create(self.snapshots.create()?, &self.catalog)?;
-        let (mut decoder, mut tally) = (Decoder::default(), Tally::new(events));
+        let mut tally = Tally::new(self.catalog.events.len());
+        let mut append = |chunk: &Chunk| {
+            tally.add(&chunk.books);
+            file.append(chunk)
+        };
+        // The stream waits meanwhile, so only a chunk that straddles the start is decoded.
         for chunk in self.chunks.iter().filter(|chunk| chunk.header.latest.get() >= from) {
-            let mut block = decoder
-                .block(&chunk.header, &chunk.body, events)
-                .ok_or_else(|| io::Error::other("the window holds a malformed record"))?;
             if chunk.header.earliest.get() < from {
-                let until = |it: &Record| it.gap_ahead().map_or(it.header.ts, |gap| gap.ts);
-                let recent = block.records().filter(|record| until(record) >= from);
-                block.records = Vec::from_iter(recent.map(|record| record.bytes)).concat().into();
-                let mut encoder = Encoder::new(&self.catalog);
-                for trimmed in encoder.push(&block)?.into_iter().chain(encoder.seal()?) {
-                    file.append(&trimmed)?;
-                }
+                self.trim(chunk, from)?.iter().try_for_each(&mut append)?;
             } else {
-                file.append(chunk)?;
+                append(chunk)?;
             }
-            block.records().for_each(|record| tally.pass(&record));
         }
         let summary = tally.summary();
         file.close(&summary)?;

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::model::books::Cause;
 use crate::recording::{Coverage, Flight, FlightLimits, Snapshots, Timer};
 
 #[derive(Clone, Default)]
@@ -30,7 +31,7 @@ impl Snapshots for Kept {
     }
 
     fn create(&mut self) -> io::Result<Box<dyn Write>> {
-        self.open = SharedFile::default();
+        self.open.0.lock().unwrap().clear();
         Ok(Box::new(self.open.clone()))
     }
 
@@ -88,4 +89,19 @@ fn a_request_is_served_though_the_stream_is_quiet() {
     sink.remote().tell(|flight| flight.trigger_now("request"));
     wait_until(|| !kept.wants_more());
     assert_eq!(kept.all()[0].times, 10_000..=10_999);
+}
+
+#[test]
+fn a_snapshot_has_the_books_of_its_own_gaps() {
+    let (mut flight, kept) = flight(1 << 20, 1, &[100_000]);
+    for start in (0..120_000).step_by(10_000) {
+        let (ts, mut records) = (start + 9_999, calls(start..start + 10_000).records.to_vec());
+        for cause in [Cause::RingFull, Cause::Skipped] {
+            Gap { from: ts, ts, cpu: None, event: HOLED, count: Some(3), cause }
+                .write(&mut records);
+        }
+        flight.write(&Block { records: records.into(), ..Block::default() }).unwrap();
+    }
+    let books = &kept.open.replay().summary.unwrap().events[usize::from(HOLED)];
+    assert_eq!((books.hits, books.lost[&Cause::RingFull], books.skipped), (15, 15, Some(15)));
 }
