@@ -4,7 +4,7 @@
 # ends the guest.
 /bin/busybox mkdir -p /proc /sys /dev /tmp /etc /usr/bin
 /bin/busybox --install -s /bin
-export PATH=/opt/tripline:/opt/tripline/deps:/bin HOME=/tmp RUST_BACKTRACE=0
+export PATH=/opt/tripline:/opt/tripline/deps:/bin HOME=/tmp RUST_BACKTRACE=0 RUST_TEST_THREADS=1
 ln -s /bin/env /usr/bin/env
 chmod 1777 /tmp
 mount -t proc proc /proc
