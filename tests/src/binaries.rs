@@ -61,9 +61,10 @@ pub fn peer_path(name: &str) -> PathBuf {
     if guest::current().is_some() { directory() } else { cache().join("bin") }.join(name)
 }
 
-/// A current `perf`, with arguments as for [`tripline`].
+/// A current `perf`, with arguments as for [`tripline`]. It mounts tracefs if it finds none, so it
+/// gets a mount namespace of its own.
 pub fn perf(arguments: &str) -> Command {
-    command(peer_path("perf"), arguments)
+    command("unshare".into(), &format!("-m '{}' {arguments}", peer_path("perf").display()))
 }
 
 /// `tripline` with these arguments, split as a shell would split them. The word `workload` stands

@@ -42,13 +42,9 @@ impl Desk {
         self.run(&format!("report --format json {arguments}")).trace()
     }
 
-    /// perf mounts tracefs if it finds none, so it gets a mount namespace of its own.
     #[track_caller]
     fn perf(&self, arguments: &str) -> Finished {
-        let perf = perf(arguments);
-        let mut command = Command::new("unshare");
-        command.arg("--mount").arg(perf.get_program()).args(perf.get_args());
-        command.current_dir(&self.0).env("HOME", self.0.path()).run().success()
+        perf(arguments).current_dir(&self.0).env("HOME", self.0.path()).run().success()
     }
 
     /// What `perf script` shows of a file.

@@ -38,7 +38,7 @@ struct Cli {
 enum Job {
     /// Run a shell line, with tripline, workload and busybox on PATH
     Sh { line: String },
-    /// Run the end-to-end tests; without arguments, all that do not boot a guest of their own
+    /// Run the end-to-end tests. One that boots a guest of its own runs only if named in full
     Test {
         /// Filters and options for the test binary
         #[arg(allow_hyphen_values = true)]
@@ -56,11 +56,11 @@ fn main() -> Result<ExitCode> {
     let guest = cli.file.into_iter().fold(guest, Guest::with_file);
     let script = match cli.job {
         Job::Sh { line } => line,
-        Job::Test { arguments } if arguments.is_empty() => {
-            format!("e2e --skip {TEST_MARK} --skip on_host")
-        }
         Job::Test { arguments } => {
-            format!("e2e {}", shlex::try_join(arguments.iter().map(String::as_str))?)
+            let arguments = shlex::try_join(arguments.iter().map(String::as_str))?;
+            let own_guests =
+                if arguments.contains(TEST_MARK) { "" } else { &format!("--skip {TEST_MARK}") };
+            format!("e2e --skip on_host {own_guests} {arguments}")
         }
     };
     let outcome = guest.run(&Programs::build(arch)?, &script, |line| println!("{line}"))?;

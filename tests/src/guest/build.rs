@@ -25,7 +25,9 @@ impl Programs {
         if arch == Arch::Arm64 {
             // The standard library is compiled from rust-src, so no second toolchain is needed.
             cargo.args(["--target", ARM64, "-Zbuild-std=std,panic_abort,test"]);
+            // Build scripts watch this variable: in a shared directory, each build would undo the other.
             cargo.env("RUSTC_BOOTSTRAP", "1");
+            cargo.env("CARGO_TARGET_DIR", directory().with_file_name("arm64"));
         }
         cargo.args(["--quiet", "--message-format=json-render-diagnostics"]);
         let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
