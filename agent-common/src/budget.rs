@@ -22,10 +22,8 @@ pub struct Settings {
     pub interval: u64,
     /// How many nanoseconds an event may use in advance.
     pub burst: u64,
-    /// Whether hits that pass their filter are counted.
-    pub counted: u32,
-    /// Whether that is all: no hit is recorded.
-    pub unrecorded: u32,
+    /// Whether hits are only counted, and none is recorded.
+    pub unrecorded: u64,
     /// The most steps that any event has.
     pub steps: u32,
     /// Whether any step starts a span.

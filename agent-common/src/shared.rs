@@ -63,10 +63,9 @@ pub mod loss {
 /// For each CPU and event, at `cpu * events + event`.
 #[repr(C)]
 pub struct Counters {
-    pub hits: u64,
-    pub filtered: u64,
-    /// Hits that passed a filter, if the budget counts them. `hits - filtered` can fall briefly.
+    /// Each hit in scope is one of these two.
     pub matched: u64,
+    pub filtered: u64,
     pub lost: [u64; loss::KINDS],
     /// When the first loss that the agent has not seen happened, or zero.
     pub first_loss: u64,
@@ -96,6 +95,8 @@ pub mod task {
     pub const IGNORED: u8 = 4;
     /// In a system call whose strings must be read again.
     pub const REREAD: u8 = 8;
+    /// A kernel thread that was last woken by an ignored task, as for a write to a terminal.
+    pub const SERVING: u8 = 16;
 }
 
 /// What the `translate` program found out about a `struct pid`.

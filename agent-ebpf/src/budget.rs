@@ -1,4 +1,4 @@
-//! Counts a hit that has passed its filter, and then decides whether it is recorded.
+//! Aggregates a hit that has passed its filter, and then decides whether it is recorded.
 
 use tripline_common::budget::MAX_STEPS;
 use tripline_common::shared::loss;
@@ -7,8 +7,8 @@ use crate::aggregate::take_step;
 use crate::asm::atomic_add;
 use crate::draft::Draft;
 use crate::maps::{ALLOWANCES, CPUS};
-use crate::memory::{get, member, set};
-use crate::writer::{announce, count_loss, counters, now, this_cpu};
+use crate::memory::{get, set};
+use crate::writer::{announce, count_loss, now, this_cpu};
 
 /// Whether the count of an event's hits is all that anyone wants.
 #[inline(always)]
@@ -29,19 +29,12 @@ pub fn report_traps(runs: u64) {
 
 /// The hit's time, if it is to be recorded.
 #[inline(always)]
-pub fn admit(draft: Draft, cpu: u32, event: u16, filter: u16) -> Option<u64> {
+pub fn admit(draft: Draft, cpu: u32, event: u16) -> Option<u64> {
     let unrecorded = setting!(budget.unrecorded) != 0;
     let ts = if unrecorded && setting!(budget.timed) == 0 { 0 } else { now() };
-    if setting!(budget.counted) != 0 {
-        if filter != 0
-            && let Some(counters) = counters(cpu, event)
-        {
-            atomic_add(member!(counters, matched), 1);
-        }
-        for step in 0..setting!(budget.steps) {
-            if take_step(draft.index, u32::from(event) * MAX_STEPS + step, ts) == 0 {
-                break;
-            }
+    for step in 0..setting!(budget.steps) {
+        if take_step(draft.index, u32::from(event) * MAX_STEPS + step, ts) == 0 {
+            break;
         }
     }
     if unrecorded {

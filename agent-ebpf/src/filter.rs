@@ -12,23 +12,13 @@ use crate::settings::has;
 /// `filter` is as in the event's settings.
 #[inline(always)]
 pub fn verdict(draft: Draft, filter: u16) -> Verdict {
-    match filter_verdict(draft.index, u32::from(filter) - 1) {
-        0 => Verdict::Accept,
-        1 => Verdict::Reject,
-        _ => Verdict::Undecided,
-    }
+    filter::verdict(&draft, u32::from(filter) - 1)
 }
 
 /// Old kernels verify a global function even if nothing calls it; this keeps that short.
 #[inline(always)]
 fn filtered_draft(index: u32) -> Option<Draft> {
     has(feature::FILTER).then(|| Draft::at(index))?
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn filter_verdict(draft: u32, first: u32) -> u32 {
-    filtered_draft(draft).map_or(Verdict::Undecided, |it| filter::verdict(&it, first)) as u32
 }
 
 #[unsafe(no_mangle)]

@@ -6,7 +6,7 @@ use aya_log_ebpf::debug;
 use tripline_common::record::meta;
 use tripline_common::settings::{feature, scope};
 use tripline_common::shared::Translation;
-use tripline_common::shared::task::{IGNORED, LAUNCHING, TRACED};
+use tripline_common::shared::task::{IGNORED, LAUNCHING, SERVING, TRACED};
 
 use crate::Context;
 use crate::asm::context_u64;
@@ -76,6 +76,21 @@ impl Source for ExecName {
         draft.set_payload_len(0);
         add_text(draft.index, 0, self.0, strings::KERNEL);
     }
+}
+
+/// On `sched_waking`. A terminal passes the agent's output on through a kernel worker, whose events
+/// must not wake the agent in turn.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_waking(context: Context) -> u32 {
+    let task = context_u64::<0>(context);
+    if peek::<u64>(task, setting!(kernel.task_mm)) == 0
+        && let Some(waker) = Mark::of(Current::get().global_tid())
+        && let Some(woken) = mark_of(task)
+    {
+        woken.set(woken.get() & !SERVING | if waker.get() & IGNORED != 0 { SERVING } else { 0 });
+    }
+    0
 }
 
 /// An event names its subject only by id. This runs before it, on a tracepoint that has the task

@@ -1,7 +1,7 @@
 //! Whether a hit is in scope.
 
 use tripline_common::settings::scope;
-use tripline_common::shared::task::{IGNORED, PER_ENTRY, TRACED};
+use tripline_common::shared::task::{IGNORED, PER_ENTRY, SERVING, TRACED};
 
 use crate::asm::opaque;
 use crate::maps::{CGROUP, TASKS};
@@ -56,7 +56,8 @@ impl Hit {
     #[inline(always)]
     pub fn of_current_task() -> Option<Self> {
         let task = Current::get();
-        covers_current(Mark::of(task.global_tid())?.get()).then_some(Self { task, echo: false })
+        let mark = Mark::of(task.global_tid())?.get();
+        covers_current(mark).then_some(Self { task, echo: mark & SERVING != 0 })
     }
 
     /// For an event that is about a second thread, such as the one woken.
@@ -65,11 +66,11 @@ impl Hit {
         let task = Current::get();
         let current_tid = task.global_tid();
         let (current, subject) = (Mark::of(current_tid)?.get(), Mark::of(subject_tid)?.get());
-        let echo = (current | subject) & IGNORED != 0;
+        let echo = (current | subject) & (IGNORED | SERVING) != 0;
         let in_scope = match setting!(session.scope) {
             // Thread 0 is the idle task: between it and the agent, nothing happened to anyone.
             scope::ALL => {
-                !echo
+                (current | subject) & IGNORED == 0
                     || current & IGNORED == 0 && current_tid != 0
                     || subject & IGNORED == 0 && subject_tid != 0
             }

@@ -62,13 +62,12 @@ pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl 
     let writer = Writer { context, number, cpu, hit, event };
     if budget::needs_no_record(filter) {
         if get(member!(cpu, open)) != 0 {
-            writer.count(|it| member!(it, hits));
+            writer.count(|it| member!(it, matched));
         }
         return;
     }
     atomic_add(member!(cpu, depth), 1);
     if get(member!(cpu, open)) != 0 {
-        writer.count(|it| member!(it, hits));
         match writer.claim_buffer() {
             Some(draft) => {
                 writer.record(draft, filter, source);
@@ -76,7 +75,10 @@ pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl 
                     atomic_add(member!(draft.buffer, claims), -1);
                 }
             }
-            None => writer.lose(loss::NESTING, now()),
+            None => {
+                writer.count(|it| member!(it, matched));
+                writer.lose(loss::NESTING, now());
+            }
         }
     }
     atomic_add(member!(cpu, depth), -1);
@@ -122,7 +124,8 @@ impl Writer {
             }
         }
         source.accept(draft);
-        let Some(ts) = budget::admit(draft, self.number, self.event, filter) else { return };
+        self.count(|it| member!(it, matched));
+        let Some(ts) = budget::admit(draft, self.number, self.event) else { return };
         draft.header().ts = ts;
         source.elaborate(draft);
         if self.event < meta::FIRST {

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Read;
 use std::process::Command;
 
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use tripline_tests::guest::{self, Kernel};
 use tripline_tests::lseek::{EVENT, FIRST_FD};
 use tripline_tests::{Run, Stream, tripline, tripline_path, wait_until, workload, workload_path};
@@ -176,6 +178,26 @@ fn guest_everything_is_traced_but_the_agent_and_its_readers() {
                 .all(|it| it["comm"] != "cat" && !it["comm"].to_string().contains("tripline-"))
         );
         assert!(trace.events("syscalls:sys_enter_write").len() < 20, "the output fed back");
+    });
+}
+
+#[test]
+fn guest_output_to_a_terminal_does_not_feed_back() {
+    guest::on(&[Kernel::V6_12], || {
+        shell("mkdir -p /dev/pts; mount -t devpts devpts /dev/pts || true").run().success();
+        let master =
+            openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        unlockpt(&master).unwrap();
+        let terminal = ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
+        let filter = "--filter 'next_comm ~ kworker/u*'";
+        let agent = tripline(&format!("trace -a -d 3s -e sched:sched_switch {filter}"))
+            .start_into(terminal);
+        let mut text = Vec::new();
+        // It ends with an error when the agent closes the terminal.
+        let _ = fs::File::from(master).read_to_end(&mut text);
+        agent.finish().success();
+        let switches = String::from_utf8_lossy(&text).matches("next_comm=").count();
+        assert!((1..60).contains(&switches), "{switches} switches to the terminal's worker");
     });
 }
 

@@ -33,7 +33,6 @@ pub fn settings(budget: &Budget) -> budget::Settings {
     budget::Settings {
         interval,
         burst: interval * rate,
-        counted: budget.aggregation.is_some().into(),
         unrecorded: aggregation.alone.into(),
         steps: aggregation.steps.values().map(Vec::len).max().unwrap_or(0) as u32,
         timed: has_spans(aggregation).into(),
@@ -67,16 +66,13 @@ pub fn shape(name: &str, map: &mut Map, budget: &Budget, events: u32) {
 /// Reads a capture's counts from any thread, while it runs and after.
 pub struct Meter {
     shared: Arc<Shared>,
-    /// For each event.
-    filtered: Vec<bool>,
     tables: Vec<PerCpuHash>,
 }
 
 impl Capture {
     /// Tells the programs each event's steps. It comes between attaching and starting.
     pub fn aggregate(&self, aggregation: Option<&Aggregation>) -> Result<Meter, Error> {
-        let filtered = self.events.iter().map(|event| event.filter.is_some()).collect();
-        let mut meter = Meter { shared: self.shared.clone(), filtered, tables: Vec::new() };
+        let mut meter = Meter { shared: self.shared.clone(), tables: Vec::new() };
         let Some(aggregation) = aggregation else { return Ok(meter) };
         for (number, event) in (0..).zip(&self.events) {
             let steps = aggregation.steps.get(&event.ty.name).into_iter().flatten();
@@ -103,13 +99,9 @@ impl Meter {
         ledger::books(&self.shared, event)
     }
 
-    /// The hits that passed the event's filter, in a capture that aggregates.
+    /// The hits that passed the event's filter.
     pub fn matched(&self, event: u16) -> u64 {
-        let offset = match self.filtered[usize::from(event)] {
-            true => offset_of!(Counters, matched),
-            false => offset_of!(Counters, hits),
-        };
-        ledger::total(&self.shared, event, offset)
+        ledger::total(&self.shared, event, offset_of!(Counters, matched))
     }
 
     pub fn cells(&self) -> io::Result<Vec<Cell>> {

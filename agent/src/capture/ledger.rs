@@ -65,9 +65,10 @@ fn lost_offset(kind: usize) -> usize {
 pub fn books(shared: &Shared, event: u16) -> Books {
     let total = |offset| total(shared, event, offset);
     let lost = CAUSES.map(|(kind, cause)| (cause, total(lost_offset(kind))));
+    let filtered = total(offset_of!(Counters, filtered));
     Books {
-        filtered: total(offset_of!(Counters, filtered)),
-        hits: total(offset_of!(Counters, hits)),
+        filtered,
+        hits: filtered + total(offset_of!(Counters, matched)),
         lost: lost.into_iter().filter(|&(_, count)| count > 0).collect(),
         ..Books::default()
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
+use std::io::IsTerminal;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::SeqCst;
@@ -69,6 +70,9 @@ impl Capture {
         }
         if self.settings.session.scope == scope::ALL {
             ignore_consumers(&marks);
+            if io::stdout().is_terminal() {
+                self.hook("tl_waking", "sched_waking", &settings)?;
+            }
         }
         marks.set_process(process::id(), task::IGNORED)
     }

@@ -76,10 +76,6 @@ impl Machine {
         let wall = began.elapsed().as_nanos() as f64;
 
         let errors = String::from_utf8_lossy(&fs::read(self.path("errors"))?).into_owned();
-        if line.contains("perf script") && ended.status.code() == Some(128 + libc::SIGSEGV) {
-            eprintln!("perf script crashed, as it sometimes does in a flood; running it again");
-            return self.run(line);
-        }
         ensure!(ended.status.success(), "{line}: {}\n{errors}", ended.status);
         let reported = |key| reported(&errors, key);
         let cost = Cost {

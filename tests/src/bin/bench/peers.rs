@@ -45,7 +45,10 @@ pub const OPENAT_PROBE: Probe = (
 
 /// The way to follow events live with perf. `buffering` is empty, or a `stdbuf` command.
 pub fn perf_pipe(events: &str, program: &str, buffering: &str) -> String {
-    format!("sh -c '{PERF_RECORD} -e {events} -o - -- {program} | {buffering} perf script --ns'")
+    // Without `-i -`, perf 7.3 crashes on a pipe.
+    format!(
+        "sh -c '{PERF_RECORD} -e {events} -o - -- {program} | {buffering} perf script -i - --ns'"
+    )
 }
 
 /// Prints the time, the task and the fields at each probe that a [`timed`](crate::machine::timed)

@@ -54,9 +54,7 @@ fn measure(
         let pipe = BufReader::with_capacity(1 << 16, tracer.stdout.take().context("no pipe")?);
         let mut delays = Vec::new();
         for_each_seek(pipe, |seek| delays.push(monotonic_ns() - seek.offset))?;
-        // perf script sometimes crashes in a flood. What it printed until then still counts.
-        let ended_well = tracer.wait()?.success() || tool == PERF;
-        ensure!(ended_well && !delays.is_empty(), "{line} failed");
+        ensure!(tracer.wait()?.success() && !delays.is_empty(), "{line} failed");
         delays.sort_unstable();
         results.add(measure, tool, delays[delays.len() * 99 / 100] as f64 / 1e6);
     }
