@@ -172,9 +172,9 @@ impl Capture {
         }
     }
 
-    /// Detaches all the rest, and leaves the slow part to the caller.
-    pub fn into_slow_links(self) -> Vec<OwnedFd> {
-        self.slow_links
+    /// Frees all that only attaching needs. The second links take the kernel long to close.
+    pub fn into_links(self) -> (Vec<OwnedFd>, Vec<OwnedFd>) {
+        (self.links, self.slow_links)
     }
 
     /// Settings for one event's own instance.

@@ -5,12 +5,12 @@ use std::future::pending;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result};
 use tokio::sync::{oneshot, watch};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::config;
 use super::follow::{self, Follower, Image};
@@ -61,6 +61,7 @@ impl Job {
             orders,
             unsettled,
             ended: None,
+            ends: None,
             slow_to_close: Vec::new(),
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -97,15 +98,21 @@ struct Work {
     slow_to_close: Vec<OwnedFd>,
     /// When the last run ended, on the programs' clock.
     ended: Option<u64>,
+    /// When its `duration` is over.
+    ends: Option<Instant>,
 }
 
 impl Work {
     async fn until_stopped(&mut self) {
-        if let Some(follower) = Follower::of(&self.config) {
-            return self.follow(&follower).await;
-        }
+        let follower = Follower::of(&self.config);
         loop {
-            let pause = match self.once(&[]).await {
+            let duration = self.config.options.capture.scope.duration;
+            self.ends = duration.map(|duration| Instant::now() + duration);
+            let result = match &follower {
+                Some(follower) => self.follow(follower).await,
+                None => self.once(&[]).await,
+            };
+            let pause = match result {
                 Ok(()) if self.is_stopped() => return,
                 Ok(()) => {
                     self.report(State::Ended, "its duration or its processes are over".into());
@@ -124,7 +131,7 @@ impl Work {
 
     /// Runs the capture anew for each life of a unit, since its variables move. Looking for them
     /// is costly, so it is repeated less and less while the unit's processes stay the same.
-    async fn follow(&mut self, follower: &Follower) {
+    async fn follow(&mut self, follower: &Follower) -> Result<()> {
         let (mut seen, mut pause, mut due) = (Vec::new(), FIRST_POLL, Instant::now());
         loop {
             let images = follower.images();
@@ -139,14 +146,15 @@ impl Work {
                         self.report(State::Waiting, format!("{} is not running", follower.unit));
                     }
                     Ok(owners) => match self.once(&owners).await {
-                        Ok(()) if self.is_stopped() => return,
+                        Ok(()) if self.is_stopped() => return Ok(()),
                         Ok(()) => pause = FIRST_POLL,
                         Err(error) => self.report(State::Disabled, explain(&error)),
                     },
                 }
             }
-            if !self.rest(Some((pause / 2).min(UNIT_POLL))).await {
-                return;
+            let is_over = self.ends.is_some_and(|ends| ends <= Instant::now());
+            if is_over || !self.rest(Some((pause / 2).min(UNIT_POLL))).await {
+                return Ok(());
             }
         }
     }
@@ -196,7 +204,7 @@ impl Work {
         heap::trim();
         let view = run.as_ref().map(|run| run.view.clone());
         let capture = &self.config.options.capture;
-        let (duration, has_unit) = (capture.scope.duration, capture.unit.is_some());
+        let (ends, has_unit) = (self.ends, capture.unit.is_some());
         self.status(|status| {
             (status.view, status.counters) = (view.clone(), counters.clone());
             status.fails_on_loss = capture.fail_on_loss;
@@ -236,7 +244,7 @@ impl Work {
             () = failure => {}
             result = follow_unit => followed = result,
             () = targets.ended() => {}
-            () = or_never(duration.map(sleep)) => {}
+            () = or_never(ends.map(sleep_until)) => {}
         }
         let Some(mut run) = run else { return followed };
         self.ended = Some(Clock::new().now());

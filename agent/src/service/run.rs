@@ -11,7 +11,6 @@ use super::fanout::{Fanout, Passed};
 use super::output::{self, Exporter, Format, Output, Queue, Rotation, Shelf, Snapshotting};
 use super::view::View;
 use crate::aggregate::{Streamed, Wanted};
-use crate::capture::Capture;
 use crate::cmd::record::flight;
 use crate::host::cpus;
 use crate::model::catalog::Catalog;
@@ -38,7 +37,9 @@ pub struct Armed {
 pub struct Run {
     pub view: Arc<View>,
     pub stream: Stream,
-    capture: Capture,
+    /// Hold the programs in place.
+    links: Vec<OwnedFd>,
+    slow_links: Vec<OwnedFd>,
 }
 
 fn request(config: &config::Capture, scope: Scope, heartbeat: Duration) -> Result<Request> {
@@ -140,13 +141,15 @@ impl Armed {
         let (gauges, passed) = (session.gauges.clone(), fanout.passed.clone());
         let view = Arc::new(View { events, gauges, passed, streamed, queues });
         let (stream, capture) = session.stream(Box::new(fanout))?;
-        Ok(Run { view, stream, capture })
+        let (links, slow_links) = capture.into_links();
+        Ok(Run { view, stream, links, slow_links })
     }
 }
 
 impl Run {
     /// Detaches all but what takes the kernel long to close, and returns that.
     pub fn detach(self) -> Vec<OwnedFd> {
-        self.capture.into_slow_links()
+        drop(self.links);
+        self.slow_links
     }
 }

@@ -99,7 +99,10 @@ impl Session {
             in_kernel: budget.aggregation.is_some(),
         });
         let stacks = stacks::follow(capture.events(), &request.scope)?;
-        let collector = capture.start(request.ring_size, request.queue_size)?;
+        // A capture that records nothing gets the smallest rings there are.
+        let is_unrecorded = budget.aggregation.is_some_and(|it| it.alone);
+        let ring_size = if is_unrecorded { Some(0) } else { request.ring_size };
+        let collector = capture.start(ring_size, request.queue_size)?;
         Ok(Self {
             catalog: catalog(&capture, &request),
             capture,

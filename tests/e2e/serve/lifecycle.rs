@@ -5,7 +5,7 @@ use std::time::Duration;
 use tripline_tests::service::{Service, Target, get};
 use tripline_tests::{Run, lseek, tripline};
 
-use super::{read_whole, seeks};
+use super::{free_address, read_whole, seeks};
 
 #[test]
 fn check_tells_a_bad_file_from_a_lacking_host() {
@@ -143,4 +143,38 @@ fn a_hung_pipeline_starves_the_watchdog() {
     while !is_fed() {}
     target.go();
     assert!((0..200).any(|_| !is_fed()), "the watchdog is still fed");
+}
+
+#[test]
+fn a_capture_ends_with_its_duration_and_starts_again_at_a_reload() {
+    let mut target = Target::start("$W lseek --count 7");
+    let mut service = Service::start(&(seeks("a", &target) + "duration = '1ms'"));
+    service.wait_for_metric("tripline_capture_state state=ended", |it| it == 1.0);
+    target.go();
+    assert_eq!(service.metric("tripline_events_total"), 0.0);
+    service.reload(&seeks("a", &target));
+    target.go();
+    assert_eq!(service.metric("tripline_events_total"), 7.0);
+}
+
+#[test]
+fn a_reload_moves_the_listener_or_keeps_it() {
+    let (target, directory) = (Target::start("true"), tempfile::tempdir().unwrap());
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (first, second, path) = (free_address(), free_address(), directory.path().join("a.toml"));
+    let configure = |address: &str| {
+        fs::write(&path, format!("metrics.listen = '{address}'\n{}", seeks("a", &target))).unwrap();
+    };
+    configure(&first);
+    let mut service = tripline("serve --config").arg(&path).start();
+    service.wait_for_stderr("ready: ");
+    for (address, said, answering) in [
+        (&taken.local_addr().unwrap().to_string(), "not reloading: cannot listen on", &first),
+        (&second, "reloaded: ", &second),
+    ] {
+        configure(address);
+        service.signal(tripline_tests::Signal::HUP);
+        service.wait_for_stderr(said);
+        assert_eq!(get(answering, "/healthz").0, 200);
+    }
 }
