@@ -4,6 +4,8 @@ mod analysis;
 
 mod attribute_dump;
 
+mod cookbook;
+
 mod decoding;
 
 mod doctor;

@@ -6,6 +6,8 @@ mod flood;
 
 mod latency;
 
+mod merger;
+
 mod programs;
 
 mod recording;
@@ -34,6 +36,8 @@ pub const ALL: &[&[Experiment]] = &[
     flood::EXPERIMENTS,
 
     latency::EXPERIMENTS,
+
+    merger::EXPERIMENTS,
 
     recording::EXPERIMENTS,
 
