@@ -61,6 +61,7 @@ impl<L: Layouts> Stacks<L> {
         let has_stack = |record: &Record| record.sections().any(|it| is_raw(&it));
         let Some(first) = block.records().next() else { return block };
         self.layouts.advance(first.header.ts);
+        self.names.now = first.header.ts;
         if !block.records().any(|it| has_stack(&it)) {
             return block;
         }

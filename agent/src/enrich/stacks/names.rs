@@ -13,6 +13,8 @@ use crate::model::stream::Frame;
 
 /// Past this many bytes the caches start again.
 const MAX_MEMORY: usize = 16 << 20;
+/// And past this many nanoseconds, or short-lived processes would fill them in any long capture.
+const MAX_AGE: u64 = 30_000_000_000;
 const ENTRY_MEMORY: usize = 64;
 /// How the functions that lead from an event to its program begin.
 const TRACING_FUNCTIONS: [&str; 4] = ["bpf_prog_", "bpf_trace_run", "__bpf_trace_", "__traceiter_"];
@@ -50,6 +52,9 @@ pub struct Names {
     stacks: HashMap<Box<[u8]>, Box<[u32]>>,
     key: Vec<u8>,
     memory: usize,
+    /// When the caches started, and when the current block does.
+    since: u64,
+    pub now: u64,
     block: u64,
     block_frames: Vec<Arc<Frame>>,
 }
@@ -64,6 +69,8 @@ impl Names {
             stacks: HashMap::default(),
             key: vec![],
             memory: 0,
+            since: 0,
+            now: 0,
             block: 1,
             block_frames: vec![],
         }
@@ -100,11 +107,11 @@ impl Names {
     }
 
     fn name_stack(&mut self, space: Space, stack: &[u8], exact: bool) -> Box<[u32]> {
-        if self.memory > MAX_MEMORY {
+        if self.memory > MAX_MEMORY || self.now.saturating_sub(self.since) > MAX_AGE {
             self.slots.clear();
             self.addresses.clear();
             self.stacks.clear();
-            self.memory = 0;
+            (self.memory, self.since) = (0, self.now);
         }
         let mut slots = vec![];
         for (depth, &word) in stack.as_chunks().0.iter().enumerate() {
