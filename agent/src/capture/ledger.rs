@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use tripline_common::shared::{Counters, loss};
 
 use super::shared::Shared;
@@ -79,7 +79,7 @@ pub struct Ledger {
     events: u16,
     /// Each CPU's count of losses when its counters were last read.
     losses_seen: Vec<u64>,
-    reported: FxHashMap<(u32, u16, Cause), u64>,
+    reported: HashMap<(u32, u16, Cause), u64>,
     skip_sources: Vec<SkipSource>,
     /// Every skip before this time has been reported.
     pub skips_polled: u64,
@@ -95,7 +95,7 @@ impl Ledger {
             losses_seen: vec![0; shared.possible_cpus as usize],
             shared,
             events,
-            reported: FxHashMap::default(),
+            reported: HashMap::default(),
             skip_sources: sources,
             skips_polled: now,
         }

@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
+use foldhash::HashMap;
 use globset::GlobSet;
-use rustc_hash::FxHashMap;
 use tripline_common::record::{flag, section, state};
 
 use super::Filtered;
@@ -32,7 +32,7 @@ pub struct Paths {
     globs: GlobSet,
     roles: Vec<Role>,
     /// The call that each thread was last seen to enter, if that was kept.
-    kept_calls: FxHashMap<u32, u32>,
+    kept_calls: HashMap<u32, u32>,
     filtered: Filtered,
     path: Vec<u8>,
     next: Box<dyn Sink>,
@@ -55,7 +55,7 @@ impl Paths {
             _ => Role::Untouched,
         };
         let roles = events.iter().map(role).collect();
-        Self { globs, roles, kept_calls: FxHashMap::default(), filtered, path: Vec::new(), next }
+        Self { globs, roles, kept_calls: HashMap::default(), filtered, path: Vec::new(), next }
     }
 
     /// `None` if the record has a path that is not known, and none that matches.

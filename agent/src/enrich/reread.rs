@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use tripline_common::record::{Header, flag, meta, section, state};
 
 use super::Filtered;
@@ -31,7 +31,7 @@ pub struct Reread {
     held: VecDeque<Held>,
     held_bytes: usize,
     /// Each thread's `REREAD` records in the held blocks, oldest first.
-    answers: FxHashMap<u32, VecDeque<Bytes>>,
+    answers: HashMap<u32, VecDeque<Bytes>>,
     filters: Vec<Option<Filter>>,
     filtered: Filtered,
     next: Box<dyn Sink>,

@@ -22,7 +22,7 @@ use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 
 use bytes::Bytes;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use tripline_common::record::{HEADER_LEN, Header, flag};
 
 use lane::{Key, Lane, Run};
@@ -43,7 +43,7 @@ pub struct Merger {
     capacity: usize,
     debug: u8,
     lanes: Vec<Lane>,
-    lanes_of_cpu: FxHashMap<u32, Vec<usize>>,
+    lanes_of_cpu: HashMap<u32, Vec<usize>>,
     /// The first record of each lane that has one.
     heads: BinaryHeap<Reverse<(Key, usize)>>,
     queue: Pool,
@@ -62,7 +62,7 @@ impl Merger {
             capacity,
             debug,
             lanes: Vec::new(),
-            lanes_of_cpu: FxHashMap::default(),
+            lanes_of_cpu: HashMap::default(),
             heads: BinaryHeap::new(),
             queue: Pool::default(),
             blocks: Pool::default(),

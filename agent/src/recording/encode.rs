@@ -8,7 +8,7 @@ use std::hash::{Hash, Hasher};
 use std::io;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use tripline_common::record::{COMM_LEN, Header, MAX_RECORD_LEN, flag, meta, section};
 
 use super::chunk::{Chunk, Compressor, kind};
@@ -82,7 +82,7 @@ pub struct Encoder {
     compressor: Compressor,
     columns: Columns,
     frames: FrameTable,
-    contexts: FxHashMap<Key, Context>,
+    contexts: HashMap<Key, Context>,
     words: Vec<u64>,
     scratch: Vec<u8>,
     wall_offset: i64,
@@ -97,7 +97,7 @@ impl Encoder {
             compressor: Compressor::new(),
             columns: Columns::default(),
             frames: FrameTable::default(),
-            contexts: FxHashMap::default(),
+            contexts: HashMap::default(),
             words: Vec::new(),
             scratch: Vec::new(),
             wall_offset: 0,

@@ -62,7 +62,7 @@ pub struct StackTree {
     events: Vec<usize>,
     nodes: Vec<Node>,
     /// By parent and label. The numbers are our own, so the fast hash is safe.
-    edges: rustc_hash::FxHashMap<(usize, usize), usize>,
+    edges: foldhash::HashMap<(usize, usize), usize>,
     labels: Vec<Label>,
     label_numbers: HashMap<Label, usize>,
     group_labels: HashMap<Vec<u8>, usize>,

@@ -22,7 +22,7 @@ const HAS_LENGTH: u16 = 1 << 15;
 pub struct Contents {
     pub attributes: Vec<Attribute>,
     /// The position in `attributes` of each id that samples carry.
-    pub ids: rustc_hash::FxHashMap<u64, usize>,
+    pub ids: foldhash::HashMap<u64, usize>,
     pub names: HashMap<usize, String>,
     /// By tracepoint id: the system and the format.
     pub formats: HashMap<u64, (String, String)>,

@@ -8,8 +8,8 @@ mod tasks;
 
 use std::io;
 
+use foldhash::HashMap;
 use perf_event_open_sys::bindings as abi;
-use rustc_hash::FxHashMap;
 use tripline_common::record::Header;
 
 use self::contents::Contents;
@@ -56,12 +56,12 @@ struct Converter {
     numbers: Vec<Option<u16>>,
     native: bool,
     /// The latest time on each CPU.
-    latest: FxHashMap<u32, u64>,
+    latest: HashMap<u32, u64>,
     /// The time and CPU of the newest record: so far, and one and two rounds ago.
     newest: [(u64, u32); 3],
     /// When each throttled id was stopped.
-    throttled: FxHashMap<u64, u64>,
-    lost: FxHashMap<u16, u64>,
+    throttled: HashMap<u64, u64>,
+    lost: HashMap<u16, u64>,
     steps_back: usize,
     previous_ts: u64,
     malformed: u64,

@@ -1,10 +1,9 @@
 //! Names tasks and reads their mappings, from side-band records once they are in time order.
 
-use std::collections::HashMap;
 use std::mem::offset_of;
 
+use foldhash::HashMap;
 use perf_event_open_sys::bindings as abi;
-use rustc_hash::FxHashMap;
 use tripline_common::record::{COMM_LEN, Header};
 
 use super::SIDE_BAND;
@@ -35,7 +34,7 @@ pub enum Memory {
 }
 
 pub struct Tasks {
-    names: FxHashMap<u32, [u8; COMM_LEN]>,
+    names: HashMap<u32, [u8; COMM_LEN]>,
     build_ids: HashMap<Vec<u8>, Vec<u8>>,
 }
 
@@ -45,7 +44,7 @@ fn comm(name: &[u8]) -> [u8; COMM_LEN] {
 
 impl Tasks {
     pub(super) fn new(build_ids: HashMap<Vec<u8>, Vec<u8>>) -> Self {
-        Self { names: FxHashMap::from_iter([(0, comm(b"swapper"))]), build_ids }
+        Self { names: HashMap::from_iter([(0, comm(b"swapper"))]), build_ids }
     }
 
     /// The records, named and without the side band. `changed` gets a time, a pid and a change.

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use gimli::{AttributeValue as Attribute, DwAt, DwTag, Operation, Section, UnitOffset};
-use rustc_hash::FxHashMap;
 
 use super::Error;
 use super::route::MAX_DEPTH;
@@ -28,9 +28,9 @@ pub struct DebugInfo {
     dwarf: gimli::Dwarf<Reader>,
     meter: Arc<Meter>,
     headers: Vec<Header>,
-    units: RefCell<FxHashMap<usize, Rc<Unit>>>,
+    units: RefCell<HashMap<usize, Rc<Unit>>>,
     /// Types by qualified name, since each search reads every unit.
-    pub named: RefCell<FxHashMap<String, Ref>>,
+    pub named: RefCell<HashMap<String, Ref>>,
 }
 
 impl DebugInfo {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use perf_event_open_sys::bindings as abi;
-use rustc_hash::{FxHashMap, FxHashSet};
 use tripline_common::record::{COMM_LEN, Header};
 use zerocopy::IntoBytes;
 
@@ -20,11 +20,11 @@ const PRIVATE: u32 = 2;
 /// What perf has been told so far.
 #[derive(Default)]
 pub struct SideBand {
-    names: FxHashMap<u32, (u32, [u8; COMM_LEN])>,
+    names: HashMap<u32, (u32, [u8; COMM_LEN])>,
     /// By pid and page: a frame that lies in it.
-    pages: FxHashMap<(u32, u64), Arc<Frame>>,
+    pages: HashMap<(u32, u64), Arc<Frame>>,
     /// Where kernel symbols start.
-    symbols: FxHashSet<u64>,
+    symbols: HashSet<u64>,
 }
 
 /// A record that perf sorts among the samples, by the time at its end.

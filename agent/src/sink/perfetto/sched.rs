@@ -1,6 +1,6 @@
 //! The scheduler's events, in the form from which Perfetto builds CPU and thread-state tracks.
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::proto::{Message, ftrace, packet};
 use crate::decode::{Value, value};
@@ -39,7 +39,7 @@ impl SchedEvent {
 
 /// The latest switch on each CPU: when, and to whom.
 #[derive(Default)]
-pub struct Cpus(FxHashMap<u32, (u64, u64)>);
+pub struct Cpus(HashMap<u32, (u64, u64)>);
 
 impl Cpus {
     pub fn put(&mut self, out: &mut Message, event: &SchedEvent, record: &Record) {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use tripline_common::record::COMM_LEN;
 
 use super::proto::{Message, packet, track};
@@ -11,14 +11,14 @@ use crate::model::record::Record;
 #[derive(Default)]
 pub struct Tracks {
     declared: u64,
-    processes: FxHashMap<u32, u64>,
+    processes: HashMap<u32, u64>,
     /// By pid and tid, with the name last declared.
-    threads: FxHashMap<(u32, u32), (u64, [u8; COMM_LEN])>,
-    idle: FxHashMap<u32, u64>,
+    threads: HashMap<(u32, u32), (u64, [u8; COMM_LEN])>,
+    idle: HashMap<u32, u64>,
     /// By pid and event.
-    counters: FxHashMap<(u32, u16), u64>,
+    counters: HashMap<(u32, u16), u64>,
     /// By parent: each lane's track and when its last slice ended, earliest first.
-    lanes: FxHashMap<Option<u64>, VecDeque<(u64, u64)>>,
+    lanes: HashMap<Option<u64>, VecDeque<(u64, u64)>>,
 }
 
 fn describe(out: &mut Message, uuid: u64, write: impl FnOnce(&mut Message)) -> u64 {
