@@ -1,6 +1,6 @@
 //! What a `perf.data` file says of itself: its events, their formats and the host.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use perf_event_open_sys::bindings as abi;
 
