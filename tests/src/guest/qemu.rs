@@ -56,12 +56,17 @@ fn command(guest: &Guest, initramfs: &Path, stub: &Path) -> Command {
             ("qemu-system-aarch64 -accel tcg,thread=single -M virt -cpu cortex-a72", "ttyAMA0")
         }
     };
-    let preempt = if kernel == Kernel::V7_3 { "preempt=full" } else { "" };
-    // A kernel that finds a fault in itself ends the guest at once, and so fails the test. With
-    // programs always at the same address, QEMU translates each only once.
+    let special = match kernel {
+        Kernel::V7_3 => "preempt=full",
+        // QEMU then translates each program only once. On x86 it would also report false hits,
+        // at addresses that an earlier process had watched.
+        Kernel::Arm64 => "norandmaps",
+        _ => "",
+    };
+    // A kernel that finds a fault in itself ends the guest at once, and so fails the test.
     let arguments = format!(
         "console={console} loglevel=3 panic=-1 oops=panic mitigations=off cryptomgr.notests \
-         no_timer_check norandmaps {KERNEL_VARIABLE}={kernel} {preempt} {}",
+         no_timer_check {KERNEL_VARIABLE}={kernel} {special} {}",
         guest.boot_arguments
     );
     let mut qemu = Command::new("timeout");
