@@ -72,6 +72,8 @@ pub mod feature {
     pub const CGROUP: u32 = 1 << 6;
     /// A witness counts the hits that this program misses.
     pub const WITNESSED: u32 = 1 << 7;
+    /// The event is `sched_process_exec`, whose program may run before the hook on it.
+    pub const AT_EXEC: u32 = 1 << 8;
     pub const STACK: u32 = 1 << 16;
     /// The user's part of that stack is copied, to be unwound by the agent.
     pub const STACK_COPY: u32 = 1 << 17;

@@ -1,10 +1,11 @@
 //! Whether a hit is in scope.
 
-use tripline_common::settings::scope;
-use tripline_common::shared::task::{IGNORED, PER_ENTRY, SERVING, TRACED};
+use tripline_common::settings::{feature, scope};
+use tripline_common::shared::task::{IGNORED, LAUNCHING, PER_ENTRY, SERVING, TRACED};
 
 use crate::asm::opaque;
 use crate::maps::{CGROUP, TASKS};
+use crate::settings::has;
 use crate::task::Current;
 use crate::unit;
 
@@ -45,6 +46,7 @@ pub struct Hit {
 #[inline(always)]
 fn covers_current(mark: u8) -> bool {
     match setting!(session.scope) {
+        scope::TASKS if has(feature::AT_EXEC) => mark & (TRACED | LAUNCHING) != 0,
         scope::TASKS => mark & TRACED != 0,
         scope::CGROUP => mark & IGNORED == 0 && CGROUP.current_task_under_cgroup(0) == Ok(true),
         scope::UNIT => mark & IGNORED == 0 && unit::holds_current(),

@@ -27,8 +27,8 @@ fn every_recipe_answers_its_question_on_host() {
     );
 
     let shop = Command::new(fixture("shop")).start().ready();
-    let mut hunt = start(&corrupts.replace("4211", &shop.pid().to_string()), "");
-    hunt.wait_for_stdout("EVENT");
+    let mut hunt = start(&corrupts.replace("4211", &format!("{} -v", shop.pid())), "");
+    hunt.wait_for_stderr("armed");
     shop.finish().success();
     shows(hunt.finish().success().stdout, "rename_user");
 

@@ -3,9 +3,10 @@
 use std::fs::{self, File};
 use std::io::{Read, pipe};
 use std::path::Path;
+use std::process::Command;
 
 use tripline_tests::lseek::EVENT;
-use tripline_tests::{Run, Signal, Stream, tripline, wait_until, workload};
+use tripline_tests::{Run, Signal, Stream, tripline, tripline_path, wait_until, workload};
 
 const ENDLESS: &str = "workload lseek --count 100000000000";
 
@@ -28,6 +29,17 @@ fn three_events_and_a_signal_are_all_there() {
         agent.signal(signal);
         assert_eq!(agent.finish().trace().integers(EVENT, "offset"), [0, 1, 2]);
     }
+}
+
+#[test]
+fn a_trace_under_nohup_outlives_a_hangup() {
+    let mut target = workload("lseek --count 3 --rate 20 --wait").start().ready();
+    let script =
+        format!("trap '' HUP; exec \"$0\" trace --format json -e {EVENT} -p {}", target.pid());
+    let agent = Command::new("sh").args(["-c", &script]).arg(tripline_path()).start().armed();
+    agent.signal(Signal::HUP);
+    target.send_line();
+    assert_eq!(agent.finish().trace().integers(EVENT, "offset"), [0, 1, 2]);
 }
 
 #[test]

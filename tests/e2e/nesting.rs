@@ -77,6 +77,7 @@ fn agrees(event: &Value, line: &str) -> bool {
     let shows = |(field, value): (&String, &Value)| match (field.as_str(), value) {
         ("mode" | "flags" | "prev_state" | "success", _) => true,
         ("now", _) if name.starts_with("timer") => true,
+        (_, Value::Bool(value)) => numbers.contains(&(*value).into()),
         (_, Value::Number(number)) => numbers.contains(&number.as_i64().unwrap()),
         (_, value) => value.as_str().is_some_and(|it| it.starts_with("0x") || line.contains(it)),
     };

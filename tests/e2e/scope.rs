@@ -54,6 +54,14 @@ fn a_process_is_traced_with_its_threads_until_it_ends() {
 }
 
 #[test]
+fn a_commands_exec_is_in_scope_when_another_tool_opened_that_tracepoint_first() {
+    let exec = "sched:sched_process_exec";
+    let first = tripline(&format!("trace --format json -e {exec} -- cat")).start().armed();
+    assert_eq!(trace(&format!("-e {exec} -- true")).events(exec).len(), 1);
+    first.finish().success();
+}
+
+#[test]
 fn only_the_chosen_cpus_count() {
     let mut target = workload("lseek --count 40 --hop --wait").start().ready();
     let command = format!("trace --format json -e {EVENT} -C 1 -p {}", target.pid());

@@ -63,6 +63,10 @@ impl Capture {
         };
         let mut settings = self.settings_for(number, event);
         describe(&event.ty, fixed_len, &mut settings.tracepoint);
+        // Programs run in the order that anyone first opened their kind of attachment.
+        if tracepoint.name == "sched_process_exec" {
+            settings.features |= feature::AT_EXEC;
+        }
         if !self.kernel.counts_skips {
             settings.features |= feature::WITNESSED;
         }

@@ -1,12 +1,13 @@
 //! What `trace` and `record` share: their options, and running a capture to its end.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, IsTerminal};
 use std::process::ExitCode;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use globset::{Glob, GlobSet};
+use log::Level;
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
 
@@ -147,6 +148,9 @@ impl CaptureArgs {
             let mut kernel_log = session.capture.kernel_log();
             let sink = make_sink(&session.catalog, session.collector.stopper.clone())?;
             let (mut stream, capture) = session.stream(sink)?;
+            // At a terminal, silence could be a slow start as well as a lack of events.
+            let is_awaited = child.is_none() && std::io::stderr().is_terminal();
+            log::log!(if is_awaited { Level::Info } else { Level::Debug }, "armed; Ctrl-C stops");
             at_entry.into_iter().for_each(|it| it.resume());
             let released = child.as_mut().map_or(Ok(()), Child::release);
 

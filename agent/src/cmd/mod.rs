@@ -40,9 +40,16 @@ use clap::{CommandFactory, Parser};
 
 use crate::launch::Inherited;
 
+const EXAMPLES: &str = "\
+Examples:
+  tripline doctor
+  tripline list 'sched:*' --fields
+  tripline trace --span 'syscalls:*' -- ls
+  tripline trace -p 4211 -e mem:config.limit:w -g";
+
 /// Trace what happened, in what order, and who wrote to that memory
 #[derive(Parser)]
-#[command(name = "tripline", version)]
+#[command(name = "tripline", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(flatten)]
     verbosity: logger::Verbosity,

@@ -11,28 +11,35 @@ use tokio::signal::unix::{self, SignalKind};
 
 use crate::capture::KernelLog;
 use crate::model::scope::Tasks;
+use crate::sys::process::is_ignored;
 use crate::sys::readiness::readable;
 
 /// A thread has no pidfd before Linux 6.9.
 const THREAD_POLL: Duration = Duration::from_millis(200);
 
 /// The signals that ask for a stop. Once this exists, they no longer kill.
-pub struct Signals([unix::Signal; 3]);
+pub struct Signals {
+    interrupt: unix::Signal,
+    terminate: unix::Signal,
+    /// Under `nohup` it stays ignored.
+    hangup: Option<unix::Signal>,
+}
 
 impl Signals {
     pub fn catch() -> io::Result<Self> {
-        let [interrupt, terminate, hangup] =
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()]
-                .map(unix::signal);
-        Ok(Self([interrupt?, terminate?, hangup?]))
+        let hangup = (!is_ignored(libc::SIGHUP)).then(|| unix::signal(SignalKind::hangup()));
+        Ok(Self {
+            interrupt: unix::signal(SignalKind::interrupt())?,
+            terminate: unix::signal(SignalKind::terminate())?,
+            hangup: hangup.transpose()?,
+        })
     }
 
     pub async fn next(&mut self) -> Signal {
-        let [interrupt, terminate, hangup] = &mut self.0;
         tokio::select! {
-            _ = interrupt.recv() => Signal::INT,
-            _ = terminate.recv() => Signal::TERM,
-            _ = hangup.recv() => Signal::HUP,
+            _ = self.interrupt.recv() => Signal::INT,
+            _ = self.terminate.recv() => Signal::TERM,
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => Signal::HUP,
         }
     }
 }

@@ -65,7 +65,7 @@ impl Inherited {
     }
 }
 
-fn is_ignored(signal: c_int) -> bool {
+pub fn is_ignored(signal: c_int) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: a zeroed action is valid, and the call only fills it in.
     unsafe {

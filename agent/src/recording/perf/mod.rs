@@ -62,6 +62,8 @@ struct Converter {
     /// When each throttled id was stopped.
     throttled: HashMap<u64, u64>,
     lost: HashMap<u16, u64>,
+    /// The sum of the `LOST` records, whose gaps are marked.
+    marked: u64,
     steps_back: usize,
     previous_ts: u64,
     malformed: u64,
@@ -192,6 +194,7 @@ impl Converter {
             // by, all that is known is that the loss began after the latest watermark.
             (abi::PERF_RECORD_LOST, _) => {
                 let [_, count] = raw.body.words()?;
+                self.marked = self.marked.saturating_add(count);
                 let from = self.latest.get(&cpu).filter(|_| cpu != UNKNOWN);
                 let from = from.copied().unwrap_or(self.newest[2].0);
                 for event in 0..events as u16 {
@@ -199,8 +202,17 @@ impl Converter {
                 }
             }
             (abi::PERF_RECORD_LOST_SAMPLES, Some(event)) if raw.misc & FILTERED == 0 => {
-                let total = self.lost.entry(event).or_default();
-                *total = total.saturating_add(raw.body.u64()?);
+                let (total, count) = (self.lost.entry(event).or_default(), raw.body.u64()?);
+                *total = total.saturating_add(count);
+                // A ring that stays full to the end has no room for its `LOST` record.
+                if count > self.marked {
+                    let (ts, _) = self.newest[0];
+                    let from = self.latest.values().copied().min().unwrap_or(ts);
+                    let gap =
+                        Gap { from, ts, cpu: None, event, count: None, cause: Cause::RingFull };
+                    gap.write(out);
+                }
+                self.marked = self.marked.saturating_sub(count);
             }
             (abi::PERF_RECORD_THROTTLE, _) => {
                 self.throttled.insert(raw.body.words::<3>()?[2], ts);

@@ -45,9 +45,10 @@ pub const OPENAT_PROBE: Probe = (
 
 /// The way to follow events live with perf. `buffering` is empty, or a `stdbuf` command.
 pub fn perf_pipe(events: &str, program: &str, buffering: &str) -> String {
+    let promptly = if buffering.is_empty() { "" } else { "--no-buffering" };
     // Without `-i -`, perf 7.3 crashes on a pipe.
     format!(
-        "sh -c '{PERF_RECORD} -e {events} -o - -- {program} | {buffering} perf script -i - --ns'"
+        "sh -c '{PERF_RECORD} {promptly} -e {events} -o - -- {program} | {buffering} perf script -i - --ns'"
     )
 }
 
