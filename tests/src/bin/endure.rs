@@ -10,6 +10,8 @@ use tripline_tests::service::{Service, Target};
 const RELOADS: u32 = 100;
 /// The last fifth of the run may take this much more memory than the second, which follows warm-up.
 const TOLERANCE: f64 = 1.1;
+/// The files of the churning processes are held open while they live, so the count wavers by this.
+const FILES_IN_USE: f64 = 4.0;
 
 /// Needs root, and tripline and workload beside it
 #[derive(Parser)]
@@ -56,10 +58,13 @@ fn main() -> Result<()> {
         usages.push(usage);
     }
     let peaks = Vec::from_iter(usages.chunks(usages.len() / 5).map(|fifth| {
-        let descriptors = fifth.iter().map(|it| it.descriptors).min();
+        let descriptors = fifth.iter().map(|it| it.descriptors as f64).fold(0.0, f64::max);
         (fifth.iter().map(|it| it.resident_mib).fold(0.0, f64::max), descriptors)
     }));
-    ensure!(peaks[4].0 <= TOLERANCE * peaks[1].0 && peaks[4].1 <= peaks[1].1, "it grew: {peaks:?}");
+    ensure!(
+        peaks[4].0 <= TOLERANCE * peaks[1].0 && peaks[4].1 <= peaks[1].1 + FILES_IN_USE,
+        "it grew: {peaks:?}"
+    );
     println!("flat; {}", service.stop().log.lines().last().unwrap_or_default());
     Ok(())
 }
