@@ -4,6 +4,8 @@ use std::ffi::CString;
 use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, ensure};
 
 use super::Check;
@@ -71,11 +73,16 @@ fn counts(event: &str) -> Result<()> {
 }
 
 /// A hypervisor can let an event open and then never count it.
-fn counts_while(event: &str, work: impl FnOnce()) -> Result<()> {
+fn counts_while(event: &str, mut work: impl FnMut()) -> Result<()> {
+    // Where the scheduler's clock is the tick, even `task-clock` takes that long to move.
+    const PATIENCE: Duration = Duration::from_millis(200);
     let counters = opens(event, this_thread())?.counters;
     counters.enable()?;
-    work();
-    let has_counted = counters.read()?.values().any(|reading| reading.value > 0);
+    let (began, mut has_counted) = (Instant::now(), false);
+    while !has_counted && began.elapsed() < PATIENCE {
+        work();
+        has_counted = counters.read()?.values().any(|reading| reading.value > 0);
+    }
     ensure!(
         has_counted,
         "{event} opens but counts nothing\n  fix: look at what the hypervisor passes through"
