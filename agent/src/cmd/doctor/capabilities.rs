@@ -3,7 +3,6 @@
 use std::ffi::CString;
 use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering};
-
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
