@@ -2,15 +2,9 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod arm64;
-
 pub mod budget;
-
 pub mod filter;
-
 pub mod record;
-
 pub mod settings;
-
 pub mod shared;
-
 pub mod watch;

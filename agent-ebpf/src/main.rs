@@ -12,55 +12,30 @@
 
 #[macro_use]
 mod settings;
-
 mod aggregate;
-
 mod asm;
-
 mod budget;
-
 mod context;
-
 mod draft;
-
 mod filter;
-
 mod gap;
-
 mod heap;
-
 mod hooks;
-
 mod maps;
-
 mod memory;
-
 mod paths;
-
 mod probe;
-
 mod recipe;
-
 mod sample;
-
 mod scope;
-
 mod stack;
-
 mod strings;
-
 mod syscall;
-
 mod task;
-
 mod tracepoint;
-
 mod unit;
-
 mod watch;
-
 mod watch_hooks;
-
 mod writer;
 
 /// What the kernel hands a program.

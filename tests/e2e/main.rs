@@ -1,51 +1,27 @@
 //! Tripline against a real kernel. One module a topic; `docs/testing.md` says how to run them.
 
 mod analysis;
-
 mod attribute_dump;
-
 mod cookbook;
-
 mod decoding;
-
 mod doctor;
-
-mod faults;
-
-mod launch;
-
-mod list;
-
 mod ending;
-
+mod faults;
 mod filters;
-
+mod launch;
+mod list;
 mod loss;
-
-mod nesting;
-
-mod order;
-
-mod scope;
-
-mod syscalls;
-
 mod model_on_host;
-
-mod recording;
-
-mod refusals;
-
-mod serve;
-
-mod stat;
-
-mod version;
-
+mod nesting;
+mod order;
 mod probes;
-
+mod recording;
+mod refusals;
+mod scope;
+mod serve;
 mod stacks;
-
+mod stat;
+mod syscalls;
+mod version;
 mod watch_hits;
-
 mod watch_names;

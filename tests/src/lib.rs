@@ -1,19 +1,12 @@
 //! Support for the end-to-end tests and the benchmark.
 
 mod binaries;
-
 mod fixture;
-
 pub mod guest;
-
 pub mod lseek;
-
 mod process;
-
 mod sequence;
-
 pub mod service;
-
 mod stream;
 
 pub use binaries::{peer_path, perf, tripline, tripline_path, workload, workload_path};

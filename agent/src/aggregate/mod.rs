@@ -7,14 +7,15 @@ mod streamed;
 pub use streamed::Streamed;
 use tripline_common::filter::kind::SECTION_TEXT;
 
-use crate::decode::{Key, TASK_KEYS, Value, escape, plain};
+use crate::decode::{Key, Value, escape, plain};
 use crate::model::catalog::{Catalog, EventType, Type};
 use crate::model::plan::PlannedEvent;
+use crate::model::task_field::TaskField;
 use crate::spans::{self, Pairing, Rule};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("`{option}` names {name}, which no event has as a {what}; all have {TASK_KEYS}")]
+    #[error("`{option}` names {name}, which no event has as a {what}; all have {task}", task = TaskField::NAMES)]
     NoField { option: &'static str, name: String, what: &'static str },
     #[error(transparent)]
     Span(#[from] spans::Error),

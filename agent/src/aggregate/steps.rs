@@ -13,6 +13,7 @@ use crate::decode::{Integer, Key, Value};
 use crate::model::budget::{Aggregation, Cell};
 use crate::model::catalog::{Place, TRACEPOINT_PREFIX, Type};
 use crate::model::record::until_nul;
+use crate::model::task_field::TaskField;
 use crate::spans::Side;
 
 const WORD: usize = size_of::<u64>();
@@ -31,11 +32,13 @@ fn piece_of(key: &Key) -> Option<Piece> {
     };
     let id = |offset| Piece { up: 32, down: 32, ..piece(piece::UNSIGNED, offset, WORD) };
     let field = match key {
-        Key::Pid => return Some(id(offset_of!(Header, pid))),
-        Key::Tid => return Some(id(offset_of!(Header, tid))),
-        Key::Uid => return Some(id(offset_of!(Header, uid))),
-        Key::Cpu => return Some(id(offset_of!(Header, cpu))),
-        Key::Comm => return Some(piece(piece::TEXT, offset_of!(Header, comm), COMM_LEN)),
+        Key::Task(TaskField::Pid) => return Some(id(offset_of!(Header, pid))),
+        Key::Task(TaskField::Tid) => return Some(id(offset_of!(Header, tid))),
+        Key::Task(TaskField::Uid) => return Some(id(offset_of!(Header, uid))),
+        Key::Task(TaskField::Cpu) => return Some(id(offset_of!(Header, cpu))),
+        Key::Task(TaskField::Comm) => {
+            return Some(piece(piece::TEXT, offset_of!(Header, comm), COMM_LEN));
+        }
         Key::Field(_, field) => field,
     };
     let at = |offset: u16| HEADER_LEN + usize::from(offset);

@@ -1,45 +1,25 @@
 //! The agent's side of the kernel programs: loading, attaching, and collecting their records.
 
 mod budget;
-
 mod clock;
-
 mod collector;
-
 mod cooling;
-
 mod cpu;
-
 mod error;
-
 mod heap;
-
 mod keeper;
-
 mod kernel;
-
 mod ledger;
-
 mod object;
-
 mod probe;
-
 mod recipe;
-
-mod samplers;
-
 mod rings;
-
+mod samplers;
 mod scope;
-
 mod shared;
-
 mod stepping;
-
 mod syscalls;
-
 mod tracepoint;
-
 mod watch;
 
 use std::ffi::CString;
@@ -60,12 +40,14 @@ use tripline_common::record::meta;
 use tripline_common::settings::{Settings, feature};
 use zerocopy::FromZeros;
 
+use crate::host::btf::{self, KernelTypes};
 use crate::host::cpus;
 use crate::model::budget::Budget;
 use crate::model::plan::{Detail, Origin, PlannedEvent};
 use crate::model::scope::Scope;
 use crate::model::spec::CallGraph;
-use crate::sys::{bpf, closer};
+use crate::sys::bpf;
+use crate::sys::closer::SlowToClose;
 
 /// The reader of the programs' own diagnostics.
 pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
@@ -85,8 +67,7 @@ pub struct Capture {
     kept: Vec<Kept>,
     /// Holds each program in place.
     links: Vec<OwnedFd>,
-    /// Links that take the kernel long to close.
-    slow_links: Vec<OwnedFd>,
+    slow_links: SlowToClose,
 }
 
 impl Capture {
@@ -122,7 +103,7 @@ impl Capture {
             skip_sources: Vec::new(),
             kept: Vec::new(),
             links: Vec::new(),
-            slow_links: Vec::new(),
+            slow_links: SlowToClose::default(),
         };
         capture.follow_scope()?;
         Ok(capture)
@@ -160,21 +141,19 @@ impl Capture {
         &self.events
     }
 
+    /// Loaded already, until the capture starts.
+    pub fn kernel_types(&mut self) -> Result<&KernelTypes, btf::Error> {
+        self.kernel.types()
+    }
+
     /// `None` unless `-v` asks for it.
     pub fn kernel_log(&self) -> Option<KernelLog> {
         self.object.kernel_log(&self.settings)
     }
 
-    /// Detaches as dropping does, but leaves the slow part to a process that outlives this one.
-    pub fn detach_in_background(self) {
-        if let Err(error) = closer::close_in_background(self.slow_links) {
-            log::debug!("detached in the foreground: {error}");
-        }
-    }
-
     /// Frees all that only attaching needs. The second links take the kernel long to close.
-    pub fn into_links(self) -> (Vec<OwnedFd>, Vec<OwnedFd>) {
-        (self.links, self.slow_links)
+    pub fn into_links(mut self) -> (Vec<OwnedFd>, Vec<OwnedFd>) {
+        (self.links, std::mem::take(&mut self.slow_links.0))
     }
 
     /// Settings for one event's own instance.

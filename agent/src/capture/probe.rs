@@ -35,7 +35,7 @@ impl Capture {
             let program =
                 self.object.instance("tl_probe", &settings, event.filter.as_ref(), None)?;
             let attached = perf_event.set_bpf(program.as_fd());
-            self.slow_links.push(perf_event.into());
+            self.slow_links.0.push(perf_event.into());
             attached.map_err(|source| Error::Attach { event: event.ty.name.clone(), source })?;
             if self.kernel.counts_skips && probe.sites.len() == 1 {
                 self.skip_sources.push(SkipSource::of_program(program, vec![number]));

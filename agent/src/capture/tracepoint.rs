@@ -95,7 +95,7 @@ impl Capture {
     ) -> Result<(), Error> {
         let perf_event = open::open(request)?;
         let attached = perf_event.set_bpf(program.as_fd());
-        self.slow_links.push(perf_event.into());
+        self.slow_links.0.push(perf_event.into());
         attached.map_err(|source| Error::Attach { event: request.event.clone(), source })
     }
 }

@@ -7,14 +7,14 @@ use globset::{GlobBuilder, GlobMatcher};
 use rustix::io::Errno;
 use serde::Serialize;
 
-use super::exit::Usage;
-use super::options::Form;
 use super::output;
+use super::output::Form;
 use crate::decode::put::Put;
 use crate::host::pmu::Pmus;
 use crate::host::tracefs::Tracefs;
 use crate::model::catalog::{Field, Place, Type};
 use crate::open::{self, Request, abi};
+use crate::options::Usage;
 use crate::resolve::counter::generic::{self, Generic};
 use crate::resolve::tracepoint;
 

@@ -1,38 +1,18 @@
 //! The command line: wires stages together and prints errors.
 
-pub mod analysis;
-
-pub mod capturing;
-
+mod capturing;
 mod completions;
-
-pub mod counting;
-
 mod doctor;
-
-pub mod exit;
-
+mod exit;
 mod list;
-
 mod logger;
-
 mod manual;
-
-pub mod options;
-
-pub mod output;
-
-pub mod record;
-
+mod output;
+mod record;
 mod report;
-
 mod serve;
-
 mod stat;
-
 mod trace;
-
-pub mod values;
 
 use std::process::ExitCode;
 
@@ -61,21 +41,13 @@ struct Cli {
 #[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
     Trace(trace::Args),
-
     Record(record::Args),
-
     Report(report::Args),
-
     Stat(stat::Args),
-
     Serve(serve::Args),
-
     List(list::Args),
-
     Doctor(doctor::Args),
-
     Completions(completions::Args),
-
     Manual(manual::Args),
 }
 
@@ -86,21 +58,13 @@ pub fn main() -> ExitCode {
     // Each arm also says whether it launches a command, which decides the status of a failure.
     let (launches, result) = match cli.command {
         Command::Trace(args) => (args.capture.scope.launches(), trace::run(args, &inherited)),
-
         Command::Stat(args) => (args.scope.launches(), stat::run(args, &inherited)),
-
         Command::Record(args) => (args.capture.scope.launches(), record::run(args, &inherited)),
-
         Command::Report(args) => (false, report::run(args)),
-
         Command::Serve(args) => (false, serve::run(args)),
-
         Command::Manual(args) => (false, manual::run(args, Cli::command())),
-
         Command::List(args) => (false, list::run(args)),
-
         Command::Doctor(args) => (false, doctor::run(args, &inherited)),
-
         Command::Completions(args) => (false, completions::run(args, Cli::command())),
     };
     result.unwrap_or_else(|error| exit::fail(&error, launches))

@@ -10,12 +10,20 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use clap::builder::ArgPredicate;
 
-use super::analysis::AnalysisArgs;
-use super::exit::Usage;
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
+use crate::options::AnalysisArgs;
+use crate::options::Usage;
 use crate::sink::write_behind::WriteBehind;
 use crate::{recording, sink};
+
+/// `--format`, for the commands that print a report rather than a stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum Form {
+    #[default]
+    Text,
+    Json,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum Format {

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::capturing::{CaptureArgs, Delivery};
+use super::capturing::{self, Delivery};
 use super::output::OutputArgs;
 use crate::launch::Inherited;
+use crate::options::CaptureArgs;
 
 const PACE: Duration = Duration::from_millis(1);
 
@@ -32,7 +33,7 @@ pub struct Args {
 pub fn run(mut args: Args, inherited: &Inherited) -> Result<ExitCode> {
     args.output.analysis.add_span_events(&mut args.capture.events)?;
     let delivery = Delivery { takes_stdout: args.output.takes_stdout(), pace: PACE };
-    args.capture.run(inherited, delivery, |catalog, _| {
+    capturing::run(&args.capture, inherited, delivery, |catalog, _| {
         let CaptureArgs { events, scope, .. } = &args.capture;
         args.output.analysis.check_narrowing(catalog, events, scope.cpus.is_some())?;
         args.output.sink(catalog)

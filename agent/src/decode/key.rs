@@ -4,34 +4,21 @@ use super::put::Put;
 use super::{Value, value};
 use crate::model::catalog::{EventType, Field};
 use crate::model::record::Record;
-
-pub const TASK_KEYS: &str = "task.pid, task.tid, task.comm, task.uid, cpu";
+use crate::model::task_field::TaskField;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Key {
     /// With its position in the event.
     Field(usize, Field),
-    Pid,
-    Tid,
-    Uid,
-    Comm,
-    Cpu,
+    Task(TaskField),
 }
 
 impl Key {
-    /// As in a filter, `task.` may be left off when the event has no field of that name.
     pub fn named(name: &str, event: &EventType) -> Option<Self> {
         if let Some(position) = event.fields.iter().position(|it| it.name == name) {
             return Some(Self::Field(position, event.fields[position].clone()));
         }
-        Some(match name.strip_prefix("task.").unwrap_or(name) {
-            "pid" => Self::Pid,
-            "tid" => Self::Tid,
-            "uid" => Self::Uid,
-            "comm" => Self::Comm,
-            "cpu" => Self::Cpu,
-            _ => return None,
-        })
+        TaskField::named(name).map(Self::Task)
     }
 
     #[inline]
@@ -39,11 +26,11 @@ impl Key {
         let header = &record.header;
         match self {
             Self::Field(_, field) => value(field, record),
-            Self::Pid => Value::Unsigned(header.pid.into()),
-            Self::Tid => Value::Unsigned(header.tid.into()),
-            Self::Uid => Value::Unsigned(header.uid.into()),
-            Self::Cpu => Value::Unsigned(header.cpu.into()),
-            Self::Comm => Value::Text { bytes: record.comm(), cut: false },
+            Self::Task(TaskField::Pid) => Value::Unsigned(header.pid.into()),
+            Self::Task(TaskField::Tid) => Value::Unsigned(header.tid.into()),
+            Self::Task(TaskField::Uid) => Value::Unsigned(header.uid.into()),
+            Self::Task(TaskField::Cpu) => Value::Unsigned(header.cpu.into()),
+            Self::Task(TaskField::Comm) => Value::Text { bytes: record.comm(), cut: false },
         }
     }
 
@@ -76,7 +63,7 @@ impl Key {
     pub fn is_number(&self) -> bool {
         match self {
             Self::Field(_, field) => super::Integer::of(field).is_some(),
-            other => *other != Self::Comm,
+            other => *other != Self::Task(TaskField::Comm),
         }
     }
 }

@@ -10,6 +10,6 @@ pub mod put;
 mod syscall_names;
 mod value;
 
-pub use self::key::{Key, TASK_KEYS};
+pub use self::key::Key;
 pub use self::names::{Namer, namers};
 pub use self::value::{Array, CpuMask, Integer, Value, bytes, short_text, value};

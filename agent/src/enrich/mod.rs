@@ -1,13 +1,9 @@
 //! Adds to records what only the local host can tell.
 
 pub mod ended;
-
 pub mod paths;
-
 pub mod pointees;
-
 pub mod reread;
-
 pub mod stacks;
 
 use std::io;

@@ -5,8 +5,7 @@ use std::mem::offset_of;
 use tripline_common::record::{COMM_LEN, HEADER_LEN, Header};
 
 use crate::model::catalog::{EventType, Place, Type};
-
-const TASK_FIELDS: &str = "task.pid, task.tid, task.comm, task.uid, cpu";
+use crate::model::task_field::TaskField;
 
 pub struct Operand {
     pub place: Place,
@@ -21,7 +20,7 @@ pub fn find(event: &EventType, name: &str) -> Option<Operand> {
 
 pub fn names(event: &EventType) -> String {
     let own = event.fields.iter().map(|field| field.name.as_str());
-    own.chain([TASK_FIELDS]).collect::<Vec<_>>().join(", ")
+    own.chain([TaskField::NAMES]).collect::<Vec<_>>().join(", ")
 }
 
 fn own_field(event: &EventType, name: &str) -> Option<Operand> {
@@ -43,16 +42,14 @@ fn element(event: &EventType, name: &str) -> Option<Operand> {
     (start < size).then_some(Operand { place, ty: Type::Int { signed: *signed }, base: array.base })
 }
 
-/// The `common_` and upper-case names are the kernel's own.
 fn task_field(name: &str) -> Option<Operand> {
     let number = |offset| (offset, size_of::<u32>(), Type::Int { signed: false });
-    let (offset, size, ty) = match name.strip_prefix("task.").unwrap_or(name) {
-        "pid" => number(offset_of!(Header, pid)),
-        "tid" | "common_pid" => number(offset_of!(Header, tid)),
-        "uid" => number(offset_of!(Header, uid)),
-        "cpu" | "CPU" | "common_cpu" => number(offset_of!(Header, cpu)),
-        "comm" | "COMM" => (offset_of!(Header, comm), COMM_LEN, Type::Text),
-        _ => return None,
+    let (offset, size, ty) = match TaskField::named(name)? {
+        TaskField::Pid => number(offset_of!(Header, pid)),
+        TaskField::Tid => number(offset_of!(Header, tid)),
+        TaskField::Uid => number(offset_of!(Header, uid)),
+        TaskField::Cpu => number(offset_of!(Header, cpu)),
+        TaskField::Comm => (offset_of!(Header, comm), COMM_LEN, Type::Text),
     };
     Some(Operand { place: Place::Fixed { offset: offset as u16, size: size as u16 }, ty, base: 0 })
 }

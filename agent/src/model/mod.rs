@@ -1,34 +1,21 @@
 //! The plain types that cross a stage's boundary.
 
 pub mod books;
-
 pub mod budget;
-
 pub mod c_type;
-
 pub mod catalog;
-
 pub mod filter;
 pub mod perf_data;
-
 pub mod plan;
-
 pub mod record;
-
-pub mod span;
-
-pub mod scrub;
-
-pub mod tally;
-
-pub mod varint;
-
-pub mod stream;
-
-pub mod spec;
-
+pub mod request;
 pub mod scope;
-
+pub mod scrub;
 pub mod sources;
-
+pub mod span;
+pub mod spec;
+pub mod stream;
+pub mod tally;
+pub mod task_field;
 pub mod variable;
+pub mod varint;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tripline_common::watch::Probe as ProbeSettings;
 
+use super::request::Request;
 use super::variable::Route;
-use crate::open::Request;
 
 #[derive(Clone, Debug)]
 pub struct Watch {

@@ -2,15 +2,14 @@
 //! request, so that `diagnose` can repeat it.
 
 mod dump;
-mod request;
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 
 pub use perf_event_open_sys::bindings as abi;
-pub use request::{Request, Target};
 use rustix::io::Errno;
 
+pub use crate::model::request::{Request, Target};
 pub use crate::sys::perf::Event;
 use crate::sys::perf::perf_event_open;
 

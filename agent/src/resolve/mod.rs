@@ -1,13 +1,8 @@
 //! From what the user typed to what the kernel needs.
 
-pub mod tracepoint;
-
 pub mod counter;
-
-mod symbol;
-
-pub mod variable;
-
 pub mod probe;
-
+mod symbol;
+pub mod tracepoint;
+pub mod variable;
 pub mod watch;

@@ -6,13 +6,13 @@ use std::sync::{Mutex, MutexGuard};
 
 use anyhow::Result;
 
-use crate::cmd::counting::Counting;
-use crate::cmd::options::EventArgs;
 use crate::count::tally::{self, Row};
 use crate::count::{self, Readings};
+use crate::counting::Counting;
 use crate::host::unit;
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{EventSpec, Selection};
+use crate::options::EventArgs;
 
 pub struct Counters {
     events: EventArgs,

@@ -18,8 +18,8 @@ use super::prepared::Prepared;
 use super::run::Run;
 use super::view::{Shared, State, Status};
 use crate::capture::Clock;
-use crate::cmd::capturing::or_never;
-use crate::cmd::exit;
+use crate::session::ending::or_never;
+use crate::session::refusal;
 use crate::sys::heap;
 
 /// A module may be loaded, or a cgroup made, at any time.
@@ -84,11 +84,6 @@ impl Job {
     }
 }
 
-/// A refusal by the kernel with its cause and its fix, or any other error.
-pub fn explain(error: &anyhow::Error) -> String {
-    exit::explain(error).map_or_else(|| format!("{error:#}"), |it| it.to_string())
-}
-
 struct Work {
     name: String,
     config: config::Capture,
@@ -119,7 +114,7 @@ impl Work {
                     None
                 }
                 Err(error) => {
-                    self.report(State::Disabled, explain(&error));
+                    self.report(State::Disabled, refusal::describe(&error));
                     Some(RETRY)
                 }
             };
@@ -141,14 +136,14 @@ impl Work {
             if due <= Instant::now() {
                 (due, pause) = (Instant::now() + pause, RETRY.min(2 * pause));
                 match follower.owners(&seen) {
-                    Err(error) => self.report(State::Waiting, explain(&error)),
+                    Err(error) => self.report(State::Waiting, refusal::describe(&error)),
                     Ok(owners) if owners.is_empty() => {
                         self.report(State::Waiting, format!("{} is not running", follower.unit));
                     }
                     Ok(owners) => match self.once(&owners).await {
                         Ok(()) if self.is_stopped() => return Ok(()),
                         Ok(()) => pause = FIRST_POLL,
-                        Err(error) => self.report(State::Disabled, explain(&error)),
+                        Err(error) => self.report(State::Disabled, refusal::describe(&error)),
                     },
                 }
             }

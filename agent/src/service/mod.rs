@@ -25,6 +25,7 @@ use self::http::Server;
 use self::job::{Job, Setting};
 use self::output::Item;
 use self::view::{Shared, State};
+use crate::session::refusal;
 
 /// Arms each capture and lets it go again. Returns a line about each that can run here.
 pub fn check(path: &Path, mut report: impl FnMut(String)) -> Result<()> {
@@ -34,7 +35,7 @@ pub fn check(path: &Path, mut report: impl FnMut(String)) -> Result<()> {
         match prepared::try_out(name, capture) {
             Ok(description) => report(format!("{name}: ok: {description}")),
             Err(error) => {
-                log::error!("{name}: {}", job::explain(&error));
+                log::error!("{name}: {}", refusal::describe(&error));
                 failed += 1;
             }
         }

@@ -11,10 +11,10 @@ use super::fanout::{Fanout, Passed};
 use super::output::{self, Exporter, Format, Output, Queue, Rotation, Shelf, Snapshotting};
 use super::view::View;
 use crate::aggregate::{Streamed, Wanted};
-use crate::cmd::record::flight;
 use crate::host::cpus;
 use crate::model::catalog::Catalog;
 use crate::model::scope::Scope;
+use crate::options::flight;
 use crate::session::{Request, Session, Stream};
 
 /// Nobody is watching, so events may gather for a while.

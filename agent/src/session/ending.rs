@@ -8,14 +8,18 @@ use anyhow::{Result, anyhow};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 use tokio::signal::unix::{self, SignalKind};
+use tokio::time::timeout;
 
 use crate::capture::KernelLog;
+use crate::launch::Child;
 use crate::model::scope::Tasks;
 use crate::sys::process::is_ignored;
 use crate::sys::readiness::readable;
 
 /// A thread has no pidfd before Linux 6.9.
 const THREAD_POLL: Duration = Duration::from_millis(200);
+/// A terminal's Ctrl-C has reached the command too. A second could cut its clean-up short.
+const INTERRUPT_GRACE: Duration = Duration::from_millis(300);
 
 /// The signals that ask for a stop. Once this exists, they no longer kill.
 pub struct Signals {
@@ -104,4 +108,28 @@ pub async fn relay(log: &mut Option<KernelLog>) -> std::convert::Infallible {
         log.flush();
     }
     future::pending().await
+}
+
+pub async fn or_never(future: Option<impl Future<Output = ()>>) {
+    match future {
+        Some(future) => future.await,
+        None => std::future::pending().await,
+    }
+}
+
+/// A command does not outlive its trace. Further signals are passed on to it.
+pub async fn end_command(
+    child: &mut Child,
+    signal: Option<Signal>,
+    signals: &mut Signals,
+) -> Result<u8> {
+    if signal != Some(Signal::INT) || timeout(INTERRUPT_GRACE, readable(&*child)).await.is_err() {
+        child.signal(signal.unwrap_or(Signal::TERM));
+    }
+    loop {
+        tokio::select! {
+            () = readable(&*child) => return Ok(child.wait()?.code()),
+            received = signals.next() => child.signal(received),
+        }
+    }
 }

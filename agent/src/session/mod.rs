@@ -1,19 +1,13 @@
 //! The life of one capture: plan, attach, open the gate, stream, and settle the books.
 
 pub mod ending;
-
 mod entry;
-
 mod gauges;
-
 mod plan;
-
 mod probes;
-
 mod pump;
-
+pub mod refusal;
 mod stacks;
-
 mod watches;
 
 use std::fs;
@@ -102,15 +96,9 @@ impl Session {
         // A capture that records nothing gets the smallest rings there are.
         let is_unrecorded = budget.aggregation.is_some_and(|it| it.alone);
         let ring_size = if is_unrecorded { Some(0) } else { request.ring_size };
+        let catalog = catalog(&mut capture, &request)?;
         let collector = capture.start(ring_size, request.queue_size)?;
-        Ok(Self {
-            catalog: catalog(&capture, &request),
-            capture,
-            collector,
-            gauges,
-            stacks,
-            request,
-        })
+        Ok(Self { catalog, capture, collector, gauges, stacks, request })
     }
 
     /// Runs the capture into a sink, on threads of its own. The capture comes back, since
@@ -156,12 +144,12 @@ impl Session {
     }
 }
 
-fn catalog(capture: &Capture, request: &Request) -> Catalog {
+fn catalog(capture: &mut Capture, request: &Request) -> Result<Catalog> {
     let mut events: Vec<_> = capture.events().iter().map(|event| event.ty.clone()).collect();
-    tracepoint::define_constants(&mut events);
+    tracepoint::define_constants(&mut events, capture.kernel_types()?);
     let system = rustix::system::uname();
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    Catalog {
+    Ok(Catalog {
         host: system.nodename().to_string_lossy().into(),
         boot_id: boot_id.trim().into(),
         kernel: system.release().to_string_lossy().into(),
@@ -169,5 +157,5 @@ fn catalog(capture: &Capture, request: &Request) -> Catalog {
         show_uid: request.details.contains(&Detail::Uid),
         stacks: capture.events().iter().any(|it| it.call_graph != CallGraph::Off),
         events,
-    }
+    })
 }

@@ -1,17 +1,18 @@
 //! The two threads of a running capture: one collects and merges, the other feeds the sink.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use tokio::sync::oneshot;
 
 use super::Pulse;
 use crate::capture::{Collector, Stopper};
 use crate::enrich::reread;
+use crate::host::threads::spawn_urgent;
 use crate::merge::{Flush, Merger};
 use crate::model::books::{Books, Summary};
 use crate::model::stream::{Block, Sink};
@@ -24,8 +25,6 @@ const FLOOD_BYTES: usize = 32 << 10;
 const FLOOD_PACE: Duration = Duration::from_millis(4);
 /// How long a stop waits for a writer that is still inside a program.
 const LONGEST_STALL: Duration = Duration::from_secs(5);
-/// At normal priority the threads lose a fifth of a flood to eight busy ones.
-const NICE: i32 = -19;
 
 enum Message {
     Block(Block),
@@ -60,8 +59,8 @@ impl Stream {
             Self { stopper: collector.stopper.clone(), progress: Arc::default(), finished };
         let (stopper, progress) = (stream.stopper.clone(), stream.progress.clone());
         let events = collector.books().len();
-        spawn("tripline-merge", move || merge(collector, merger, rhythm, &sender))?;
-        spawn("tripline-sink", move || {
+        spawn_urgent("tripline-merge", move || merge(collector, merger, rhythm, &sender))?;
+        spawn_urgent("tripline-sink", move || {
             let result = feed(&mut *sink, Tally::new(events), receiver, &progress);
             stopper.stop();
             drop(sink);
@@ -69,15 +68,6 @@ impl Stream {
         })?;
         Ok(stream)
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let spawned = thread::Builder::new().name(name.into()).spawn(|| {
-        // On Linux this is the calling thread's own value. Without the right, it stays as it is.
-        let _ = rustix::process::setpriority_process(None, NICE);
-        work();
-    });
-    spawned.map(drop)
 }
 
 fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &SyncSender<Message>) {

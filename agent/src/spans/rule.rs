@@ -4,8 +4,9 @@ use globset::Glob;
 
 use super::Error;
 use super::spec::{End, Form, Spec, marks};
-use crate::decode::{Key, TASK_KEYS};
+use crate::decode::Key;
 use crate::model::catalog::{Catalog, EventKind, EventType};
+use crate::model::task_field::TaskField;
 
 /// One pair of events.
 #[derive(Debug)]
@@ -60,11 +61,11 @@ fn between(spec: &Spec, start: &End, end: &End, catalog: &Catalog) -> Result<Rul
                 event: event.name.clone(),
                 key: name.clone(),
                 known: event.fields.iter().map(|it| format!("{}, ", it.name)).collect::<String>()
-                    + TASK_KEYS,
+                    + TaskField::NAMES,
             })
         };
         let keys = match &side.keys[..] {
-            [] if keyed => vec![Key::Tid],
+            [] if keyed => vec![Key::Task(TaskField::Tid)],
             names => names.iter().map(key).collect::<Result<_, _>>()?,
         };
         Ok::<_, Error>(Side { event: number, keys })

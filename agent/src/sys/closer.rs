@@ -3,9 +3,20 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-/// The last close of a tracepoint's perf event waits tens of milliseconds for the kernel. This
-/// leaves that to a detached process, which holds nothing else and does nothing else.
-pub fn close_in_background(descriptors: Vec<OwnedFd>) -> io::Result<()> {
+/// The last close of a tracepoint's perf event waits tens of milliseconds for the kernel. Dropping
+/// these leaves that to a detached process, which holds nothing else and does nothing else.
+#[derive(Default)]
+pub struct SlowToClose(pub Vec<OwnedFd>);
+
+impl Drop for SlowToClose {
+    fn drop(&mut self) {
+        if let Err(error) = close_in_background(std::mem::take(&mut self.0)) {
+            log::debug!("detached in the foreground: {error}");
+        }
+    }
+}
+
+fn close_in_background(descriptors: Vec<OwnedFd>) -> io::Result<()> {
     if descriptors.is_empty() {
         return Ok(());
     }
@@ -19,10 +30,15 @@ pub fn close_in_background(descriptors: Vec<OwnedFd>) -> io::Result<()> {
         match libc::fork() {
             0 => {}
             ..0 => return Err(io::Error::last_os_error()),
-            _ => {
+            child => {
+                libc::waitpid(child, std::ptr::null_mut(), 0);
                 drop((descriptors, writer));
                 return Ok(());
             }
+        }
+        // An orphan leaves no zombie with a service that goes on running.
+        if libc::fork() != 0 {
+            libc::_exit(0);
         }
         libc::setsid();
         libc::chdir(c"/".as_ptr());

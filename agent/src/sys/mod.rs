@@ -1,21 +1,12 @@
 //! System calls and mappings: the only `unsafe` code in the agent.
 
 pub mod bpf;
-
 pub mod closer;
-
-pub mod kernel_log;
-
 pub mod heap;
-
+pub mod kernel_log;
 pub mod mapping;
-
 pub mod perf;
-
-pub mod readiness;
-
-pub mod ring;
-
 pub mod process;
-
 pub mod ptrace;
+pub mod readiness;
+pub mod ring;

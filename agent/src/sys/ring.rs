@@ -6,18 +6,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use perf_event_open_sys::bindings::perf_event_mmap_page;
+use rustix::param::page_size;
 
 use super::mapping::Mapping;
 
 const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
 const TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
 const HEADER_LEN: usize = 8;
-
-/// From libc, so that this can run under valgrind, which unmaps the vDSO that rustix would examine.
-fn page_size() -> usize {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
 
 pub struct PerfRecord<'a> {
     /// One of `PERF_RECORD_*`.

@@ -9,8 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::Check;
 use crate::capture::Capture;
-use crate::cmd::counting::Counting;
-use crate::cmd::options::EventArgs;
+use crate::counting::Counting;
 use crate::host::kallsyms::Kallsyms;
 use crate::host::pmu::Pmus;
 use crate::host::{cgroup_path, cpus};
@@ -18,6 +17,7 @@ use crate::launch::Child;
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::Selection;
 use crate::open::{self, Request};
+use crate::options::EventArgs;
 use crate::resolve::probe;
 use crate::session::DEFAULT_QUEUE_SIZE;
 use crate::spec;

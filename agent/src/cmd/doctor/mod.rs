@@ -8,14 +8,16 @@ use anyhow::{Result, ensure};
 use rustix::process::Signal;
 use serde::Serialize;
 
-use super::counting::Counting;
-use super::exit::{self, Usage};
-use super::options::{EventArgs, Form, ScopeArgs};
 use super::output;
+use super::output::Form;
+use crate::counting::Counting;
 use crate::launch::{Child, Inherited};
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{Rate, Source};
+use crate::options::Usage;
+use crate::options::{EventArgs, ScopeArgs};
 use crate::resolve::watch;
+use crate::session::refusal;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -65,7 +67,7 @@ impl Check {
     fn new(name: impl Into<String>, failure: Option<anyhow::Error>) -> Self {
         let check = Self { name: name.into(), ok: failure.is_none(), ..Default::default() };
         let Some(failure) = failure else { return check };
-        if let Some(it) = exit::explain(&failure) {
+        if let Some(it) = refusal::explain(&failure) {
             let [error, refused_by, cause, fix] =
                 [it.error, it.refused_by, it.cause, it.fix].map(Some);
             return Self { error, refused_by, cause, fix, ..check };

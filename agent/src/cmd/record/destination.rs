@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use rustix::fs::Access;
 
-use crate::cmd::exit::Usage;
 use crate::cmd::output;
+use crate::options::Usage;
 
 #[derive(Clone, clap::Args)]
 #[command(about = None)]

@@ -1,8 +1,7 @@
 //! `tripline record`: a capture, into a recording.
 
-mod crash;
-pub mod destination;
-pub mod flight;
+mod destination;
+mod flight;
 
 use std::fs::File;
 use std::io;
@@ -12,11 +11,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use self::destination::Destination;
-use self::flight::FlightArgs;
-use super::capturing::{CaptureArgs, Delivery};
+use self::flight::Prepared;
+use super::capturing::{self, Delivery};
 use crate::launch::Inherited;
 use crate::model::books::Summary;
 use crate::model::stream::{Block, Sink};
+use crate::options::CaptureArgs;
+use crate::options::flight::FlightArgs;
 use crate::recording::{Timer, Writer};
 
 /// Nobody is watching, so events may gather for a while.
@@ -43,10 +44,10 @@ pub struct Args {
 
 pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
     let Args { destination, mut capture, flight } = args;
-    let flight = flight.prepare(&mut capture, &destination)?;
+    let flight = Prepared::new(&flight, &mut capture, &destination)?;
     destination.check(1)?;
     let delivery = Delivery { takes_stdout: destination.is_stdout(), pace: PACE };
-    capture.run(inherited, delivery, |catalog, stopper| {
+    capturing::run(&capture, inherited, delivery, |catalog, stopper| {
         if let Some(flight) = flight {
             return flight.sink(catalog, stopper);
         }

@@ -18,14 +18,14 @@ use self::import::Import;
 use self::progress::Progress;
 use self::range::{Origin, TimeRange};
 use self::select::Selector;
-use super::exit::Usage;
-use super::options::{CpuList, EventArgs};
 use super::output::{Format, OutputArgs};
-use super::values;
 use crate::host::cpus;
 use crate::merge::Merger;
 use crate::model::books::{Books, Summary};
 use crate::model::perf_data;
+use crate::options::Usage;
+use crate::options::values;
+use crate::options::{CpuList, EventArgs};
 use crate::recording::{self, Input, Reader, Replay};
 
 const EXAMPLES: &str = "\

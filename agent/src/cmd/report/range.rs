@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use jiff::Timestamp;
 
-use crate::cmd::values;
+use crate::options::values;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Moment {

@@ -7,8 +7,6 @@ use anyhow::Result;
 use tripline_common::record::{GapPayload, HEADER_LEN, Header, flag};
 
 use super::Args;
-use crate::cmd::analysis::selects;
-use crate::cmd::exit::Usage;
 use crate::decode::escape;
 use crate::filter::{self, Expression};
 use crate::model::books::{Cause, Summary};
@@ -18,6 +16,8 @@ use crate::model::record::Record;
 use crate::model::spec::EventSpec;
 use crate::model::stream::Block;
 use crate::model::tally::Tally;
+use crate::options::Usage;
+use crate::options::selects;
 
 pub struct Selector<'a> {
     args: &'a Args,

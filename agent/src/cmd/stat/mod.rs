@@ -9,13 +9,14 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rustix::thread::CapabilitySet;
 
-use super::exit::Usage;
-use super::options::{EventArgs, Form, ScopeArgs};
-use super::values;
+use super::output::Form;
 use crate::count::print::Style;
 use crate::host::policy::Policy;
 use crate::launch::Inherited;
 use crate::model::spec::Selection;
+use crate::options::Usage;
+use crate::options::values;
+use crate::options::{EventArgs, ScopeArgs};
 use crate::spec;
 
 const EXAMPLES: &str = "\

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -13,19 +12,19 @@ use rustix::process::Signal;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::Args;
-use crate::cmd::capturing::{end_command, or_never};
-use crate::cmd::counting::Counting;
 use crate::cmd::output;
 use crate::count::print::{self, Style};
 use crate::count::tally::{self, Mean, Row, Tally};
 use crate::count::{self, Reading, Readings};
+use crate::counting::Counting;
 use crate::decode::escape;
 use crate::diagnose;
 use crate::host::cpus;
 use crate::launch::{Child, Exit, Inherited};
 use crate::model::scope::{Scope, Tasks};
 use crate::session::ending::{Signals, Targets};
-use crate::sys::closer;
+use crate::session::ending::{end_command, or_never};
+use crate::sys::closer::SlowToClose;
 use crate::sys::readiness::readable;
 
 struct Stat<'a> {
@@ -39,7 +38,7 @@ struct Stat<'a> {
     causes: HashMap<String, String>,
     tally: Tally,
     /// The last run's tracepoints. While they are open, the next run's open and close quickly.
-    spent: Vec<OwnedFd>,
+    spent: SlowToClose,
 }
 
 struct Run {
@@ -59,7 +58,7 @@ pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -
         out: None,
         causes: HashMap::new(),
         tally: Tally::default(),
-        spent: Vec::new(),
+        spent: SlowToClose::default(),
     };
     let (mut user, mut system, mut code) = (Mean::default(), Mean::default(), 0);
     let last = loop {
@@ -94,9 +93,6 @@ pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -
             text = format!("\n Performance counter stats for {subject}{runs}:\n\n{text}{times}");
         }
         stat.write(&text)?;
-    }
-    if let Err(error) = closer::close_in_background(stat.spent) {
-        log::debug!("closed in the foreground: {error}");
     }
     Ok(code.into())
 }
@@ -166,7 +162,7 @@ impl Stat<'_> {
             let readings = self.shown(&counting.counters.read()?, &counting.rows);
             self.tally.add(&readings, elapsed);
         }
-        self.spent = counting.counters.into_slow_to_close();
+        self.spent.0 = counting.counters.into_slow_to_close();
         if let Some(child) = child {
             end_command(child, signal, &mut self.signals).await?;
         }

@@ -3,6 +3,7 @@ use proptest::test_runner::RngSeed;
 use tripline_common::record::{Header, section};
 
 use super::*;
+use crate::host::btf::KernelTypes;
 use crate::host::tracefs::Tracefs;
 use crate::model::record::{RecordWriter, Section};
 use crate::resolve::tracepoint;
@@ -113,7 +114,7 @@ fn nearly_every_format_of_the_kernel_evaluates() {
     let all = tracepoint::resolve(&Tracefs::find().unwrap(), "*", "*").unwrap();
     let events = all.into_iter().map(|it| it.event).filter(|it| !it.name.starts_with("syscalls:"));
     let mut events: Vec<_> = events.collect();
-    tracepoint::define_constants(&mut events);
+    tracepoint::define_constants(&mut events, &KernelTypes::load().unwrap());
     let plain = events.iter().filter(|it| !Print::of(it).is_some_and(|it| it.is_complete()));
     let plain: Vec<_> = plain.map(|it| &it.name).collect();
     println!("{} of {} evaluate; not {plain:?}", events.len() - plain.len(), events.len());

@@ -1,17 +1,11 @@
 //! Replaces the raw stacks in a block's records by frames with names.
 
 mod history;
-
 mod kernel;
-
 mod layout;
-
 mod module;
-
 mod names;
-
 mod sideband;
-
 mod unwind;
 
 use std::sync::Arc;

@@ -14,15 +14,14 @@ use zerocopy::FromBytes;
 
 use super::history::{Change, History, Lookup};
 use super::{Layout, Layouts, Origin};
-use crate::host::cpus;
 use crate::host::mapped::{self, Mapping};
+use crate::host::{cpus, threads};
 use crate::model::record::until_nul;
 use crate::open::{self, Event, OpenError, Request, Target, abi};
 use crate::sys::ring::{PerfRecord, Ring};
 
 /// Room for the longest record. A ring that had less may have lost some without saying so yet.
 const MAX_RECORD_LEN: usize = 8192;
-const NICE: i32 = -19;
 /// The wakeup that is not a ring's.
 const STOPPED: u64 = 1;
 const RING_LEN: usize = 128 << 10;
@@ -109,8 +108,7 @@ impl Sideband {
         }
         let ((stopped, running), shared) = (io::pipe()?, Arc::new(Mutex::new(follower)));
         let follower = shared.clone();
-        let thread = std::thread::Builder::new().name("tripline-maps".into());
-        thread.spawn(move || follow(&follower, &wakeups, &stopped))?;
+        threads::spawn_urgent("tripline-maps", move || follow(&follower, &wakeups, &stopped))?;
         Ok(Self { shared, _running: running })
     }
 }
@@ -151,8 +149,6 @@ fn every_process() -> io::Result<Vec<u32>> {
 }
 
 fn follow(shared: &Mutex<Follower>, wakeups: &OwnedFd, stopped: &io::PipeReader) {
-    // Without the right, the priority stays as it is.
-    let _ = rustix::process::setpriority_process(None, NICE);
     let _ = epoll::add(wakeups, stopped, epoll::EventData::new_u64(STOPPED), epoll::EventFlags::IN);
     let mut events = Vec::with_capacity(8);
     while !events.drain(..).any(|it: epoll::Event| it.data.u64() == STOPPED) {

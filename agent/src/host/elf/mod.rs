@@ -4,9 +4,7 @@
 //! the agent with `SIGBUS`.
 
 pub mod debug;
-
 pub mod dwarf;
-
 pub mod symbols;
 
 use std::fs::File;

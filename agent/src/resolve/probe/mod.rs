@@ -1,9 +1,7 @@
 //! From `uprobe:…`, `usdt:…` and `kprobe:…` to what to open, and where the arguments are.
 
 pub mod operand;
-
 mod usdt;
-
 mod user;
 
 use std::ffi::CString;

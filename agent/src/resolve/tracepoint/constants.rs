@@ -8,7 +8,7 @@ use crate::host::tracefs::format;
 use crate::model::catalog::{EventKind, EventType};
 
 /// Writes their values into the formats, where a replay on another host will find them too.
-pub fn define_constants(events: &mut [EventType]) {
+pub fn define_constants(events: &mut [EventType], types: &KernelTypes) {
     let formats = events.iter_mut().filter_map(|event| match &mut event.kind {
         EventKind::Tracepoint(it) => Some(&mut it.format),
         _ => None,
@@ -19,7 +19,6 @@ pub fn define_constants(events: &mut [EventType]) {
     if names.is_empty() {
         return;
     }
-    let Ok(types) = KernelTypes::load() else { return };
     let values = types.enumerators(&names);
     for text in formats {
         let known = print::constants(format::print_fmt(text)).into_iter().filter_map(|name| {

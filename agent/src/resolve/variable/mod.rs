@@ -1,17 +1,11 @@
 //! From a name such as `server->conns[2].len` to an address and a type.
 
 mod btf_types;
-
 mod dwarf;
-
 mod dwarf_types;
-
 mod kernel;
-
 mod process;
-
 mod route;
-
 mod signature;
 
 pub use dwarf::DebugInfo;

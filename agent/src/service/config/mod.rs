@@ -18,11 +18,11 @@ use toml::de::DeTable;
 
 pub use self::outputs::{Files, Otlp, Outputs};
 use self::table::{Fault, Line, Value, as_table, check_keys, fault, items};
-use crate::cmd::analysis::AnalysisArgs;
-use crate::cmd::capturing::CaptureArgs;
-use crate::cmd::record::flight::FlightArgs;
 use crate::filter::Expression;
 use crate::model::spec::EventSpec;
+use crate::options::AnalysisArgs;
+use crate::options::CaptureArgs;
+use crate::options::flight::FlightArgs;
 use crate::spec;
 
 const MAX_FILE_LEN: u64 = 1 << 20;

@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue};
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
 use super::table::{Fault, Line, Value, as_table, fault};
-use crate::cmd::values;
+use crate::options::values;
 
 pub const KINDS: [&str; 4] = ["json", "recording", "flight", "otlp"];
 

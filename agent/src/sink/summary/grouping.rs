@@ -2,9 +2,10 @@
 
 use super::Error;
 use crate::decode::put::Put;
-use crate::decode::{self, Key, Namer, TASK_KEYS, Value, escape, plain};
+use crate::decode::{self, Key, Namer, Value, escape, plain};
 use crate::model::catalog::{Catalog, EventType};
 use crate::model::record::Record;
+use crate::model::task_field::TaskField;
 
 /// Groups by the name of the event, or of the span.
 pub const EVENT: &str = "event";
@@ -38,7 +39,7 @@ impl Column {
         }
         let fields = catalog.events.iter().flat_map(|it| &it.fields).map(|it| it.name.as_str());
         let mut known = Vec::from_iter(std::collections::BTreeSet::from_iter(fields));
-        known.extend([TASK_KEYS, EVENT]);
+        known.extend([TaskField::NAMES, EVENT]);
         Err(Error::NoField { name: name.into(), known: known.join(", ") })
     }
 

@@ -258,7 +258,6 @@ fn put_frame(out: &mut Vec<u8>, frame: &Frame) {
     let place = match (&frame.symbol, &frame.module) {
         _ if frame.inlined => "inlined",
         (Some(_), Some(module)) => module,
-
         _ => return,
     };
     out.put(b" (");

@@ -3,18 +3,12 @@
 #![allow(unsafe_code, reason = "workloads make raw system calls and write to fixed addresses")]
 
 mod assorted;
-
-mod loops;
-
 mod confine;
-
+mod loops;
 mod lseek;
-
-mod oddities;
-
-mod timed;
-
 mod nap;
+mod oddities;
+mod timed;
 
 use clap::Parser;
 

@@ -1,21 +1,13 @@
 //! One file for each group of experiments, in the table's order.
 
 mod cost;
-
 mod flood;
-
 mod latency;
-
 mod merger;
-
 mod programs;
-
 mod recording;
-
 mod service;
-
 mod startup;
-
 mod symbols;
 
 use crate::machine::Machine;
@@ -29,23 +21,14 @@ pub struct Experiment {
     pub run: fn(&Machine, &mut Results) -> anyhow::Result<()>,
 }
 
-#[rustfmt::skip]
 pub const ALL: &[&[Experiment]] = &[
     cost::EXPERIMENTS,
-
     flood::EXPERIMENTS,
-
     latency::EXPERIMENTS,
-
     merger::EXPERIMENTS,
-
     recording::EXPERIMENTS,
-
     startup::EXPERIMENTS,
-
     programs::EXPERIMENTS,
-
     symbols::EXPERIMENTS,
-
     service::EXPERIMENTS,
 ];

@@ -1,10 +1,11 @@
-//! What to open, and where.
+//! A perf event to open, and where.
 
 use std::ffi::CString;
 use std::path::PathBuf;
 
-use super::abi::{self, perf_event_attr};
-use crate::model::spec::{Access, Modifiers, Rate};
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
+
+use super::spec::{Access, Modifiers, Rate};
 
 #[derive(Clone, Debug)]
 pub struct Request {

@@ -4,7 +4,6 @@ use std::ffi::CString;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::cmd::exit::Usage;
 use crate::filter::{self, Expression};
 use crate::host::pmu::Pmus;
 use crate::host::tracefs::Tracefs;
@@ -12,6 +11,7 @@ use crate::model::catalog::{EventKind, EventType};
 use crate::model::scope::Scope;
 use crate::model::spec::{EventSpec, Location, Source, Watch};
 use crate::open::Request;
+use crate::options::Usage;
 use crate::resolve::counter::{self, Counter};
 use crate::resolve::{probe, tracepoint, watch};
 

@@ -3,16 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use globset::Glob;
 
-use super::exit::Usage;
-use super::options::EventArgs;
-use super::values;
+use super::events::{EventArgs, covers, selects};
+use super::{Usage, values};
 use crate::filter::{self, Expression};
-use crate::model::catalog::{Catalog, EventType};
+use crate::model::catalog::Catalog;
 use crate::model::filter::Filter;
 use crate::model::spec::{EventSpec, Selection, Source};
-use crate::resolve::tracepoint;
 use crate::sink::summary::Summarizer;
 use crate::spans::{self, Form, Pairing};
 use crate::spec;
@@ -123,32 +120,4 @@ fn return_probe(entry: &EventSpec) -> Option<EventSpec> {
         _ => return None,
     }
     Some(probe)
-}
-
-/// Whether an event of a stream is one that `spec` names.
-pub fn selects(spec: &EventSpec, event: &EventType) -> bool {
-    match (&spec.source, event.kind.tracepoint()) {
-        (Source::Tracepoint { system, name }, Some(it)) if spec.name.is_none() => {
-            spec.text == event.name || matches(system, &it.system) && matches(name, &it.name)
-        }
-        _ => spec.label() == event.name,
-    }
-}
-
-fn matches(glob: &str, name: &str) -> bool {
-    let compiled = || Glob::new(glob).is_ok_and(|it| it.compile_matcher().is_match(name));
-    glob == name || tracepoint::is_glob(glob) && compiled()
-}
-
-fn covers(given: &EventSpec, needed: &EventSpec) -> bool {
-    match (&given.source, &needed.source) {
-        (
-            Source::Tracepoint { system, name },
-            Source::Tracepoint { system: its_system, name: its_name },
-        ) => matches(system, its_system) && matches(name, its_name),
-        (Source::Uprobe { is_return: true, .. } | Source::Kprobe { is_return: true, .. }, _) => {
-            given.source == needed.source
-        }
-        _ => given.label() == needed.label(),
-    }
 }

@@ -1,4 +1,4 @@
-//! Opens events of every kind as counters, for `stat` and `doctor`.
+//! Opens events of every kind as counters, for `stat`, `doctor` and the service.
 
 mod resolve;
 
@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use resolve::{Resolved, Resolver, slots};
 use rustix::process::Signal;
 
-use super::options::EventArgs;
 use crate::count::tally::Row;
 use crate::count::{Counters, Member};
 use crate::filter::Expression;
@@ -17,6 +16,7 @@ use crate::launch::Child;
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{EventSpec, Grouping, Source, Watch};
 use crate::open::{self, Request, abi};
+use crate::options::EventArgs;
 use crate::resolve::counter::Counter;
 use crate::sys::ptrace::Tracee;
 

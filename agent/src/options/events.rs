@@ -1,0 +1,102 @@
+//! `-e` and `--filter`, and the events that they name.
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use globset::Glob;
+
+use crate::model::catalog::EventType;
+use crate::model::spec::{EventSpec, Selection, Source};
+use crate::resolve::tracepoint;
+use crate::spec;
+
+/// `-e` and `--filter`, which are tied together by position. So is `--trigger`, in a command that
+/// declares it as a `Vec<String>` with the id `trigger`.
+#[derive(Clone, Debug, Default)]
+pub struct EventArgs {
+    pub selections: Vec<Selection>,
+    /// Those before any `-e`. Each applies to all events that have its fields.
+    pub global_filters: Vec<String>,
+}
+
+impl EventArgs {
+    pub fn events(&self) -> impl Iterator<Item = &EventSpec> {
+        self.selections.iter().flat_map(|selection| &selection.events)
+    }
+}
+
+impl clap::Args for EventArgs {
+    fn augment_args(command: Command) -> Command {
+        let event = Arg::new("event").short('e').long("event").value_name("EVENT").help(
+            "Events, separated by commas: sched:sched_switch, 'sched:*', mem:counter:w, cycles",
+        );
+        let filter = Arg::new("filter").long("filter").value_name("EXPR").help(
+            "Keep only matching hits of the -e before it; before any -e, of all with those fields",
+        );
+        command.args([event, filter].map(|arg| arg.action(ArgAction::Append)))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for EventArgs {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut given = Vec::new();
+        for id in ["event", "filter", "trigger"] {
+            if let Ok(Some(values)) = matches.try_get_many::<String>(id) {
+                let positions = matches.indices_of(id).into_iter().flatten();
+                given.extend(positions.zip(values).map(|(position, value)| (position, id, value)));
+            }
+        }
+        given.sort();
+        let usage = |message: String| clap::Error::raw(ErrorKind::ValueValidation, message);
+        let mut args = Self::default();
+        for (_, id, value) in given {
+            match (id, args.selections.last_mut()) {
+                ("event", _) => {
+                    let events = spec::parse(value).map_err(|error| usage(error.to_string()))?;
+                    args.selections.push(Selection { events, ..Default::default() });
+                }
+                ("filter", Some(selection)) => selection.filters.push(value.clone()),
+                ("filter", None) => args.global_filters.push(value.clone()),
+                (_, Some(selection)) => selection.triggers.push(value.clone()),
+                (_, None) => return Err(usage("put --trigger after the -e that it tests".into())),
+            }
+        }
+        Ok(args)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|args| *self = args)
+    }
+}
+
+/// Whether an event of a stream is one that `spec` names.
+pub fn selects(spec: &EventSpec, event: &EventType) -> bool {
+    match (&spec.source, event.kind.tracepoint()) {
+        (Source::Tracepoint { system, name }, Some(it)) if spec.name.is_none() => {
+            spec.text == event.name || matches(system, &it.system) && matches(name, &it.name)
+        }
+        _ => spec.label() == event.name,
+    }
+}
+
+fn matches(glob: &str, name: &str) -> bool {
+    let compiled = || Glob::new(glob).is_ok_and(|it| it.compile_matcher().is_match(name));
+    glob == name || tracepoint::is_glob(glob) && compiled()
+}
+
+/// Whether asking for `given` yields `needed` too.
+pub(super) fn covers(given: &EventSpec, needed: &EventSpec) -> bool {
+    match (&given.source, &needed.source) {
+        (
+            Source::Tracepoint { system, name },
+            Source::Tracepoint { system: its_system, name: its_name },
+        ) => matches(system, its_system) && matches(name, its_name),
+        (Source::Uprobe { is_return: true, .. } | Source::Kprobe { is_return: true, .. }, _) => {
+            given.source == needed.source
+        }
+        _ => given.label() == needed.label(),
+    }
+}

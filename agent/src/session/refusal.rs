@@ -1,0 +1,31 @@
+//! Hands the kernel's refusals to `diagnose`.
+
+use crate::capture;
+use crate::diagnose::capture::Step;
+use crate::diagnose::{self, Explanation};
+use crate::resolve::probe;
+
+/// A refusal by the kernel with its cause and its fix, or any other error.
+pub fn describe(error: &anyhow::Error) -> String {
+    explain(error).map_or_else(|| format!("{error:#}"), |it| it.to_string())
+}
+
+/// Finds the kernel's refusal among an error's causes, and explains it.
+pub fn explain(error: &anyhow::Error) -> Option<Explanation> {
+    error.chain().find_map(|cause| match (cause.downcast_ref(), cause.downcast_ref()) {
+        (Some(probe::Error::Unsupported(pmu)), _) => Some(diagnose::missing_probes(error, pmu)),
+        (_, Some(error)) => explain_capture(error),
+        _ => cause.downcast_ref().map(diagnose::event),
+    })
+}
+
+fn explain_capture(error: &capture::Error) -> Option<Explanation> {
+    let (step, source) = match error {
+        capture::Error::Map { source, .. } => (Step::CreateMap, source),
+        capture::Error::Load { verifier, source, .. } => (Step::LoadProgram(verifier), source),
+        capture::Error::Attach { source, .. } => (Step::Attach, source),
+        capture::Error::Ring { size, source, .. } => (Step::MapRing(*size), source),
+        _ => return None,
+    };
+    diagnose::capture::explain(error.to_string().lines().next()?, step, source)
+}
