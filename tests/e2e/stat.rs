@@ -208,9 +208,6 @@ fn cpus_and_cgroups_are_counted_apart_in_a_guest() {
             [11]
         );
         assert_eq!(values(stat("-e kprobe:do_exit --no-inherit -- true").run()), [1]);
-
-        let cycle = "for state in 0 1; do echo $state > /sys/devices/system/cpu/cpu3/online; done";
-        stat(&format!("-a -e cs -- sh -c '{cycle}'")).run().success().says("CPU 3 went offline");
     });
 }
 

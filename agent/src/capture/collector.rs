@@ -20,6 +20,7 @@ use super::rings::Rings;
 use super::shared::Shared;
 use super::{Capture, Error};
 use crate::host::cpus;
+use crate::host::hotplug::{Arrivals, Life};
 use crate::model::books::{Books, Cause, Gap};
 
 /// The clock can differ between CPUs by nanoseconds, and its reading is not ordered with memory.
@@ -27,6 +28,9 @@ pub const CLOCK_MARGIN: u64 = 1000;
 
 /// Small enough that a turn's records are still in the cache when they are formatted.
 const MAX_SLICE: usize = 256 << 10;
+
+/// Marks the one wakeup whose source matters.
+const ANNOUNCEMENT: u64 = 1;
 
 pub struct Round {
     /// No record older than this is still to come.
@@ -76,6 +80,9 @@ pub struct Collector {
     barrier: Option<OwnedFd>,
     doorbell: RingBuf<MapData>,
     wakeups: OwnedFd,
+    arrivals: Arrivals,
+    /// The last wait ended at an announcement of some device.
+    has_announcement: bool,
     scratch: Vec<u8>,
     /// Since when nothing was armed, if an earlier capture is continued. The first round marks it.
     pub blind_since: Option<u64>,
@@ -91,6 +98,7 @@ impl Capture {
         queue_size: usize,
     ) -> Result<Collector, Error> {
         self.kernel.forget_types();
+        let arrivals = Arrivals::listen();
         let (possible, online) = (cpus::possible()?, cpus::online()?);
         let wanted = self.scope.cpus.as_ref().unwrap_or(&possible);
         if let Some(&cpu) = wanted.iter().find(|cpu| !possible.contains(cpu)) {
@@ -108,7 +116,7 @@ impl Capture {
             cpus: wanted.iter().map(|&cpu| Cpu::new(cpu, clock.now())).collect(),
             barrier: cfg!(not(target_arch = "x86_64")).then(barrier).transpose()?,
             ledger: Ledger::new(shared.clone(), 0, Vec::new(), 0),
-            keeper: Keeper { kept: Vec::new(), polled: [clock.now(); 2] },
+            keeper: Keeper::new(clock.now()),
             stopper: Stopper(Arc::new(Stop {
                 shared: shared.clone(),
                 requested: false.into(),
@@ -118,6 +126,8 @@ impl Capture {
             slice: (queue_size / 2 / ringed.len().max(1)).clamp(1, MAX_SLICE) as u64,
             doorbell: doorbell.map_err(io::Error::other)?,
             wakeups: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?,
+            arrivals,
+            has_announcement: false,
             scratch: Vec::new(),
             blind_since: None,
             behind: false,
@@ -126,6 +136,10 @@ impl Capture {
         };
         wake_on(&collector.wakeups, collector.doorbell.as_fd())?;
         wake_on(&collector.wakeups, collector.stopper.0.wakeup.as_fd())?;
+        if let Some(socket) = &collector.arrivals.socket {
+            let (data, flags) = (epoll::EventData::new_u64(ANNOUNCEMENT), epoll::EventFlags::IN);
+            epoll::add(&collector.wakeups, socket, data, flags).map_err(io::Error::from)?;
+        }
         let with_rings = collector.cpus.iter_mut().filter(|cpu| ringed.contains(&cpu.number));
         for (cpu, ring) in with_rings.zip(opened) {
             wake_on(&collector.wakeups, cpu.ring.insert(ring).event.as_fd())?;
@@ -169,11 +183,15 @@ impl Collector {
             self.ledger.find_losses(cpu.number, since, &mut |gap| gaps.push(gap));
         }
         self.ledger.find_skips(now, is_last || short_of_room, &mut |gap| gaps.push(gap));
+        let cpu_arrived = std::mem::take(&mut self.has_announcement) && self.arrivals.take();
+        if cpu_arrived || gaps.iter().any(|gap| gap.cause == Cause::CpuOffline) {
+            self.replace_dead_rings(deliver);
+        }
         for gap in gaps {
             self.mark(gap, deliver);
         }
         // These may begin before the watermark, so nothing can mark their start.
-        let mut gaps = self.keeper.tend(&self.shared, || self.clock.now(), is_last);
+        let mut gaps = self.keeper.tend(&self.shared, || self.clock.now(), cpu_arrived, is_last);
         if let Some(from) = self.blind_since.take() {
             let (ts, cause) = (self.clock.now(), Cause::Disarmed);
             let blind = |event| Gap { from, ts, cpu: None, event, count: None, cause };
@@ -204,30 +222,34 @@ impl Collector {
         gap.write_ahead(&mut self.scratch);
         gap.write(&mut self.scratch);
         deliver(gap.cpu.unwrap_or(u32::MAX), &self.scratch);
-        if gap.cause == Cause::CpuOffline {
-            self.replace_ring(&gap, deliver);
-        }
     }
 
-    /// A CPU that has been offline has a dead ring or none, which shows when a batch is sent.
-    fn replace_ring(&mut self, gap: &Gap, deliver: &mut Deliver) {
-        let needs_one = |cpu: &&mut Cpu| gap.cpu == Some(cpu.number) && gap.ts > cpu.reopened;
-        let Some(cpu) = self.cpus.iter_mut().find(needs_one) else { return };
-        cpu.read_ring(u64::MAX, deliver);
-        // It may be going offline again. Its next loss is the time to retry.
-        cpu.ring = None;
-        let keep = |ring| Ok(wake_on(&self.wakeups, cpu.ring.insert(ring).event.as_fd())?);
-        if let Err(error) = self.rings.open(cpu.number).and_then(keep) {
-            log::debug!("CPU {} has no ring yet: {error}", cpu.number);
+    /// A CPU that has been offline has a dead ring or none. One that cannot get a new one may be
+    /// going offline again, and its next loss is the time to retry.
+    fn replace_dead_rings(&mut self, deliver: &mut Deliver) {
+        let online = cpus::online().unwrap_or_default();
+        for cpu in self.cpus.iter_mut().filter(|cpu| online.binary_search(&cpu.number).is_ok()) {
+            if cpu.ring.as_ref().is_some_and(|it| it.life == Life::of(cpu.number)) {
+                continue;
+            }
+            // In this order, so that nothing is sent to the old ring after its last reading.
+            let opened = self.rings.open(cpu.number);
+            cpu.read_ring(u64::MAX, deliver);
+            let keep = |ring| Ok(wake_on(&self.wakeups, cpu.ring.insert(ring).event.as_fd())?);
+            if let Err(error) = opened.and_then(keep) {
+                log::debug!("CPU {} has no ring yet: {error}", cpu.number);
+            }
         }
-        cpu.reopened = self.clock.now();
     }
 
     /// Waits for a well-filled ring or a stop, at most this long.
     pub fn pause(&mut self, longest: Duration) {
         let mut events = [const { MaybeUninit::uninit() }; 8];
         match epoll::wait(&self.wakeups, &mut events, longest.try_into().ok().as_ref()) {
-            Ok(_) | Err(Errno::INTR) => {}
+            Ok((ready, _)) => {
+                self.has_announcement |= ready.iter().any(|it| it.data.u64() == ANNOUNCEMENT);
+            }
+            Err(Errno::INTR) => {}
             Err(_) => std::thread::sleep(longest),
         }
     }

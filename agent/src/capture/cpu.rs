@@ -42,15 +42,13 @@ pub struct Cpu {
     pub number: u32,
     /// No record older than this is still to come.
     pub proved: u64,
-    /// When its ring was last replaced.
-    pub reopened: u64,
     /// An offline CPU has none.
     pub ring: Option<OpenRing>,
 }
 
 impl Cpu {
     pub fn new(number: u32, start: u64) -> Self {
-        Self { number, proved: start, reopened: 0, ring: None }
+        Self { number, proved: start, ring: None }
     }
 
     fn head(&self) -> u64 {

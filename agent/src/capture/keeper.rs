@@ -55,20 +55,29 @@ impl Kept {
     }
 }
 
-#[derive(Default)]
 pub struct Keeper {
     pub kept: Vec<Kept>,
     /// The last two times that it looked at the events, the earlier first.
-    pub polled: [u64; 2],
+    polled: [u64; 2],
 }
 
 impl Keeper {
+    pub fn new(now: u64) -> Self {
+        Self { kept: Vec::new(), polled: [now; 2] }
+    }
+
     /// When a watch is next to be armed again.
     pub fn next_due(&self) -> Option<u64> {
         self.kept.iter().filter_map(Kept::rests_until).min()
     }
 
-    pub fn tend(&mut self, shared: &Shared, now: impl Fn() -> u64, is_last: bool) -> Vec<Gap> {
+    pub fn tend(
+        &mut self,
+        shared: &Shared,
+        now: impl Fn() -> u64,
+        cpu_arrived: bool,
+        is_last: bool,
+    ) -> Vec<Gap> {
         let mut gaps = vec![];
         if self.kept.is_empty() {
             return gaps;
@@ -91,7 +100,7 @@ impl Keeper {
                     report(from, None, None, Cause::Disarmed);
                 }
             }
-            if !is_due || kept.rests_until().is_some() {
+            if !(is_due || cpu_arrived) || kept.rests_until().is_some() {
                 continue;
             }
             for cpu in kept.sampler.revive() {
@@ -100,7 +109,7 @@ impl Keeper {
             if is_last {
                 kept.sampler.close();
             }
-            if let count @ 1.. = kept.newly_withheld(shared, is_last) {
+            if is_due && let count @ 1.. = kept.newly_withheld(shared, is_last) {
                 report(self.polled[0], None, Some(count), Cause::Withheld);
             }
         }

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use procfs::{Current, Meminfo};
 
 use super::Error;
+use crate::host::hotplug::Life;
 use crate::model::spec::Rate;
 use crate::open::{self, Event, Request, Target, abi};
 use crate::sys::bpf;
@@ -22,6 +23,7 @@ pub struct OpenRing {
     pub ring: Ring,
     /// Readable when the ring is an eighth full.
     pub event: Event,
+    pub life: Life,
 }
 
 pub struct Rings {
@@ -68,7 +70,7 @@ impl Rings {
 
     /// Gives the programs on a CPU a new ring.
     pub fn open(&self, cpu: u32) -> Result<OpenRing, Error> {
-        let size = self.size;
+        let (size, life) = (self.size, Life::of(cpu));
         let request =
             Request::software(format!("the ring of CPU {cpu}"), abi::PERF_COUNT_SW_BPF_OUTPUT)
                 .on(Target::Everything, Some(cpu))
@@ -83,6 +85,6 @@ impl Rings {
         let ring =
             Ring::map(event.as_fd(), size).map_err(|source| Error::Ring { cpu, size, source })?;
         bpf::set_element(self.map.as_fd(), cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
-        Ok(OpenRing { ring, event })
+        Ok(OpenRing { ring, event, life })
     }
 }

@@ -5,8 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 
 use super::Error;
+use crate::host::hotplug::Life;
 use crate::host::{cpus, threads};
-use crate::open::{self, Event, Request, Target, abi};
+use crate::open::{self, Event, Request, Target};
 
 /// How often to start again when threads appear while events are being opened.
 const ATTEMPTS: usize = 8;
@@ -20,7 +21,7 @@ pub enum Coverage {
     Cpus(Option<Vec<u32>>),
 }
 
-type Place = (Target, Option<u32>);
+type Place = (Target, Option<Life>);
 
 impl Coverage {
     fn places(&self) -> Result<Vec<Place>, Error> {
@@ -30,7 +31,10 @@ impl Coverage {
             Self::Cpus(wanted) => {
                 let mut cpus = cpus::online()?;
                 cpus.retain(|cpu| wanted.as_ref().is_none_or(|it| it.contains(cpu)));
-                return Ok(cpus.into_iter().map(|cpu| (Target::Everything, Some(cpu))).collect());
+                return Ok(cpus
+                    .into_iter()
+                    .map(|cpu| (Target::Everything, Some(Life::of(cpu))))
+                    .collect());
             }
         };
         Ok(tids.into_iter().map(|tid| (Target::Task(tid), None)).collect())
@@ -41,7 +45,7 @@ impl Coverage {
 pub struct Sampler {
     pub number: u16,
     program: OwnedFd,
-    events: Vec<(Option<u32>, Event)>,
+    events: Vec<(Option<Life>, Event)>,
     /// What to open on a CPU that comes online.
     on_cpus: Option<(Vec<Request>, Coverage)>,
     /// The count of events that have been closed.
@@ -78,17 +82,15 @@ impl Sampler {
 
     fn open_in(&mut self, requests: &[Request], places: &[Place]) -> Result<(), Error> {
         for request in requests {
-            let timed = abi::PERF_FORMAT_TOTAL_TIME_ENABLED.into();
-            let request = request.clone().with(|attr| attr.read_format = timed);
-            for (opened, (_, cpu)) in open::open_each(&request, places.iter().cloned()).zip(places)
-            {
+            let each = places.iter().map(|(target, life)| (target.clone(), life.map(|it| it.cpu)));
+            for (opened, (_, life)) in open::open_each(request, each).zip(places) {
                 let event = match opened {
                     Err(error) if error.errno == Errno::SRCH => continue,
                     opened => opened?,
                 };
                 (event.set_bpf(self.program.as_fd()))
                     .map_err(|source| Error::Attach { event: request.event.clone(), source })?;
-                self.events.push((*cpu, event));
+                self.events.push((*life, event));
             }
         }
         Ok(())
@@ -108,8 +110,8 @@ impl Sampler {
         self.close_where(|_| true);
     }
 
-    fn close_where(&mut self, is_done: impl Fn(Option<u32>) -> bool) {
-        for (_, event) in self.events.extract_if(.., |(cpu, _)| is_done(*cpu)) {
+    fn close_where(&mut self, is_done: impl Fn(Option<Life>) -> bool) {
+        for (_, event) in self.events.extract_if(.., |(life, _)| is_done(*life)) {
             let _ = event.disable();
             self.closed += count(&event);
         }
@@ -120,23 +122,24 @@ impl Sampler {
         self.closed + self.events.iter().map(|(_, event)| count(event)).sum::<u64>()
     }
 
-    /// Opens it again on the CPUs that have been offline since it was opened, and returns them.
+    /// Opens it on the CPUs that have come online since it was opened, and returns them.
     pub fn revive(&mut self) -> Vec<u32> {
         let Some((requests, coverage)) = self.on_cpus.clone() else { return vec![] };
         let mut places = coverage.places().unwrap_or_default();
-        places.retain(|(_, cpu)| {
-            self.events.iter().find(|it| it.0 == *cpu).is_none_or(|(_, event)| event.has_stopped())
-        });
-        self.close_where(|cpu| places.iter().any(|it| it.1 == cpu));
+        places.retain(|(_, life)| self.events.iter().all(|it| it.0 != *life));
+        let cpus: Vec<_> = places.iter().filter_map(|(_, life)| life.map(|it| it.cpu)).collect();
+        let is_there = |life: Option<Life>| life.is_some_and(|it| cpus.contains(&it.cpu));
+        self.close_where(is_there);
         if !places.is_empty()
             && let Err(error) = self.open_in(&requests, &places).and_then(|()| self.enable())
         {
             log::debug!("{} is not back on every CPU yet: {error}", requests[0].event);
+            self.close_where(is_there);
         }
-        places.into_iter().filter_map(|(_, cpu)| cpu).collect()
+        cpus
     }
 }
 
 fn count(event: &Event) -> u64 {
-    event.read::<2>().map_or(0, |[count, _]| count)
+    event.read::<1>().map_or(0, |[count]| count)
 }

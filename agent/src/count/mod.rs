@@ -7,7 +7,7 @@ pub mod tally;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -15,6 +15,8 @@ use std::os::fd::OwnedFd;
 use places::Place;
 use rustix::io::Errno;
 
+use crate::host::cpus;
+use crate::host::hotplug::Life;
 use crate::model::scope::{Scope, Tasks};
 use crate::open::{self, Event, OpenError, Request, Target, abi};
 
@@ -65,7 +67,9 @@ pub type Readings = BTreeMap<(usize, Option<u32>), Reading>;
 
 /// A group in one place.
 struct Opened {
+    origin: usize,
     place: Place,
+    life: Option<Life>,
     /// With their rows, leader first.
     events: Vec<(usize, Event)>,
     /// A task's event that is tied to a CPU is "enabled" while the task runs on any other too.
@@ -77,6 +81,10 @@ struct Opened {
 #[derive(Default)]
 pub struct Counters {
     groups: Vec<Opened>,
+    /// What to open on a CPU that comes online. [`Opened::origin`] indexes it.
+    origins: Vec<(Vec<Member>, Scope)>,
+    /// What the groups that died with their CPU had counted.
+    retired: Readings,
 }
 
 impl Counters {
@@ -90,7 +98,9 @@ impl Counters {
         while !members.is_empty() {
             match open_everywhere(&members, scope) {
                 Ok(opened) => {
-                    self.groups.extend(opened);
+                    let origin = self.origins.len();
+                    self.groups.extend(opened.into_iter().map(|it| Opened { origin, ..it }));
+                    self.origins.push((members, scope.clone()));
                     break;
                 }
                 Err((position, error)) => {
@@ -114,17 +124,8 @@ impl Counters {
     }
 
     pub fn read(&self) -> io::Result<Readings> {
-        let mut readings = Readings::new();
-        for group in &self.groups {
-            let cpu = group.place.cpu.filter(|_| group.presence.is_none());
-            for (row, event) in &group.events {
-                let [value, mut enabled, running] = event.read()?;
-                if let Some(presence) = &group.presence {
-                    enabled = presence.read::<3>()?[2].max(running);
-                }
-                *readings.entry((*row, cpu)).or_default() += Reading { value, enabled, running };
-            }
-        }
+        let mut readings = self.retired.clone();
+        self.groups.iter().try_for_each(|group| group.add_to(&mut readings))?;
         Ok(readings)
     }
 
@@ -134,19 +135,60 @@ impl Counters {
         slow.flat_map(|group| group.events).map(|(_, event)| event.into()).collect()
     }
 
-    /// While counting: the CPUs whose events have stopped for good, as after going offline.
-    pub fn dead_cpus(&self) -> Vec<u32> {
-        let whole_cpus =
-            self.groups.iter().filter(|group| group.place.target == Target::Everything);
-        let leaders: BTreeMap<_, _> =
-            whole_cpus.filter_map(|it| Some((it.place.cpu?, &it.events[0].1))).collect();
-        let enabled = |event: &Event| event.read::<3>().map_or(0, |words| words[1]);
-        let stands_still = |event| enabled(event) > 0 && enabled(event) == enabled(event);
-        leaders.into_iter().filter(|(_, event)| stands_still(event)).map(|(cpu, _)| cpu).collect()
+    /// While counting: resumes on the CPUs that have come online since, and says so.
+    pub fn revive(&mut self) -> io::Result<()> {
+        // A task's events outlive a CPU.
+        if !self.origins.iter().all(|(_, scope)| scope.is_per_cpu()) {
+            return Ok(());
+        }
+        let lives: BTreeMap<_, _> =
+            cpus::online()?.into_iter().map(|it| (it, Life::of(it))).collect();
+        let mut alive = BTreeSet::new();
+        let is_dead = |group: &mut Opened| {
+            let Some(life) = group.life else { return false };
+            let is_dead = lives.get(&life.cpu).is_some_and(|&now| now != life);
+            alive.extend((!is_dead).then_some((group.origin, life.cpu)));
+            is_dead
+        };
+        for dead in self.groups.extract_if(.., is_dead) {
+            dead.add_to(&mut self.retired)?;
+        }
+        let mut revived = BTreeSet::new();
+        for (origin, (members, scope)) in self.origins.iter().enumerate() {
+            for place in places::of(scope, &members[0]).unwrap_or_default() {
+                let is_bare =
+                    |cpu: &u32| lives.contains_key(cpu) && !alive.contains(&(origin, *cpu));
+                // One that cannot be opened yet is tried at the next call.
+                if let Some(cpu) = place.cpu.filter(is_bare)
+                    && let Ok(opened) = open_in(&place, members, scope, false)
+                {
+                    opened.switches().try_for_each(Event::enable)?;
+                    self.groups.push(Opened { origin, ..opened });
+                    revived.insert(cpu);
+                }
+            }
+        }
+        if !revived.is_empty() {
+            let list = cpus::format_list(&Vec::from_iter(revived));
+            log::warn!("CPU {list} came online, and was not counted until now");
+        }
+        Ok(())
     }
 }
 
 impl Opened {
+    fn add_to(&self, readings: &mut Readings) -> io::Result<()> {
+        let cpu = self.place.cpu.filter(|_| self.presence.is_none());
+        for (row, event) in &self.events {
+            let [value, mut enabled, running] = event.read()?;
+            if let Some(presence) = &self.presence {
+                enabled = presence.read::<3>()?[2].max(running);
+            }
+            *readings.entry((*row, cpu)).or_default() += Reading { value, enabled, running };
+        }
+        Ok(())
+    }
+
     fn switches(&self) -> impl Iterator<Item = &Event> {
         [&self.events[0].1].into_iter().chain(&self.presence)
     }
@@ -200,6 +242,7 @@ fn open_in(
     print: bool,
 ) -> Result<Opened, Failure> {
     let is_task = matches!(place.target, Target::Task(_));
+    let life = place.cpu.map(Life::of);
     let prepare = |(position, request): (usize, &Request)| {
         request.clone().on(place.target.clone(), place.cpu).with(|attr| {
             attr.read_format =
@@ -229,5 +272,5 @@ fn open_in(
     let presence = presence.transpose().map_err(|error| (0, error.into()))?;
     let events = members.iter().map(|member| member.row).zip(events).collect();
     let has_only_tracepoints = requests.iter().all(|it| it.attr.type_ == abi::PERF_TYPE_TRACEPOINT);
-    Ok(Opened { place: place.clone(), events, presence, has_only_tracepoints })
+    Ok(Opened { origin: 0, life, place: place.clone(), events, presence, has_only_tracepoints })
 }

@@ -1,10 +1,12 @@
 //! Opens events of every kind as counters, for `stat`, `doctor` and the service.
 
+mod hotplug;
 mod resolve;
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, ensure};
+pub use hotplug::Lookout;
 use resolve::{Resolved, Resolver, slots};
 use rustix::process::Signal;
 

@@ -28,13 +28,11 @@ pub(super) struct Resolver<'a> {
     shared_filters: Vec<Expression>,
     tracefs: Option<Tracefs>,
     tracepoints: Vec<EventType>,
-    /// Their requests name their files by descriptor.
-    probes: Vec<probe::Probe>,
 }
 
 impl<'a> Resolver<'a> {
     pub fn new(scope: &'a Scope, shared_filters: Vec<Expression>) -> Self {
-        Self { scope, shared_filters, tracefs: None, tracepoints: Vec::new(), probes: Vec::new() }
+        Self { scope, shared_filters, tracefs: None, tracepoints: Vec::new() }
     }
 
     pub fn resolve(&mut self, spec: &EventSpec, filters: &[Expression]) -> Result<Vec<Resolved>> {
@@ -91,7 +89,7 @@ impl<'a> Resolver<'a> {
         slots(spec, watch, None)
     }
 
-    fn probe(&mut self, spec: &EventSpec) -> Result<Vec<Request>> {
+    fn probe(&self, spec: &EventSpec) -> Result<Vec<Request>> {
         let label = spec.label();
         // The kernel would read the probe's name again at each fork, and fail the fork.
         let cannot = format!(
@@ -100,9 +98,7 @@ impl<'a> Resolver<'a> {
         ensure!(self.scope.is_per_cpu() || !self.scope.inherit, Usage(cannot));
         let probe = probe::resolve(spec, self.scope.ids().first().copied());
         let probe = probe.with_context(|| format!("cannot probe {label}"))?;
-        let requests = probe.iter().flat_map(|it| &it.sites).map(|it| it.request.clone()).collect();
-        self.probes.extend(probe);
-        Ok(requests)
+        Ok(probe.into_iter().flat_map(|it| it.sites).map(|it| it.request).collect())
     }
 
     fn tracepoints(

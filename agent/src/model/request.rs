@@ -1,7 +1,9 @@
 //! A perf event to open, and where.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
@@ -19,6 +21,8 @@ pub struct Request {
     pub symbol: Option<String>,
     /// A uprobe's path or a kprobe's function. `config1` points to it during the call.
     pub probe_text: Option<CString>,
+    /// Keeps open the descriptor that a uprobe's path names.
+    pub probed_file: Option<Arc<File>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +44,15 @@ impl Request {
         let mut attr = perf_event_attr { type_, size, config, ..Default::default() };
         attr.set_disabled(1);
         let event = event.into();
-        Self { event, attr, target: Target::Task(0), cpu: None, symbol: None, probe_text: None }
+        Self {
+            event,
+            attr,
+            target: Target::Task(0),
+            cpu: None,
+            symbol: None,
+            probe_text: None,
+            probed_file: None,
+        }
     }
 
     /// `config` is one of `abi::PERF_COUNT_SW_*`.

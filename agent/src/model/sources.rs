@@ -1,8 +1,5 @@
 //! Watches, probes and sampled events, resolved.
 
-use std::fs::File;
-use std::sync::Arc;
-
 use tripline_common::watch::Probe as ProbeSettings;
 
 use super::request::Request;
@@ -41,8 +38,6 @@ pub struct Trigger {
 #[derive(Clone, Debug)]
 pub struct Probe {
     pub sites: Vec<(Request, ProbeSettings)>,
-    /// A user-space probe's file, which its requests name by descriptor.
-    pub file: Option<Arc<File>>,
 }
 
 #[derive(Clone, Debug)]

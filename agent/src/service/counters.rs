@@ -3,12 +3,13 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use anyhow::Result;
 
 use crate::count::tally::{self, Row};
 use crate::count::{self, Readings};
-use crate::counting::Counting;
+use crate::counting::{Counting, Lookout};
 use crate::host::unit;
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{EventSpec, Selection};
@@ -78,6 +79,15 @@ impl Counters {
             Err(_) => {}
         }
         Ok(())
+    }
+
+    /// Resumes on each CPU that comes online, for as long as it is polled.
+    pub async fn follow_cpus(&self, heartbeat: Duration) -> Result<()> {
+        let mut lookout = Lookout::new(&self.scope, heartbeat);
+        loop {
+            self.state().open.revive()?;
+            lookout.next().await;
+        }
     }
 
     /// Each row with its value, in the row's unit.

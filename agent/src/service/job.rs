@@ -228,6 +228,8 @@ impl Work {
             }
             pending().await
         };
+        let heartbeat = self.setting.heartbeat;
+        let follow_cpus = or_never(counters.as_ref().map(|it| it.follow_cpus(heartbeat)));
         let mut finished = None;
         let failure = async {
             let Some(Run { stream, .. }) = &mut run else { return pending().await };
@@ -238,6 +240,7 @@ impl Work {
             () = obey => {}
             () = failure => {}
             result = follow_unit => followed = result,
+            result = follow_cpus => followed = result,
             () = targets.ended() => {}
             () = or_never(ends.map(sleep_until)) => {}
         }

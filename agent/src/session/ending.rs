@@ -110,10 +110,10 @@ pub async fn relay(log: &mut Option<KernelLog>) -> std::convert::Infallible {
     future::pending().await
 }
 
-pub async fn or_never(future: Option<impl Future<Output = ()>>) {
+pub async fn or_never<F: Future>(future: Option<F>) -> F::Output {
     match future {
         Some(future) => future.await,
-        None => std::future::pending().await,
+        None => future::pending().await,
     }
 }
 

@@ -21,7 +21,7 @@ pub fn probe(request: &Request, spec: &EventSpec) -> Result<(EventType, Origin)>
     let kind = EventKind::Probe { function: probe.function.clone(), is_return: probe.is_return };
     let ty = EventType { name: spec.label().into(), kind, fields: probe.fields() };
     let sites = probe.sites.iter().map(|site| (site.request.clone(), site.settings())).collect();
-    Ok((ty, Origin::Probe(Probe { sites, file: probe.file() })))
+    Ok((ty, Origin::Probe(Probe { sites })))
 }
 
 /// One event, or one for each kind of core.

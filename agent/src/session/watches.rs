@@ -112,7 +112,7 @@ fn trigger(request: &Request, name: &str, field: Option<&str>) -> Result<(Trigge
     let named = specs.find(|it| it.label() == name);
     let probe = named.map(|it| probe::resolve(it, request.scope.ids().first().copied()));
     let probe =
-        probe.transpose()?.flatten().filter(|it| it.file().is_some()).with_context(|| {
+        probe.transpose()?.flatten().filter(|it| it.is_in_user_space()).with_context(|| {
             format!(
                 "no uprobe, uretprobe or usdt event is named {name}: give one the term name={name}"
             )

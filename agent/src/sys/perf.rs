@@ -73,18 +73,6 @@ impl Event {
         Ok(id)
     }
 
-    /// Whether an enabled event on a CPU has died with it, as when it goes offline. Its
-    /// `read_format` must be the time enabled alone.
-    pub fn has_stopped(&self) -> bool {
-        let enabled = || self.read::<2>().map_or(0, |[_, time]| time);
-        // An unstable scheduler clock can stand still until its CPU's next tick.
-        let first = enabled();
-        (0..20).all(|pause| {
-            std::thread::sleep(std::time::Duration::from_micros(100 * pause));
-            enabled() == first
-        })
-    }
-
     /// The count, then the words that `read_format` asks for. All are zero for a pinned event
     /// that lost its counter.
     pub fn read<const WORDS: usize>(&self) -> io::Result<[u64; WORDS]> {

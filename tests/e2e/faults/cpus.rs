@@ -1,7 +1,12 @@
 use std::fs;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
 
 use tripline_tests::guest::{self, Guest, Kernel};
 use tripline_tests::lseek::{EVENT, WATCH};
+use tripline_tests::service::Service;
+use tripline_tests::{Run, Stream, tripline, workload_path};
 
 use super::{Traced, assert_accounted, shell};
 
@@ -61,5 +66,44 @@ fn a_cpu_that_first_comes_online_mid_trace_in_a_guest() {
         set_online(3, true);
         visit(&mut traced, 3);
         traced.interrupt();
+    });
+}
+
+/// Each tool is idle when its CPU arrives, and a second later must miss nothing there.
+#[test]
+fn rings_counters_and_watches_are_back_within_a_second_in_a_guest() {
+    guest::on(&[Kernel::V5_10, Kernel::V7_3, Kernel::Arm64], || {
+        const CALLS: usize = 500;
+        set_online(3, false);
+        // QEMU reports a hit to only one of several watches on an address, so one tool has it.
+        let (watch, execs) = (format!("{WATCH}u"), "sched:sched_process_exec");
+        let line = format!("stat -v --format json -a -e {EVENT} --filter 'fd == 1000'");
+        let mut stat = tripline(&line).start();
+        stat.wait_for_stderr("counting\n");
+        let service = Service::start(&format!("[capture.a]\nall-cpus = true\ncounter = '{execs}'"));
+        let line = format!("trace --format json -a -e {EVENT} --filter 'fd == 1000' -e {watch}");
+        let agent = tripline(&line).start().armed();
+
+        let run_on = |cpu: &str| {
+            let mut pinned = Command::new("taskset");
+            pinned.args(["-c", cpu]).arg(workload_path());
+            pinned.args(["lseek", "--write", "--count", &CALLS.to_string()]).run().success();
+        };
+        let execs_before = service.metric("tripline_perf_total");
+        run_on("2");
+        for (cpu, online) in [(2, false), (2, true), (3, true)] {
+            set_online(cpu, online);
+        }
+        sleep(Duration::from_secs(1));
+        run_on("2");
+        run_on("3");
+
+        let trace = agent.interrupt().trace();
+        assert_eq!([EVENT, &watch].map(|it| trace.events(it).len()), [3 * CALLS; 2]);
+        assert!(trace.gaps(&watch).iter().any(|gap| gap["cause"] == "cpu_offline"));
+        let counted = stat.interrupt().success().says("3 came online");
+        assert_eq!(Stream::parse(&counted.stdout).lines[0]["value"], 3 * CALLS);
+        // Each run is `taskset`, and then the workload on its CPU.
+        assert_eq!(service.metric("tripline_perf_total") - execs_before, 6.0);
     });
 }

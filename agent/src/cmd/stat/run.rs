@@ -16,7 +16,7 @@ use crate::cmd::output;
 use crate::count::print::{self, Style};
 use crate::count::tally::{self, Mean, Row, Tally};
 use crate::count::{self, Reading, Readings};
-use crate::counting::Counting;
+use crate::counting::{Counting, Lookout};
 use crate::decode::escape;
 use crate::diagnose;
 use crate::host::cpus;
@@ -113,6 +113,7 @@ fn subject(args: &Args, scope: &Scope) -> String {
 impl Stat<'_> {
     async fn once(&mut self, child: &mut Option<Child>) -> Result<Run> {
         let scope = self.args.scope.scope(child.as_ref());
+        let mut lookout = Lookout::new(&scope, Duration::from_secs(1));
         let mut counting = Counting::open(&self.args.events, &scope)?;
         self.settle_failures(&mut counting)?;
         let targets = Targets::find(&scope.tasks)?;
@@ -141,21 +142,16 @@ impl Stat<'_> {
                 () = or_never(child.as_ref().map(readable)) => break None,
                 () = targets.ended() => break None,
                 () = or_never(deadline.map(sleep_until)) => break None,
+                () = lookout.next() => counting.counters.revive()?,
                 Some(_) = async { Some(ticks.as_mut()?.tick().await) } => {
                     previous = self.print_interval(&counting, &previous, began.elapsed())?;
                 }
             }
         };
 
-        let dead = counting.counters.dead_cpus();
+        counting.counters.revive()?;
         counting.counters.disable()?;
         let elapsed = began.elapsed();
-        if !dead.is_empty() {
-            log::warn!(
-                "CPU {} went offline, and was not counted from then on",
-                cpus::format_list(&dead)
-            );
-        }
         if ticks.is_some() {
             self.print_interval(&counting, &previous, elapsed)?;
         } else {

@@ -14,6 +14,7 @@ use zerocopy::FromBytes;
 
 use super::history::{Change, History, Lookup};
 use super::{Layout, Layouts, Origin};
+use crate::host::hotplug::Life;
 use crate::host::mapped::{self, Mapping};
 use crate::host::{cpus, threads};
 use crate::model::record::until_nul;
@@ -54,7 +55,8 @@ struct Follower {
 
 /// One CPU's ring.
 struct Source {
-    event: Event,
+    life: Life,
+    _event: Event,
     ring: Ring,
     /// Nothing was lost before this time.
     complete_until: u64,
@@ -77,7 +79,6 @@ fn request() -> Request {
         attr.set_use_clockid(1);
         attr.set_watermark(1);
         attr.sample_type = abi::PERF_SAMPLE_TIME.into();
-        attr.read_format = abi::PERF_FORMAT_TOTAL_TIME_ENABLED.into();
         attr.clockid = libc::CLOCK_MONOTONIC;
         attr.wakeup_watermark = 1;
     })
@@ -207,13 +208,15 @@ impl Follower {
     fn open_rings(&mut self, cpus: &[u32]) -> Result<(), Error> {
         let (request, places) =
             (request(), cpus.iter().map(|&cpu| (Target::Everything, Some(cpu))));
-        for (event, &cpu) in open::open_each(&request, places).zip(cpus) {
+        let lives: Vec<_> = cpus.iter().copied().map(Life::of).collect();
+        for (event, life) in open::open_each(&request, places).zip(lives) {
             let event = event?;
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&self.wakeups, &event, epoll::EventData::new_u64(0), flags)
                 .map_err(io::Error::from)?;
             let ring = Ring::map(event.as_fd(), RING_LEN)?;
-            self.sources.insert(cpu, Source { event, ring, complete_until: (self.now)() });
+            let source = Source { life, _event: event, ring, complete_until: (self.now)() };
+            self.sources.insert(life.cpu, source);
         }
         Ok(())
     }
@@ -226,7 +229,7 @@ impl Follower {
         }
         let since = std::mem::replace(&mut self.cpus_checked, now);
         let mut deaf = cpus::online().unwrap_or_default();
-        deaf.retain(|cpu| self.sources.get(cpu).is_none_or(|it| it.event.has_stopped()));
+        deaf.retain(|cpu| self.sources.get(cpu).is_none_or(|it| it.life != Life::of(*cpu)));
         if !deaf.is_empty() {
             self.drain();
             let _ = self.open_rings(&deaf);

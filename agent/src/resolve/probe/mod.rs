@@ -5,8 +5,6 @@ mod usdt;
 mod user;
 
 use std::ffi::CString;
-use std::fs::File;
-use std::sync::Arc;
 
 use operand::{Arch, Operand};
 use tripline_common::watch::{self as shared, MAX_ARGUMENTS};
@@ -85,7 +83,7 @@ pub struct Probe {
     pub is_return: bool,
     /// Several only for USDT.
     pub sites: Vec<Site>,
-    /// A user-space probe's file, which its requests name by descriptor, and its address there.
+    /// A user-space probe's file, and its address there.
     probed: Option<(Probed, u64)>,
 }
 
@@ -113,8 +111,8 @@ impl Site {
 }
 
 impl Probe {
-    pub fn file(&self) -> Option<Arc<File>> {
-        self.probed.as_ref().map(|(probed, _)| probed.file.clone())
+    pub fn is_in_user_space(&self) -> bool {
+        self.probed.is_some()
     }
 
     /// Where its sites disagree, a field has the widest of their types.

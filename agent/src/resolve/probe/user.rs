@@ -9,6 +9,7 @@ use super::{Argument, Error, Site, request, usdt};
 use crate::host::elf::debug::Binary;
 use crate::host::elf::symbols::{Kind, Symbol, Symbols};
 use crate::host::mapped::{self, Root};
+use crate::model::request::Request;
 use crate::model::spec::{EventSpec, Function};
 use crate::resolve::symbol::{self, Listed};
 use crate::resolve::variable::{DebugInfo, Signature};
@@ -17,7 +18,7 @@ use crate::resolve::variable::{DebugInfo, Signature};
 const SEMAPHORE_SHIFT: u32 = 32;
 
 pub struct Probed {
-    pub file: Arc<File>,
+    file: Arc<File>,
     pub path: PathBuf,
     binary: Binary,
     symbols: Symbols,
@@ -100,10 +101,8 @@ impl Probed {
     ) -> Result<Site, Error> {
         // By descriptor, so that the kernel probes the very file that was read.
         let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-        Ok(Site {
-            request: request(spec, "uprobe", config, &path, self.offset(address)?)?,
-            arguments,
-        })
+        let request = request(spec, "uprobe", config, &path, self.offset(address)?)?;
+        Ok(Site { request: Request { probed_file: Some(self.file.clone()), ..request }, arguments })
     }
 
     fn offset(&self, address: u64) -> Result<u64, Error> {
