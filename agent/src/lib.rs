@@ -5,6 +5,7 @@ pub mod capture;
 pub mod cmd;
 pub mod count;
 pub mod counting;
+pub mod crew;
 pub mod decode;
 pub mod diagnose;
 pub mod enrich;

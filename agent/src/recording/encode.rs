@@ -26,7 +26,7 @@ pub const COLUMNS: usize = 7;
 pub const MAX_DELTA_WORDS: usize = 64;
 pub const LAST_META: u16 = meta::GAP_AHEAD;
 /// A chunk is sealed once its records and frames would take this much in memory.
-const FULL_LEN: usize = 2 << 20;
+pub const FULL_LEN: usize = 2 << 20;
 const PARENT_LEN: usize = 4 + COMM_LEN;
 
 /// The first 40 bytes of a stored context.
@@ -135,6 +135,16 @@ impl Encoder {
             }
         }
         Ok(full)
+    }
+
+    /// Leaves nothing unsealed.
+    pub fn encode_all(&mut self, blocks: &[Block]) -> io::Result<Vec<Chunk>> {
+        let mut chunks = Vec::new();
+        for block in blocks {
+            chunks.extend(self.push(block)?);
+        }
+        chunks.extend(self.seal()?);
+        Ok(chunks)
     }
 
     /// Ends the chunk being filled, unless it is empty.

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
 use super::chunk::{Chunk, Compressor, MAGIC, Marker, SYNC, VERSION, kind};
-use super::encode::Encoder;
+use super::encode::{Encoder, FULL_LEN};
 use super::schema;
 use super::timer::Timed;
+use crate::crew::Crew;
 use crate::model::books::Summary;
 use crate::model::catalog::Catalog;
 use crate::model::stream::{Block, Sink};
@@ -59,41 +60,104 @@ impl<W: Write> ChunkFile<W> {
 /// in memory.
 pub struct Writer<W> {
     file: ChunkFile<W>,
+    catalog: Catalog,
     encoder: Encoder,
+    /// Chunks do not depend on each other, so each job makes its own of a run of blocks.
+    crew: Crew<(Encoder, io::Result<Vec<Chunk>>)>,
+    spare: Vec<Encoder>,
+    /// For the next job.
+    gathered: Vec<Block>,
+    gathered_len: usize,
     deadline: Option<Instant>,
 }
 
 impl<W: Write> Writer<W> {
     pub fn new(catalog: &Catalog, out: W) -> io::Result<Self> {
-        let file = ChunkFile::create(out, catalog)?;
-        Ok(Self { file, encoder: Encoder::new(catalog), deadline: None })
+        Ok(Self {
+            file: ChunkFile::create(out, catalog)?,
+            catalog: catalog.clone(),
+            encoder: Encoder::new(catalog),
+            crew: Crew::default(),
+            spare: Vec::new(),
+            gathered: Vec::new(),
+            gathered_len: 0,
+            deadline: None,
+        })
     }
 
     /// Writes what it holds now, whatever the deadline.
     pub fn seal(&mut self) -> io::Result<()> {
+        self.recall_crew()?;
         self.deadline = None;
         self.encoder.seal()?.map_or(Ok(()), |chunk| self.file.append(&chunk))
+    }
+
+    fn encode(&mut self, block: &Block) -> io::Result<()> {
+        for chunk in self.encoder.push(block)? {
+            self.deadline = None;
+            self.file.append(&chunk)?;
+        }
+        if !self.encoder.is_empty() {
+            self.deadline.get_or_insert_with(|| Instant::now() + MAX_WAIT);
+        }
+        Ok(())
+    }
+
+    fn gather(&mut self, block: &Block) -> io::Result<()> {
+        self.encoder.seal()?.map_or(Ok(()), |chunk| self.file.append(&chunk))?;
+        if self.gathered_len + block.records.len() >= FULL_LEN {
+            if self.crew.is_full() {
+                self.append_oldest()?;
+            }
+            let mut encoder = self.spare.pop().unwrap_or_else(|| Encoder::new(&self.catalog));
+            let blocks = self.take_gathered();
+            self.crew.start(move || {
+                let chunks = encoder.encode_all(&blocks);
+                (encoder, chunks)
+            });
+        }
+        self.gathered_len += block.records.len();
+        self.gathered.push(block.clone());
+        self.deadline.get_or_insert_with(|| Instant::now() + MAX_WAIT);
+        Ok(())
+    }
+
+    fn take_gathered(&mut self) -> Vec<Block> {
+        self.gathered_len = 0;
+        std::mem::take(&mut self.gathered)
+    }
+
+    /// Says whether there was a job.
+    fn append_oldest(&mut self) -> io::Result<bool> {
+        let Some((encoder, chunks)) = self.crew.take_back() else { return Ok(false) };
+        self.spare.push(encoder);
+        chunks?.iter().try_for_each(|chunk| self.file.append(chunk)).map(|()| true)
+    }
+
+    fn recall_crew(&mut self) -> io::Result<()> {
+        while self.append_oldest()? {}
+        self.crew.pause();
+        self.take_gathered().iter().try_for_each(|block| self.encode(block))
+    }
+
+    fn seal_if_due(&mut self) -> io::Result<()> {
+        if self.deadline.is_some_and(|due| due <= Instant::now()) { self.seal() } else { Ok(()) }
     }
 }
 
 impl<W: Write + Send> Sink for Writer<W> {
     fn write(&mut self, block: &Block) -> io::Result<()> {
-        for chunk in self.encoder.push(block)? {
-            self.deadline = None;
-            self.file.append(&chunk)?;
+        match self.crew.is_needed(block.records.len()) {
+            true => self.gather(block)?,
+            false => self.encode(block)?,
         }
-        if self.deadline.is_none() && !self.encoder.is_empty() {
-            self.deadline = Some(Instant::now() + MAX_WAIT);
-        }
-        self.flush()
+        self.seal_if_due()
     }
 
     /// A chunk for each pause in the stream would not compress, so this waits for the deadline.
     fn flush(&mut self) -> io::Result<()> {
-        match self.deadline {
-            Some(deadline) if deadline <= Instant::now() => self.seal(),
-            _ => Ok(()),
-        }
+        self.recall_crew()?;
+        self.seal_if_due()
     }
 
     fn finish(&mut self, summary: &Summary) -> io::Result<()> {

@@ -106,3 +106,37 @@ fn text_is_aligned_and_ends_with_the_books() {
 "#;
     assert_eq!(written(|catalog, out| super::text::new(catalog, out, false)), expected[1..]);
 }
+
+/// A sink that is flushed after each block never calls on its crew.
+#[test]
+fn a_crew_writes_what_one_thread_would() {
+    fn check<S: Sink>(new: impl Fn(&Catalog, std::fs::File) -> std::io::Result<S>) {
+        let numbered = |n: i64, copies| {
+            let Block { records, wall_offset, frames } = block();
+            Block {
+                records: records.repeat(copies).into(),
+                wall_offset: wall_offset + n * 1000,
+                frames,
+            }
+        };
+        let mut blocks: Vec<_> = (0..20).map(|n| numbered(n, 100 * n as usize)).collect();
+        // Too much text for one job.
+        let long = Frame { symbol: Some("x".repeat(4000)), ..Frame::default() };
+        blocks.push(Block { frames: vec![long.into(); 2], ..numbered(20, 1500) });
+        blocks.push(numbered(21, 3000));
+        let [alone, spread] = [true, false].map(|pauses| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            let mut sink = new(&catalog(), file.reopen().unwrap()).unwrap();
+            for block in &blocks {
+                sink.write(block)
+                    .and_then(|()| if pauses { sink.flush() } else { Ok(()) })
+                    .unwrap();
+            }
+            sink.finish(&Summary::default()).unwrap();
+            std::fs::read(file).unwrap()
+        });
+        assert!(alone.len() > 16 << 20 && alone == spread);
+    }
+    check(super::json::new);
+    check(|catalog, out| super::text::new(catalog, out, true));
+}

@@ -170,7 +170,7 @@ impl StackTree {
 impl Layout for StackTree {
     fn opening(&mut self, _: &mut Vec<u8>) {}
 
-    fn block(&mut self, _: &mut Vec<u8>, block: &Block) {
+    fn block(&mut self, block: &Block) {
         self.frame_labels = block.frames.iter().map(|frame| self.frame(frame)).collect();
     }
 

@@ -117,3 +117,10 @@ fn a_time_range_reads_only_its_chunks() {
     assert!(replayed.times().into_iter().eq(200..400));
     assert!(replayed.faults.is_empty());
 }
+
+#[test]
+fn a_long_unbroken_stream_keeps_its_order_across_cores() {
+    let blocks: Vec<_> = (0..150).map(|n| calls(n * 2000..(n + 1) * 2000)).collect();
+    let replayed = replay(open(&record(&blocks)).unwrap());
+    assert!(replayed.times().into_iter().eq(0..300_000) && replayed.faults.is_empty());
+}

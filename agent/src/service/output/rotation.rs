@@ -102,6 +102,8 @@ impl Output for Rotation {
         self.attempt(|current| {
             block.records().for_each(|record| current.tally.pass(&record));
             current.sink().write(block)?;
+            // A file whose length lagged behind a crew could outgrow its quota.
+            current.sink().flush()?;
             let chunk_due = match &current.encoder {
                 Encoder::Recording(writer) if current.file.metadata()?.len() < full => {
                     writer.deadline()

@@ -3,6 +3,7 @@
 mod fields;
 
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use tripline_common::record::flag;
 
@@ -40,22 +41,25 @@ const FLAGS: [(u16, &[u8]); 3] = [
 
 /// Writes and flushes the `start` line.
 pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink + use<W>> {
+    Lines::new(layout(&Arc::new(catalog.clone())), out)
+}
+
+fn layout(catalog: &Arc<Catalog>) -> Json {
     let events = catalog.events.iter().map(|event| Event {
         name: Snippet::new(|out| put_member(out, "event", &event.name)),
         fields: Fields::new(event, &catalog.arch),
     });
-    let json = Json {
+    Json {
         catalog: catalog.clone(),
         events: events.collect(),
         origin: Origin { show_uid: catalog.show_uid, ..Origin::default() },
         frames: Frames::default(),
         scratch: Vec::new(),
-    };
-    Lines::new(json, out)
+    }
 }
 
 struct Json {
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
     events: Vec<Event>,
     origin: Origin,
     frames: Frames,
@@ -124,6 +128,8 @@ impl Json {
 }
 
 impl Layout for Json {
+    const ASSISTANT: Option<fn(&Self) -> Self> = Some(|it| layout(&it.catalog));
+
     fn opening(&mut self, out: &mut Vec<u8>) {
         out.put_display(format_args!(r#"{{"type":"start","schema":{SCHEMA}"#));
         put_member(out, "host", &self.catalog.host);
@@ -134,7 +140,7 @@ impl Layout for Json {
         out.put(b"]}\n");
     }
 
-    fn block(&mut self, _: &mut Vec<u8>, block: &Block) {
+    fn block(&mut self, block: &Block) {
         self.frames.reset(block);
     }
 

@@ -90,7 +90,7 @@ impl Layout for PerfData {
     }
 
     /// perf holds samples in memory until rounds end.
-    fn block(&mut self, out: &mut Vec<u8>, _: &Block) {
+    fn heading(&mut self, out: &mut Vec<u8>, _: &Block) {
         put_record(out, record::FINISHED_ROUND, 0, |_| {});
     }
 

@@ -95,7 +95,7 @@ impl Layout for Perfetto {
     }
 
     /// Scheduler events can only be on Perfetto's boot clock, so ours stands in for it.
-    fn block(&mut self, out: &mut Vec<u8>, block: &Block) {
+    fn heading(&mut self, out: &mut Vec<u8>, block: &Block) {
         let first = block.records().next().filter(|_| block.wall_offset != self.wall_offset);
         let Some(ts) = first.map(|record| record.header.ts) else { return };
         self.wall_offset = block.wall_offset;

@@ -4,6 +4,7 @@ pub(super) mod books;
 mod fields;
 
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use anstyle::{AnsiColor, Style};
 use tripline_common::record::flag;
@@ -41,6 +42,10 @@ pub fn new<W: Write + Send>(
     out: W,
     colour: bool,
 ) -> io::Result<impl Sink + use<W>> {
+    Lines::new(layout(&Arc::new(catalog.clone()), colour), out)
+}
+
+fn layout(catalog: &Arc<Catalog>, colour: bool) -> Text {
     let paint = |style| if colour { style } else { Style::new() };
     let lengths = catalog.events.iter().map(|it| it.name.len());
     let width = lengths.max().unwrap_or_default().min(MAX_NAME_WIDTH);
@@ -55,19 +60,18 @@ pub fn new<W: Write + Send>(
             is_call: matches!(event.kind, EventKind::SyscallEnter(_) | EventKind::SyscallExit(_)),
         }
     });
-    let text = Text {
+    Text {
         catalog: catalog.clone(),
         events: events.collect(),
         origin: Origin { show_uid: catalog.show_uid, ..Origin::default() },
         frames: Frames::default(),
         heading: Some(paint(HEADING)),
         loss: paint(LOSS),
-    };
-    Lines::new(text, out)
+    }
 }
 
 struct Text {
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
     events: Vec<Event>,
     origin: Origin,
     frames: Frames,
@@ -156,12 +160,17 @@ impl Text {
 }
 
 impl Layout for Text {
+    const ASSISTANT: Option<fn(&Self) -> Self> = Some(|it| layout(&it.catalog, it.loss == LOSS));
+
     fn opening(&mut self, _: &mut Vec<u8>) {}
 
-    fn block(&mut self, out: &mut Vec<u8>, block: &Block) {
+    fn block(&mut self, block: &Block) {
         self.frames.reset(block);
         self.origin.wall_offset = block.wall_offset;
-        // It waits for the first line, whose time gives the width of a column.
+    }
+
+    /// It waits for the first line, whose time gives the width of a column.
+    fn heading(&mut self, out: &mut Vec<u8>, block: &Block) {
         if let Some(style) = self.heading
             && let Some(first) = block
                 .records()
