@@ -3,6 +3,7 @@
 pub mod ending;
 mod entry;
 mod gauges;
+pub mod import;
 mod plan;
 mod probes;
 mod pump;

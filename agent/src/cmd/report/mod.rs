@@ -1,6 +1,5 @@
 //! `tripline report`: replays a recording or a `perf.data` file.
 
-mod import;
 mod progress;
 mod range;
 mod select;
@@ -14,7 +13,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 
-use self::import::Import;
 use self::progress::Progress;
 use self::range::{Origin, TimeRange};
 use self::select::Selector;
@@ -27,6 +25,7 @@ use crate::options::Usage;
 use crate::options::values;
 use crate::options::{CpuList, EventArgs};
 use crate::recording::{self, Input, Reader, Replay};
+use crate::session::import::Import;
 
 const EXAMPLES: &str = "\
 Examples:

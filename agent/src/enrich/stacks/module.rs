@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use gimli::Reader as _;
 
 use super::layout::{Region, Version};
 use super::unwind::Rules;
 use crate::host::available;
 use crate::host::elf::debug::Binary;
-use crate::host::elf::dwarf::{Meter, Reader};
+use crate::host::elf::dwarf::{Loading, Meter, Reader};
 use crate::host::elf::symbols::{Kind, MAX_NAME_LEN, Symbol, Symbols, demangle};
 use crate::host::elf::{Error, Segments};
 use crate::model::stream::Frame;
@@ -47,7 +48,7 @@ impl Module {
         symbols.all = all;
         let meter = Arc::<Meter>::default();
         let lines = binary
-            .dwarf(&meter)
+            .dwarf(&meter, Loading::AtOnce)
             .and_then(|dwarf| Ok(dwarf.map(addr2line::Context::from_dwarf).transpose()?));
         let lines = lines.inspect_err(|error| log::debug!("no source lines: {error}"));
         let rules = unwinds.then(|| Rules::load(&binary.elf, &meter).ok()).flatten();
@@ -100,7 +101,9 @@ impl Module {
             let file = location.and_then(|it| it.file).filter(|it| it.len() <= MAX_NAME_LEN);
             Frame {
                 inlined: true,
-                symbol: source.function.map(|it| demangle(it.name.bytes()).into_owned()),
+                symbol: source
+                    .function
+                    .and_then(|it| Some(demangle(&it.name.to_slice().ok()?).into_owned())),
                 file: file.map(str::to_owned),
                 line: location.and_then(|it| it.line),
                 ..unnamed.clone()

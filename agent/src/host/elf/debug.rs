@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::dwarf::{self, Meter, Reader};
+use super::dwarf::{self, Loading, Meter, Reader};
 use super::symbols::Symbols;
 use super::{Elf, Error, MAX_DEBUG_LEN};
 use crate::host::mapped::Root;
@@ -49,9 +49,13 @@ impl Binary {
         self.separate.as_ref().unwrap_or(&self.elf)
     }
 
-    pub fn dwarf(&self, meter: &Arc<Meter>) -> Result<Option<gimli::Dwarf<Reader>>, Error> {
+    pub fn dwarf(
+        &self,
+        meter: &Arc<Meter>,
+        loading: Loading,
+    ) -> Result<Option<gimli::Dwarf<Reader>>, Error> {
         let elf = Some(self.debug_file()).filter(|it| has_dwarf(it));
-        elf.map(|elf| dwarf::load(elf, self.shared.as_ref(), meter)).transpose()
+        elf.map(|elf| dwarf::load(elf, self.shared.as_ref(), meter, loading)).transpose()
     }
 
     /// Where its debug file would be found.

@@ -4,11 +4,13 @@
 //! every byte. Metering the reads stops both, whichever library does the parsing.
 
 use std::borrow::Cow;
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use gimli::{AbbreviationsCacheStrategy, LittleEndian, ReaderOffsetId, SectionId};
 
+use super::pages::Pages;
 use super::{Elf, Error, MAX_DEBUG_LEN};
 
 /// One job may read every byte this many times, and [`BASE_FUEL`] more.
@@ -36,8 +38,12 @@ impl Meter {
     }
 
     pub fn reader(self: &Arc<Self>, bytes: Vec<u8>) -> Reader {
-        self.size.fetch_add(bytes.len(), Relaxed);
-        Reader { start: 0, end: bytes.len(), section: Arc::new((bytes, self.clone())) }
+        self.reader_of(Pages::whole(bytes))
+    }
+
+    fn reader_of(self: &Arc<Self>, pages: Pages) -> Reader {
+        self.size.fetch_add(pages.len, Relaxed);
+        Reader { start: 0, end: pages.len, section: Arc::new((pages, self.clone())) }
     }
 
     #[inline]
@@ -57,11 +63,19 @@ fn stack_pointer() -> usize {
     (&raw const local).addr()
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loading {
+    /// For a holder that lasts, and must not keep the file open or see it change.
+    AtOnce,
+    OnDemand,
+}
+
 /// Reads what names, types and lines need from a debug file and the one that it shares.
 pub fn load(
     elf: &Elf,
     shared: Option<&Elf>,
     meter: &Arc<Meter>,
+    loading: Loading,
 ) -> Result<gimli::Dwarf<Reader>, Error> {
     let load = |elf: &Elf| {
         let mut dwarf = gimli::Dwarf::load(|id| {
@@ -71,6 +85,9 @@ pub fn load(
             let room = MAX_DEBUG_LEN.min(elf.room).saturating_sub(meter.size() as u64);
             match elf.section(id.name()).filter(|_| !unused) {
                 None => Ok(meter.reader(vec![])),
+                Some(it) if loading == Loading::OnDemand && !it.compressed && it.len <= room => Ok(
+                    meter.reader_of(Pages::on_demand(elf.file.clone(), it.offset, it.len as usize)),
+                ),
                 Some(section) => elf.read_at_most(section, room).map(|it| meter.reader(it)),
             }
         })?;
@@ -87,15 +104,35 @@ pub fn load(
 
 #[derive(Clone, Debug)]
 pub struct Reader {
-    section: Arc<(Vec<u8>, Arc<Meter>)>,
+    section: Arc<(Pages, Arc<Meter>)>,
     start: usize,
     end: usize,
 }
 
 impl Reader {
+    /// See [`Pages::places_of`]. It searches the whole section.
+    pub fn places_of(&self, word: [u8; 8]) -> impl Iterator<Item = usize> {
+        self.section.0.places_of(word)
+    }
+
+    pub fn is(&self, bytes: &[u8]) -> bool {
+        self.end - self.start == bytes.len() && self.metered_bytes().is_ok_and(|it| it == bytes)
+    }
+
+    /// Its bytes from `at` on, as far as they lie together. `at` is before its end.
     #[inline]
-    pub fn bytes(&self) -> &[u8] {
-        &self.section.0[self.start..self.end]
+    fn run(&self, at: usize) -> gimli::Result<&[u8]> {
+        let run = self.section.0.run(at).ok_or(gimli::Error::Io)?;
+        Ok(&run[..run.len().min(self.end - at)])
+    }
+
+    #[inline]
+    fn copy_to(&self, mut buffer: &mut [u8]) -> gimli::Result<()> {
+        let mut at = self.start;
+        while !buffer.is_empty() {
+            at += buffer.write(self.run(at)?)?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -106,8 +143,16 @@ impl Reader {
         Ok(())
     }
 
-    fn metered_bytes(&self) -> gimli::Result<&[u8]> {
-        self.section.1.spend(self.end - self.start).map(|()| self.bytes())
+    fn metered_bytes(&self) -> gimli::Result<Cow<'_, [u8]>> {
+        let len = self.end - self.start;
+        self.section.1.spend(len)?;
+        match self.run(self.start)? {
+            run if run.len() == len => Ok(run.into()),
+            _ => {
+                let mut joined = vec![0; len];
+                self.copy_to(&mut joined).map(|()| joined.into())
+            }
+        }
     }
 }
 
@@ -140,19 +185,28 @@ impl gimli::Reader for Reader {
     }
 
     fn offset_id(&self) -> ReaderOffsetId {
-        ReaderOffsetId(self.bytes().as_ptr().addr() as u64)
+        ReaderOffsetId(self.start as u64)
     }
 
-    fn lookup_offset_id(&self, id: ReaderOffsetId) -> Option<usize> {
-        (id.0 as usize).checked_sub(self.bytes().as_ptr().addr()).filter(|&at| at <= self.len())
+    /// Only error messages that we do not print would use it.
+    fn lookup_offset_id(&self, _: ReaderOffsetId) -> Option<usize> {
+        None
     }
 
     #[inline]
     fn find(&self, byte: u8) -> gimli::Result<usize> {
-        let found = memchr::memchr(byte, self.bytes());
-        // Searching is far cheaper for each byte than parsing.
-        self.section.1.spend(found.unwrap_or(self.len()) / 16)?;
-        found.ok_or_else(|| gimli::Error::UnexpectedEof(self.offset_id()))
+        let mut at = self.start;
+        while at < self.end {
+            let run = self.run(at)?;
+            let found = memchr::memchr(byte, run);
+            // Searching is far cheaper for each byte than parsing.
+            self.section.1.spend(found.unwrap_or(run.len()) / 16)?;
+            match found {
+                Some(found) => return Ok(at + found - self.start),
+                None => at += run.len(),
+            }
+        }
+        Err(gimli::Error::UnexpectedEof(self.offset_id()))
     }
 
     #[inline]
@@ -168,22 +222,27 @@ impl gimli::Reader for Reader {
     }
 
     fn to_slice(&self) -> gimli::Result<Cow<'_, [u8]>> {
-        self.metered_bytes().map(Cow::Borrowed)
+        self.metered_bytes()
     }
 
     fn to_string(&self) -> gimli::Result<Cow<'_, str>> {
-        str::from_utf8(self.metered_bytes()?).map(Cow::Borrowed).map_err(|_| gimli::Error::BadUtf8)
+        let text = String::from_utf8(self.metered_bytes()?.into_owned());
+        text.map(Cow::Owned).map_err(|_| gimli::Error::BadUtf8)
     }
 
     fn to_string_lossy(&self) -> gimli::Result<Cow<'_, str>> {
-        self.metered_bytes().map(String::from_utf8_lossy)
+        Ok(String::from_utf8_lossy(&self.metered_bytes()?).into_owned().into())
     }
 
     #[inline]
     fn read_slice(&mut self, buffer: &mut [u8]) -> gimli::Result<()> {
         self.need(buffer.len())?;
         self.section.1.spend(buffer.len())?;
-        buffer.copy_from_slice(&self.section.0[self.start..][..buffer.len()]);
+        // Nearly always, and then with a length that the compiler knows.
+        match self.section.0.run(self.start).and_then(|run| run.get(..buffer.len())) {
+            Some(bytes) => buffer.copy_from_slice(bytes),
+            None => self.copy_to(buffer)?,
+        }
         self.start += buffer.len();
         Ok(())
     }

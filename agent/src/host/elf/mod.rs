@@ -5,6 +5,7 @@
 
 pub mod debug;
 pub mod dwarf;
+mod pages;
 pub mod symbols;
 
 use std::fs::File;

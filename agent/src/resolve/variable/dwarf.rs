@@ -10,7 +10,7 @@ use gimli::{AttributeValue as Attribute, DwAt, DwTag, Operation, Section, UnitOf
 use super::Error;
 use super::route::MAX_DEPTH;
 use crate::host::elf::debug::Binary;
-use crate::host::elf::dwarf::{Meter, Reader};
+use crate::host::elf::dwarf::{Loading, Meter, Reader};
 
 pub type Entry = gimli::DebuggingInformationEntry<Reader>;
 type Unit = gimli::Unit<Reader>;
@@ -36,7 +36,7 @@ pub struct DebugInfo {
 impl DebugInfo {
     pub fn load(binary: &Binary) -> Result<Option<Self>, Error> {
         let meter = Arc::default();
-        let Some(dwarf) = binary.dwarf(&meter)? else { return Ok(None) };
+        let Some(dwarf) = binary.dwarf(&meter, Loading::OnDemand)? else { return Ok(None) };
         let mut headers = vec![];
         for (file, is_shared) in [(Some(&dwarf), false), (dwarf.sup(), true)] {
             let Some(file) = file else { continue };
@@ -75,7 +75,7 @@ impl DebugInfo {
                         let name = entry.attr_value(gimli::DW_AT_linkage_name);
                         let name = name.or_else(|| entry.attr_value(gimli::DW_AT_name));
                         let name = name.and_then(|it| self.file(index).attr_string(unit, it).ok());
-                        declaration = name.is_some_and(|it| it.bytes() == linked).then_some(at);
+                        declaration = name.is_some_and(|it| it.is(linked)).then_some(at);
                     }
                 },
             )?;
@@ -98,7 +98,7 @@ impl DebugInfo {
                 |unit, entry| {
                     let own = entry.attr_value(gimli::DW_AT_name);
                     let own = own.and_then(|it| self.file(index).attr_string(unit, it).ok());
-                    if own.is_some_and(|it| it.bytes() == name.as_bytes())
+                    if own.is_some_and(|it| it.is(name.as_bytes()))
                         && !entry.has_attr(gimli::DW_AT_declaration)
                     {
                         found.push(Ref(index, entry.offset()));
@@ -128,15 +128,12 @@ impl DebugInfo {
     }
 
     /// Most compilers write an address as it is, so a byte search finds its unit without parsing.
-    fn likeliest_first(&self, address: u64) -> Vec<usize> {
-        let needle = address.to_le_bytes();
-        let info = self.dwarf.debug_info.reader().bytes();
-        let mut order: Vec<_> = memchr::memmem::find_iter(info, &needle)
-            .filter_map(|at| Some(self.at_offset(false, gimli::DebugInfoOffset(at))?.0))
-            .collect();
-        order.dedup();
-        let rest = (0..self.headers.len()).filter(|it| order.binary_search(it).is_err());
-        order.iter().copied().chain(rest).collect()
+    fn likeliest_first(&self, address: u64) -> impl Iterator<Item = usize> {
+        let places = self.dwarf.debug_info.reader().places_of(address.to_le_bytes());
+        let likely =
+            places.filter_map(|at| Some(self.at_offset(false, gimli::DebugInfoOffset(at))?.0));
+        let mut seen = vec![false; self.headers.len()];
+        likely.chain(0..seen.len()).filter(move |&it| !std::mem::replace(&mut seen[it], true))
     }
 
     fn scan(
