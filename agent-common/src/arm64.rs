@@ -44,6 +44,14 @@ pub fn store(instruction: u32, register: impl Fn(u64) -> u64) -> Option<Store> {
     })
 }
 
+/// Either half of an atomic update that is made of a load and a store, and that starts again if
+/// anything, a trap too, comes between them.
+#[inline(always)]
+pub fn is_exclusive(instruction: u32) -> bool {
+    let is_compare_and_swap = instruction & 0x8020_0000 == 0x0020_0000;
+    instruction & 0x3f80_0000 == 0x0800_0000 && !is_compare_and_swap
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -65,8 +73,15 @@ mod tests {
             ("str d0, [x1]", 0xfd00_0020, None),
             ("ldadd x1, x2, [x3]", 0xf821_0062, None),
             ("stxr w1, x2, [x3]", 0xc801_7c62, None),
+            ("stxrb w1, w2, [x3]", 0x0801_7c62, None),
+            ("stxp w1, x2, x4, [x3]", 0xc821_1062, None),
+            ("ldxr x2, [x3]", 0xc85f_7c62, None),
+            ("casp x0, x1, x2, x3, [x4]", 0x4820_7c82, None),
+            ("cas x1, x2, [x3]", 0xc8a1_7c62, None),
         ] {
             assert_eq!(decode(instruction), expected, "{source}");
+            let is_half = source.starts_with("stx") || source.starts_with("ldx");
+            assert_eq!(is_exclusive(instruction), is_half, "{source}");
         }
     }
 }

@@ -79,6 +79,8 @@ pub struct Counters {
     /// A watch's last trap: a digest of the registers, and the perf event that was first to fire.
     pub trap_digest: u64,
     pub trap_slot: u64,
+    /// When a thread began to retry an exclusive store that a watch makes fail, or zero.
+    pub stuck_since: u64,
 }
 
 /// A byte for each thread id of the initial PID namespace. Each new task overwrites its own, so

@@ -9,7 +9,7 @@ use tripline_common::watch::{Key, MAX_LEN, Variable, is};
 
 use crate::asm::{atomic_add, opaque};
 use crate::draft::Draft;
-use crate::maps::VARIABLES;
+use crate::maps::{CPUS, VARIABLES};
 use crate::memory::{get, member, peek, set};
 use crate::sample::Interrupt;
 use crate::scope::Hit;
@@ -39,7 +39,7 @@ extern "C" fn tl_watch(context: Context) -> u32 {
     atomic_add(member!(counters, runs), 1);
     crate::budget::report_traps(get(member!(counters, runs)));
     let interrupt = Interrupt::of(context);
-    if watch_is(is::SPREAD) && is_repeat(&interrupt, counters) {
+    if watch_is(is::SPREAD) && is_repeat(&interrupt, counters) || is_retry(&interrupt, counters) {
         return 0;
     }
     let variable = variable();
@@ -109,6 +109,30 @@ fn is_repeat(interrupt: &Interrupt, counters: *mut Counters) -> bool {
 }
 
 #[inline(always)]
+fn instruction(interrupt: &Interrupt) -> u32 {
+    let mut instruction = 0u32;
+    read((&raw mut instruction).cast(), interrupt.ip, size_of::<u32>() as u32);
+    instruction
+}
+
+/// On arm64 the trap itself makes an exclusive store fail, so its thread tries for ever. This calls
+/// for the agent to let it through, and says whether it is already waiting for that.
+#[inline(always)]
+fn is_retry(interrupt: &Interrupt, counters: *mut Counters) -> bool {
+    if is_x86() || !arm64::is_exclusive(instruction(interrupt)) {
+        return false;
+    }
+    let is_retry = get(member!(counters, stuck_since)) != 0;
+    if !is_retry {
+        set(member!(counters, stuck_since), writer::now());
+    }
+    if let Some(cpu) = CPUS.get_ptr_mut(this_cpu()) {
+        writer::announce(cpu);
+    }
+    is_retry
+}
+
+#[inline(always)]
 pub fn read(to: *mut u8, address: u64, len: u32) -> bool {
     // SAFETY: the verifier checks that `to` has the room.
     let result = unsafe {
@@ -164,8 +188,7 @@ impl Trap {
     /// Works out what the trapped instruction will leave in the variable.
     #[inline(always)]
     fn predict(&mut self) -> bool {
-        let (mut instruction, registers) = (0u32, self.interrupt.registers);
-        read((&raw mut instruction).cast(), self.interrupt.ip, size_of::<u32>() as u32);
+        let (instruction, registers) = (instruction(&self.interrupt), self.interrupt.registers);
         let register = |number| peek(registers, number as u32 * 8);
         let Some(store) = arm64::store(instruction, register) else { return false };
         // The top byte of a pointer may be a tag.

@@ -1,6 +1,7 @@
 //! Which hits a watch reports, through threads, forks, execs and the heap.
 
 use serde_json::Value;
+use tripline_tests::guest::{self, Kernel};
 use tripline_tests::{Run, Running, Stream, fixture, tripline};
 
 use crate::watch_names::assert_change;
@@ -99,7 +100,7 @@ fn a_filtered_hit_still_sets_the_next_old_value() {
     assert_eq!(stream.books(WRITES)["filtered"], 98);
 }
 
-/// The arm64 guest reports none of these.
+/// arm64's kernel steps over these without telling perf.
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn a_write_by_the_kernel_is_shown_as_such() {
@@ -112,6 +113,37 @@ fn a_write_by_the_kernel_is_shown_as_such() {
         launch("-e mem:counter:wu", "kernel").run().trace().books("mem:counter:wu")["hits"],
         0
     );
+}
+
+/// Debian's kernels all have the fix, so this brings the fault back: the kernel neither lifts a
+/// breakpoint nor steps over it, and the thread traps again and again.
+#[test]
+fn a_kernel_that_cannot_step_is_refused_in_a_guest() {
+    guest::on(&[Kernel::Arm64], || {
+        const RETURN: u32 = 0xd65f_03c0;
+        for function in ["toggle_bp_registers", "user_enable_single_step"] {
+            guest::patch_kernel(function, &RETURN.to_le_bytes());
+        }
+        let mut target =
+            std::process::Command::new(fixture("watched")).arg("threads").start().ready();
+        let attaching = tripline(&format!("trace -e {WRITES} -p {}", target.pid())).run();
+        attaching.exits_with(1).says("6.6");
+        target.send_line();
+        target.finish().exits_with(7);
+        launch(&format!("-e {WRITES}"), "1").run().exits_with(125).says("6.6");
+    });
+}
+
+/// On arm64 without single-instruction atomics, a trap makes the update start again.
+#[test]
+fn a_watched_atomic_update_completes() {
+    for access in ["w", "rw"] {
+        let name = format!("mem:hits:{access}");
+        let mut agent = tripline(&format!("trace --format json -e {name} --"));
+        let stream = agent.arg(fixture("variables_cpp")).run().trace();
+        assert_eq!(stream.events(&name)[0]["fields"]["old"], 5);
+        assert_eq!(stream.gaps(&name).is_empty(), guest::current() != Some(Kernel::Arm64));
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use tripline_common::shared::Counters;
 use super::cooling::Cooling;
 use super::heap::HeapWatch;
 use super::ledger;
+use super::passage::Passage;
 use super::samplers::Sampler;
 use super::shared::Shared;
 use crate::model::books::{Books, Cause, Gap};
@@ -20,6 +21,7 @@ pub struct Kept {
     counts_runs: bool,
     heap: Option<HeapWatch>,
     cooling: Option<Cooling>,
+    passage: Passage,
     /// How far the runs were behind the count at the last look.
     suspected: u64,
     withheld: u64,
@@ -27,7 +29,15 @@ pub struct Kept {
 
 impl Kept {
     pub fn new(sampler: Sampler, counts_runs: bool, heap: Option<HeapWatch>) -> Self {
-        Self { sampler, counts_runs, heap, cooling: None, suspected: 0, withheld: 0 }
+        Self {
+            sampler,
+            counts_runs,
+            heap,
+            cooling: None,
+            passage: Passage::default(),
+            suspected: 0,
+            withheld: 0,
+        }
     }
 
     pub fn cooled_by(self, cooling: Option<Cooling>) -> Self {
@@ -35,7 +45,7 @@ impl Kept {
     }
 
     fn rests_until(&self) -> Option<u64> {
-        self.cooling.as_ref()?.rests_until()
+        self.passage.ends.or(self.cooling.as_ref().and_then(Cooling::rests_until))
     }
 
     /// A hit is counted just before its program runs, so until the events are closed only a
@@ -99,6 +109,14 @@ impl Keeper {
                 if let Some(from) = cooling.tend(&kept.sampler, runs, now(), is_last) {
                     report(from, None, None, Cause::Disarmed);
                 }
+            }
+            if let Some(from) = kept.passage.tend(&kept.sampler, shared, now(), is_last) {
+                if kept.rests_until().is_none()
+                    && let Err(error) = kept.sampler.enable()
+                {
+                    log::warn!("cannot arm a watch again: {error}");
+                }
+                report(from, None, None, Cause::Disarmed);
             }
             if !(is_due || cpu_arrived) || kept.rests_until().is_some() {
                 continue;

@@ -11,6 +11,7 @@ mod keeper;
 mod kernel;
 mod ledger;
 mod object;
+mod passage;
 mod probe;
 mod recipe;
 mod rings;

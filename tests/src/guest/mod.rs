@@ -1,17 +1,17 @@
 //! QEMU guests: other kernels, and a whole machine that a test may change or watch.
 
 mod build;
+mod debugger;
 mod initramfs;
 mod kernel;
 mod qemu;
-mod stall;
 
 use std::env;
 use std::path::{Path, PathBuf};
 
 pub use build::Programs;
+pub use debugger::{patch_kernel, stall_cpu};
 pub use kernel::{Arch, Kernel};
-pub use stall::stall_cpu;
 
 /// Holds the kernel's name inside a guest.
 const KERNEL_VARIABLE: &str = "TRIPLINE_GUEST";

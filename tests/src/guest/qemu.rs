@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Arch, Guest, KERNEL_VARIABLE, Kernel, Outcome, stall};
+use super::{Arch, Guest, KERNEL_VARIABLE, Kernel, Outcome, debugger};
 
 const TIMEOUT: &str = "15m";
 
@@ -24,10 +24,10 @@ pub fn boot(guest: &Guest, initramfs: &Path, mut on_line: impl FnMut(&str)) -> R
         if let Some(status) = line.strip_prefix("guest exit status ") {
             outcome.status = status.parse().ok();
             kill_process(Pid::from_child(&qemu), Signal::TERM)?;
-        } else if let Some(request) = line.strip_prefix(stall::REQUEST) {
-            if let Err(error) = stall::serve(request, &stub, guest.cpus) {
+        } else if let Some(request) = line.strip_prefix(debugger::REQUEST) {
+            if let Err(error) = debugger::serve(request, &stub, guest.cpus) {
                 kill_process(Pid::from_child(&qemu), Signal::TERM)?;
-                return Err(error.context("cannot stall a CPU"));
+                return Err(error.context("the debugger failed"));
             }
             qemu.stdin.as_mut().context("no console")?.write_all(b"\n")?;
         } else {
