@@ -8,6 +8,7 @@ mod doctor;
 mod ending;
 mod faults;
 mod filters;
+mod fuzzed_on_host;
 mod launch;
 mod list;
 mod loss;

@@ -2,6 +2,7 @@
 
 mod binaries;
 mod fixture;
+pub mod fuzz;
 pub mod guest;
 pub mod lseek;
 mod process;

@@ -89,9 +89,12 @@ pub struct Grouping {
 impl Grouping {
     pub fn new(names: &[impl AsRef<str>], catalog: &Catalog) -> Result<Self, Error> {
         let names = names.iter().map(|name| name.as_ref().trim());
+        let title = |name: &str| {
+            escape::to_text(name.trim_start_matches("task.").to_uppercase().as_bytes())
+        };
         let column = |name| (name != EVENT).then(|| Column::new(name, catalog)).transpose();
         Ok(Self {
-            titles: names.clone().map(|it| it.trim_start_matches("task.").to_uppercase()).collect(),
+            titles: names.clone().map(title).collect(),
             columns: names.map(column).collect::<Result<_, _>>()?,
         })
     }

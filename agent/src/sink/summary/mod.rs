@@ -49,7 +49,9 @@ impl Summarizer {
     /// `histograms` names numeric fields.
     pub fn new(catalog: &Catalog, by: &[String], histograms: &[String]) -> Result<Self, Error> {
         let field = |name: &String| match Column::new(name.trim(), catalog)? {
-            column if column.has_numbers() => Ok((name.trim().into(), column, Groups::default())),
+            column if column.has_numbers() => {
+                Ok((escape::to_text(name.trim().as_bytes()), column, Groups::default()))
+            }
             _ => Err(Error::NotNumber(name.clone())),
         };
         let (grouping, processes) = match by {

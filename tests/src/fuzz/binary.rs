@@ -1,0 +1,70 @@
+//! A traced program's own file: its symbols, probes, types, lines and unwinding rules.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use tripline::enrich::stacks::{Change, History, KernelNames, Origin, Stacks};
+use tripline::host::mapped::Mapping;
+use tripline::model::catalog::{Catalog, EventKind, EventType};
+use tripline::model::record::{RecordWriter, Section};
+use tripline::model::spec::{Location, Source};
+use tripline::model::stream::Block;
+use tripline::resolve::probe;
+use tripline::resolve::variable::Wanted;
+use tripline::spec;
+use tripline_common::record::{Header, section};
+
+use super::outputs;
+use crate::fixture;
+
+const BASE: u64 = 0x10_0000;
+
+pub fn elf(input: &[u8]) -> bool {
+    let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    fs::write(&file, input).unwrap();
+    let path = file.path().display();
+    let resolve = |text: String| probe::resolve(&spec::parse(&text).unwrap()[0], None).ok()?;
+    resolve(format!("usdt:{path}:shapes:seen")).map(|it| it.fields());
+    let routed = resolve(format!("uprobe:{path}:visit")).is_some_and(|probe| {
+        let watch = spec::parse("mem:arg0->next->cells[1].bits").unwrap().remove(0);
+        let Source::Watch(watch) = watch.source else { unreachable!() };
+        let Location::Variable(variable) = &watch.location else { unreachable!() };
+        let route = |cast| probe.route(0, &Wanted { variable, cast, is_code: false }).is_ok();
+        route(None) & route(Some("shape"))
+    });
+
+    let found = file.as_file().metadata().unwrap();
+    let mapping = Mapping {
+        range: BASE..BASE + 0x4000,
+        offset: 0,
+        executable: true,
+        device: found.dev(),
+        inode: found.ino(),
+        path: file.path().into(),
+    };
+    let mut history = History::new(true);
+    history.apply(0, 1, Change::Exec);
+    history.apply(0, 1, Change::Map(mapping, Origin::Recorded { build_id: Vec::new() }));
+    let kernel = KernelNames::recorded(Default::default(), 0);
+    let block = Stacks::new(history, kernel, Vec::new(), true).apply(hits());
+    let is_named = block.frames.iter().any(|frame| frame.line.is_some());
+    let event = EventType { name: "hit".into(), kind: EventKind::Sampled, fields: Vec::new() };
+    outputs::check_lines(&Catalog { events: vec![event], ..Catalog::default() }, &[block]);
+    routed && is_named
+}
+
+/// Throughout the start of the file, each with a stack to unwind.
+fn hits() -> Block {
+    let mut records = Vec::new();
+    for address in (BASE + 0x200..BASE + 0x500).step_by(24) {
+        let words = address.to_ne_bytes().repeat(40);
+        RecordWriter::new(&mut records, Header { ts: 1, pid: 1, ..Header::default() }, &[])
+            .section(Section::whole(section::USER_REGS, 0, &words))
+            .section(Section::whole(section::STACK_COPY, 0, &words));
+    }
+    Block { records: records.into(), ..Block::default() }
+}
+
+pub fn elf_seeds() -> Vec<Vec<u8>> {
+    ["shapes-dwarf4", "shapes-dwarf5"].map(|name| fs::read(fixture(name)).unwrap()).into()
+}

@@ -1,0 +1,98 @@
+//! Puts a stream through every output, and checks that traced text stayed text.
+
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex};
+
+use tripline::model::books::Summary;
+use tripline::model::catalog::Catalog;
+use tripline::model::stream::{Block, Sink};
+use tripline::model::tally::Tally;
+use tripline::recording::{Input, Reader, Replay, Writer};
+use tripline::sink::summary::Summarizer;
+use tripline::sink::{flamegraph, folded, json, otlp, perf_data, perfetto, text};
+use tripline::spans::{self, Pairing};
+
+/// A sink's output, which can be read after the sink has gone.
+#[derive(Clone, Default)]
+pub struct Page(Arc<Mutex<Vec<u8>>>);
+
+impl Write for Page {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn books(catalog: &Catalog, blocks: &[Block]) -> Summary {
+    let mut tally = Tally::new(catalog.events.len());
+    blocks.iter().flat_map(Block::records).for_each(|record| tally.pass(&record));
+    tally.summary()
+}
+
+/// Empty if the format has no way to say this stream.
+pub fn written<S: Sink>(
+    (catalog, blocks): (&Catalog, &[Block]),
+    new: impl FnOnce(&Catalog, Page) -> io::Result<S>,
+) -> Vec<u8> {
+    let page = Page::default();
+    let Ok(mut sink) = new(catalog, page.clone()) else { return Vec::new() };
+    blocks.iter().for_each(|block| sink.write(block).unwrap());
+    sink.finish(&books(catalog, blocks)).unwrap();
+    std::mem::take(&mut page.0.lock().unwrap())
+}
+
+fn assert_printable(output: Vec<u8>) -> String {
+    let output = String::from_utf8(output).unwrap();
+    assert!(!output.contains(|it: char| it.is_control() && it != '\n'), "{output:?}");
+    output
+}
+
+pub fn check_lines(catalog: &Catalog, blocks: &[Block]) {
+    assert_printable(written((catalog, blocks), |catalog, out| text::new(catalog, out, false)));
+    for line in assert_printable(written((catalog, blocks), json::new)).lines() {
+        serde_json::from_str::<serde::de::IgnoredAny>(line).expect(line);
+    }
+}
+
+pub fn check_all(catalog: &Catalog, blocks: &[Block]) {
+    check_exports(catalog, blocks);
+    let options = spans::Options { min_duration: 0, keep_ends: true };
+    if let Ok(mut pairing) = Pairing::new(&["syscalls:*".parse().unwrap()], options, catalog) {
+        check_exports(catalog, &Vec::from_iter(blocks.iter().map(|it| pairing.pair(it))));
+    }
+    let mut batch = otlp::Batch::new("fuzz", catalog).unwrap();
+    blocks.iter().for_each(|block| batch.add(block).unwrap());
+    batch.take_request();
+}
+
+fn check_exports(catalog: &Catalog, blocks: &[Block]) {
+    let stream = (catalog, blocks);
+    check_lines(catalog, blocks);
+    assert_printable(written(stream, folded::new));
+    assert_printable(written(stream, flamegraph::new));
+    written(stream, perfetto::new);
+    written(stream, perf_data::new);
+    let fields = catalog.events.iter().flat_map(|event| &event.fields);
+    let by = Vec::from_iter(fields.take(2).map(|field| field.name.clone()));
+    for (by, histograms) in [(&by[..], &[][..]), (&[], &by)] {
+        if let Ok(summarizer) = Summarizer::new(catalog, by, histograms) {
+            assert_printable(written(stream, |_, out| Ok(summarizer.into_sink(out))));
+        }
+    }
+}
+
+/// Asserts that a recording of the stream is whole, and has every hit.
+pub fn check_recording(catalog: &Catalog, blocks: &[Block]) {
+    let file = written((catalog, blocks), Writer::new);
+    let mut reader = Reader::open(Input::new(io::Cursor::new(file)).unwrap()).unwrap();
+    let replayed = read_all(&mut reader);
+    assert_eq!(reader.faults().listed, [""; 0]);
+    assert_eq!(books(catalog, &replayed), books(catalog, blocks));
+}
+
+pub fn read_all(replay: &mut impl Replay) -> Vec<Block> {
+    std::iter::from_fn(|| replay.next_block().ok()?).collect()
+}
