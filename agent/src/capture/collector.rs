@@ -106,7 +106,8 @@ impl Capture {
         }
         let ringed: Vec<_> = wanted.iter().copied().filter(|cpu| online.contains(cpu)).collect();
         let map = self.object.map("RINGS").try_clone_to_owned()?;
-        let (rings, opened) = Rings::open_all(map, &ringed, ring_size)?;
+        let expected = cpus::present()?.iter().filter(|cpu| wanted.contains(cpu)).count();
+        let (rings, opened) = Rings::open_all(map, &ringed, expected, ring_size)?;
         let barrier = || self.object.instance("tl_barrier", &self.settings, None, None);
         let doorbell = MapData::from_fd(self.object.map("DOORBELL").try_clone_to_owned()?);
         let doorbell = doorbell.and_then(|map| RingBuf::try_from(Map::RingBuf(map)));

@@ -32,17 +32,24 @@ pub struct Rings {
     size: usize,
 }
 
+fn default_size(cpus: usize) -> usize {
+    let share = 1 << (DEFAULT_TOTAL / cpus.max(1)).ilog2();
+    share.clamp(LEAST_DEFAULT_SIZE, DEFAULT_SIZE)
+}
+
 impl Rings {
-    /// A ring for each of these CPUs. The default size gives way to the limit on locked memory.
+    /// A ring for each of these CPUs, of the `expected` that may need one in the end. The default
+    /// size gives way to the limit on locked memory.
     pub fn open_all(
         map: OwnedFd,
         cpus: &[u32],
+        expected: usize,
         size: Option<usize>,
     ) -> Result<(Self, Vec<OpenRing>), Error> {
-        let share = 1 << (DEFAULT_TOTAL / cpus.len().max(1)).ilog2();
-        let default = share.clamp(LEAST_DEFAULT_SIZE, DEFAULT_SIZE);
-        let mut rings =
-            Self { map, size: size.unwrap_or(default).max(LEAST_SIZE).next_power_of_two() };
+        let mut rings = Self {
+            map,
+            size: size.unwrap_or(default_size(expected)).max(LEAST_SIZE).next_power_of_two(),
+        };
         // The kernel would call the OOM killer rather than refuse.
         let (total, available) = (
             (rings.size * cpus.len()) as u64,
@@ -86,5 +93,15 @@ impl Rings {
             Ring::map(event.as_fd(), size).map_err(|source| Error::Ring { cpu, size, source })?;
         bpf::set_element(self.map.as_fd(), cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
         Ok(OpenRing { ring, event, life })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn default_rings_stay_within_their_stated_totals() {
+        let total = |cpus| cpus * super::default_size(cpus);
+        assert!((1..=128).all(|cpus| total(cpus) <= 64 << 20));
+        assert_eq!([2, 256].map(total), [16 << 20, 128 << 20]);
     }
 }

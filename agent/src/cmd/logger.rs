@@ -33,21 +33,25 @@ pub fn init(verbosity: &Verbosity) {
     let to_journal = is_stderr_the_journal();
     env_logger::Builder::new()
         .filter_module("tripline", level)
-        .format(move |out, record| match record.level() {
-            level if to_journal => {
-                let priority = [3, 4, 6, 7, 7][level as usize - 1];
-                record
-                    .args()
-                    .to_string()
-                    .lines()
-                    .try_for_each(|it| writeln!(out, "<{priority}>{it}"))
+        .format(move |out, record| {
+            let message = printable(record.args());
+            match record.level() {
+                level if to_journal => {
+                    let priority = [3, 4, 6, 7, 7][level as usize - 1];
+                    message.lines().try_for_each(|it| writeln!(out, "<{priority}>{it}"))
+                }
+                Level::Error => writeln!(out, "error: {message}"),
+                Level::Warn => writeln!(out, "warning: {message}"),
+                _ if record.target().starts_with("tripline_ebpf") => {
+                    writeln!(out, "ebpf: {message}")
+                }
+                _ => writeln!(out, "{message}"),
             }
-            Level::Error => writeln!(out, "error: {}", record.args()),
-            Level::Warn => writeln!(out, "warning: {}", record.args()),
-            _ if record.target().starts_with("tripline_ebpf") => {
-                writeln!(out, "ebpf: {}", record.args())
-            }
-            _ => writeln!(out, "{}", record.args()),
         })
         .init();
+}
+
+/// A message can quote a name from a recording or a traced program's file.
+fn printable(message: impl ToString) -> String {
+    message.to_string().replace(|it: char| it.is_control() && !"\n\t".contains(it), "\u{fffd}")
 }

@@ -9,7 +9,7 @@ mod pages;
 pub mod symbols;
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{
     CompressionHeader, FileHeader, NoteIterator, ProgramHeader, SectionHeader,
 };
-use object::{CompressedData, CompressionFormat, LittleEndian as LE, Pod, pod};
+use object::{LittleEndian as LE, Pod, pod};
 
 use super::available;
 use super::mapped::Mapping;
@@ -244,9 +244,10 @@ fn decompress<H: CompressionHeader<Endian = LE>>(
     if uncompressed_size > limit {
         return Err(Error::TooLarge(limit));
     }
-    let format = match header.ch_type(LE) {
-        elf::ELFCOMPRESS_ZSTD => CompressionFormat::Zstandard,
-        _ => CompressionFormat::Zlib,
-    };
-    Ok(CompressedData { format, data, uncompressed_size }.decompress()?.into_owned())
+    let mut whole = vec![0; uncompressed_size as usize];
+    match header.ch_type(LE) {
+        elf::ELFCOMPRESS_ZSTD => zstd::Decoder::with_buffer(data)?.read_exact(&mut whole)?,
+        _ => flate2::bufread::ZlibDecoder::new(data).read_exact(&mut whole)?,
+    }
+    Ok(whole)
 }

@@ -33,18 +33,27 @@ fn merger(_: &Machine, results: &mut Results) -> Result<()> {
         ("merging 256, in bursts", 256, 38, &[]),
     ] {
         let measure = Measure { name, unit: "ns an event", targets };
-        results.add(measure, TRIPLINE, cost(cpus, burst)?);
+        results.add(measure, TRIPLINE, cost(cpus, burst, 0)?);
     }
+    let name = "merging 2, finely interleaved, beside 254 idle ones";
+    results.add(Measure { name, unit: "ns an event", targets: &[] }, TRIPLINE, cost(2, 1, 254)?);
     Ok(())
 }
 
 /// Each round has a batch from every CPU, whose bursts fall at random within their share of it.
-fn cost(cpus: u32, burst: u64) -> Result<f64> {
+fn cost(cpus: u32, burst: u64, idle: u32) -> Result<f64> {
     const SPACING: u64 = 100_000;
     let mut merger = Merger::new(usize::MAX, 0);
     let mut batches = vec![Vec::new(); cpus as usize];
     let (mut now, mut random, mut spent) = (0, 1u64, Duration::ZERO);
     let (mut events, mut bytes_in, mut bytes_out) = (0, 0, 0);
+    // The idle ones have spoken once, so that the merger knows of them.
+    for cpu in cpus..cpus + idle {
+        let mut lone = Vec::new();
+        RecordWriter::new(&mut lone, Header { cpu, ..Header::default() }, &[]);
+        merger.push(cpu, &lone);
+        bytes_in += lone.len();
+    }
     while events < EVENTS {
         for (cpu, batch) in (0..).zip(&mut batches) {
             batch.clear();

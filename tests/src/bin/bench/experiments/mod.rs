@@ -2,6 +2,7 @@
 
 mod cost;
 mod flood;
+mod formats;
 mod latency;
 mod merger;
 mod programs;
@@ -27,6 +28,7 @@ pub const ALL: &[&[Experiment]] = &[
     latency::EXPERIMENTS,
     merger::EXPERIMENTS,
     recording::EXPERIMENTS,
+    formats::EXPERIMENTS,
     startup::EXPERIMENTS,
     programs::EXPERIMENTS,
     symbols::EXPERIMENTS,
