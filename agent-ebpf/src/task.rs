@@ -46,13 +46,16 @@ impl Current {
             header.pid = local_pid(self.0);
         }
         header.uid = load(load(self.0, setting!(kernel.task_cred)), setting!(kernel.cred_uid));
-        let (comm, offset) = (header.comm.as_mut_ptr().cast::<u64>(), setting!(kernel.task_comm));
         // SAFETY: the name is two aligned words long.
-        unsafe {
-            comm.write(load(self.0, offset));
-            comm.add(1).write(load(self.0, offset + 8));
-        }
+        unsafe { header.comm.as_mut_ptr().cast::<[u64; 2]>().write(name_of(self.0)) };
     }
+}
+
+/// `task` is a pointer that [`load`] accepts.
+#[inline(always)]
+pub fn name_of(task: u64) -> [u64; 2] {
+    let offset = setting!(kernel.task_comm);
+    [load(task, offset), load(task, offset + 8)]
 }
 
 /// The id in a `struct pid` at one level of namespaces, and that namespace.

@@ -3,7 +3,10 @@
 //! The kernel skips a perf-attached program that fires inside another, and hides that hit from
 //! other perf users too. It runs a raw program regardless, but hands it arguments, not fields.
 
-use tripline_common::settings::{Ingredient, MAX_INGREDIENTS, ingredient};
+use tripline_common::record::COMM_LEN;
+use tripline_common::settings::{
+    Ingredient, MAX_INGREDIENTS, MAX_TASK_INGREDIENTS, Settings, ingredient,
+};
 use zerocopy::FromZeros;
 
 use super::ledger::SkipSource;
@@ -117,6 +120,21 @@ pub fn of(event: &EventType, types: &KernelTypes) -> Option<[Ingredient; MAX_ING
     Some(recipe)
 }
 
+/// Whether all that a recipe reads of its task is the name and 32-bit members.
+fn loads_directly(Settings { recipe, kernel, .. }: &Settings) -> bool {
+    let is_plain = |it: &Ingredient| match (it.kind, it.argument, usize::from(it.size)) {
+        (ingredient::MEMBER, 0, COMM_LEN) | (ingredient::STRING, 0, _) => {
+            it.offset == kernel.task_comm
+        }
+        (ingredient::MEMBER, 0, 4)
+        | (ingredient::ARGUMENT | ingredient::ONE | ingredient::END, ..) => true,
+        _ => false,
+    };
+    kernel.direct_loads != 0
+        && recipe[MAX_TASK_INGREDIENTS].kind == ingredient::END
+        && recipe.iter().all(is_plain)
+}
+
 impl Capture {
     /// Says whether the event has a recipe on this kernel.
     pub(super) fn attach_by_recipe(
@@ -131,8 +149,14 @@ impl Capture {
         tracepoint::describe(&event.ty, fixed_len, &mut settings.tracepoint);
         settings.recipe = recipe;
         settings.last_argument = recipe.iter().fold(0, |last, it| last.max(it.argument.into()));
-        let program = self.object.instance("tl_recipe", &settings, event.filter.as_ref(), None)?;
-        self.links.push(Self::link(&program, &tracepoint.name, false)?);
+        let (name, type_id) = match settings.tracepoint.subject != 0 && loads_directly(&settings) {
+            true => {
+                ("tl_recipe_of_task", Some(self.kernel.types()?.tracepoint_type(&tracepoint.name)?))
+            }
+            false => ("tl_recipe", None),
+        };
+        let program = self.object.instance(name, &settings, event.filter.as_ref(), type_id)?;
+        self.links.push(Self::link(&program, &tracepoint.name, type_id.is_some())?);
         self.skip_sources.push(SkipSource::of_program(program, vec![number]));
         log::debug!("{} is attached as a raw tracepoint", event.ty.name);
         Ok(true)
