@@ -60,12 +60,20 @@ pub mod loss {
     pub const KINDS: usize = 4;
 }
 
+/// The sum of two words, since an atomic add costs a tenth of a program's time.
+#[repr(C)]
+pub struct Count {
+    /// Only the writer that has the CPU's batch adds to this one.
+    pub plain: u64,
+    pub atomic: u64,
+}
+
 /// For each CPU and event, at `cpu * events + event`.
 #[repr(C)]
 pub struct Counters {
     /// Each hit in scope is one of these two.
-    pub matched: u64,
-    pub filtered: u64,
+    pub matched: Count,
+    pub filtered: Count,
     pub lost: [u64; loss::KINDS],
     /// When the first loss that the agent has not seen happened, or zero.
     pub first_loss: u64,

@@ -8,7 +8,7 @@ use aya_log_ebpf::debug;
 use tripline_common::filter::Verdict;
 use tripline_common::record::{flag, meta};
 use tripline_common::settings::feature;
-use tripline_common::shared::{BATCH_LEN, BUFFER_LEN, BUFFERS_PER_CPU, Counters, Cpu, loss};
+use tripline_common::shared::{BATCH_LEN, BUFFER_LEN, BUFFERS_PER_CPU, Count, Counters, Cpu, loss};
 
 use crate::asm::{atomic_add, opaque};
 use crate::draft::Draft;
@@ -62,7 +62,7 @@ pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl 
     let writer = Writer { context, number, cpu, hit, event };
     if budget::needs_no_record(filter) {
         if get(member!(cpu, open)) != 0 {
-            writer.count(|it| member!(it, matched));
+            writer.count(false, |it| member!(it, matched));
         }
         return;
     }
@@ -76,7 +76,7 @@ pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl 
                 }
             }
             None => {
-                writer.count(|it| member!(it, matched));
+                writer.count(false, |it| member!(it, matched));
                 writer.lose(loss::NESTING, now());
             }
         }
@@ -94,9 +94,11 @@ struct Writer {
 
 impl Writer {
     #[inline(always)]
-    fn count(&self, counter: impl Fn(*mut Counters) -> *mut u64) {
-        if let Some(counters) = counters(self.number, self.event) {
-            atomic_add(counter(counters), 1);
+    fn count(&self, has_batch: bool, which: impl Fn(*mut Counters) -> *mut Count) {
+        let Some(count) = counters(self.number, self.event).map(which) else { return };
+        match has_batch {
+            true => set(member!(count, plain), get(member!(count, plain)) + 1),
+            false => atomic_add(member!(count, atomic), 1),
         }
     }
 
@@ -112,7 +114,7 @@ impl Writer {
 
     #[inline(always)]
     fn record(&self, draft: Draft, filter: u16, source: &impl Source) {
-        let header = draft.header();
+        let (header, in_batch) = (draft.header(), draft.index == self.number);
         (header.event, header.flags, header.cpu) = (self.event, 0, self.number);
         self.hit.task.identify(header);
         source.describe(draft);
@@ -120,11 +122,11 @@ impl Writer {
             match filter::verdict(draft, filter) {
                 Verdict::Accept => {}
                 Verdict::Undecided => draft.header().flags |= flag::UNDECIDED,
-                Verdict::Reject => return self.count(|it| member!(it, filtered)),
+                Verdict::Reject => return self.count(in_batch, |it| member!(it, filtered)),
             }
         }
         source.accept(draft);
-        self.count(|it| member!(it, matched));
+        self.count(in_batch, |it| member!(it, matched));
         let Some(ts) = budget::admit(draft, self.number, self.event) else { return };
         draft.header().ts = ts;
         source.elaborate(draft);
@@ -133,7 +135,6 @@ impl Writer {
         }
         context::add(draft);
 
-        let in_batch = draft.index == self.number;
         if in_batch && draft.end() < BATCH_LEN {
             set(member!(draft.buffer, len), draft.end() as u64);
             return self.announce();

@@ -10,6 +10,7 @@ mod faults;
 mod filters;
 mod fuzzed_on_host;
 mod launch;
+mod layers_on_host;
 mod list;
 mod loss;
 mod model_on_host;

@@ -1,13 +1,11 @@
 //! Sets up rate limits and aggregation, and reads a running capture's counts.
 
 use std::io;
-use std::mem::offset_of;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use aya_obj::Map;
 use tripline_common::budget::{self, MAX_STEPS, Series, action};
-use tripline_common::shared::Counters;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::shared::Shared;
@@ -101,7 +99,7 @@ impl Meter {
 
     /// The hits that passed the event's filter.
     pub fn matched(&self, event: u16) -> u64 {
-        ledger::total(&self.shared, event, offset_of!(Counters, matched))
+        ledger::matched(&self.shared, event)
     }
 
     pub fn cells(&self) -> io::Result<Vec<Cell>> {

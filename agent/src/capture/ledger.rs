@@ -53,6 +53,11 @@ impl SkipSource {
     }
 }
 
+pub fn matched(shared: &Shared, event: u16) -> u64 {
+    let words = [offset_of!(Counters, matched.plain), offset_of!(Counters, matched.atomic)];
+    words.into_iter().map(|offset| total(shared, event, offset)).sum()
+}
+
 pub fn total(shared: &Shared, event: u16, offset: usize) -> u64 {
     (0..shared.possible_cpus).map(|cpu| shared.counter(cpu, event, offset).load(SeqCst)).sum()
 }
@@ -65,10 +70,11 @@ fn lost_offset(kind: usize) -> usize {
 pub fn books(shared: &Shared, event: u16) -> Books {
     let total = |offset| total(shared, event, offset);
     let lost = CAUSES.map(|(kind, cause)| (cause, total(lost_offset(kind))));
-    let filtered = total(offset_of!(Counters, filtered));
+    let filtered =
+        total(offset_of!(Counters, filtered.plain)) + total(offset_of!(Counters, filtered.atomic));
     Books {
         filtered,
-        hits: filtered + total(offset_of!(Counters, matched)),
+        hits: filtered + matched(shared, event),
         lost: lost.into_iter().filter(|&(_, count)| count > 0).collect(),
         ..Books::default()
     }
