@@ -117,7 +117,8 @@ impl Reread {
         };
         let flags = entry.header.flags & !(flag::REREAD_DUE | flag::UNDECIDED);
         write(flags, out);
-        let filter = self.filters[event].as_ref().zip(Record::parse(&out[start..]));
+        let filter =
+            self.filters.get(event).and_then(Option::as_ref).zip(Record::parse(&out[start..]));
         match filter.map_or(Verdict::Accept, |(filter, record)| filter.verdict(&record)) {
             Verdict::Accept => {}
             Verdict::Undecided => {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use tripline_tests::guest::{self, Kernel};
 use tripline_tests::lseek::{EVENT, WATCH};
-use tripline_tests::{Run, Signal, tripline, workload};
+use tripline_tests::{Run, Signal, fixture, tripline, workload};
 
 use super::{
     Traced, assert_accounted, programs_are_loaded, shell, tracing, wait_until_nothing_is_loaded,
@@ -31,6 +31,24 @@ fn strangers_that_reuse_traced_pids_stay_out_in_a_guest() {
         workload("fork-storm 200").run().success();
         assert_eq!(agent.finish().trace().integers(EVENT, "offset"), Vec::from_iter(0..500));
     });
+}
+
+/// The table of tasks has room for every id. That of watched variables holds 16,384 pairs of a
+/// process and a watch.
+#[test]
+fn more_processes_than_the_watches_table_holds_are_each_a_gap_on_host() {
+    const CHILDREN: usize = 4200;
+    let names = ["a", "b", "c", "d"];
+    let events = names.map(|name| format!("-e mem:counter:w/name={name}/")).join(" ");
+    let line = format!(
+        "trace --format json {events} -- {} crowd {CHILDREN}",
+        fixture("watched").display()
+    );
+    let trace = tripline(&line).run().trace();
+    for name in names {
+        let (hits, gaps) = (trace.events(name).len(), trace.gaps(name).len());
+        assert!(hits + gaps == CHILDREN && gaps > 0, "{name}: {hits} hits and {gaps} gaps");
+    }
 }
 
 #[test]

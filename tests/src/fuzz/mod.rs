@@ -1,8 +1,9 @@
 //! What `scripts/fuzz` drives. A target takes any bytes, and panics if the agent mishandles them.
 
 mod binary;
+mod files;
 mod outputs;
-mod streams;
+mod ring;
 mod text;
 
 use std::fs;
@@ -21,9 +22,9 @@ pub const TARGETS: &[Target] = &[
     Target { name: "events", run: text::events, seeds: text::event_seeds },
     Target { name: "filter", run: text::filter, seeds: text::filter_seeds },
     Target { name: "format", run: text::format, seeds: text::format_seeds },
-    Target { name: "ring", run: streams::ring, seeds: streams::ring_seeds },
-    Target { name: "recording", run: streams::recording, seeds: streams::recording_seeds },
-    Target { name: "perf-data", run: streams::perf_data, seeds: streams::perf_data_seeds },
+    Target { name: "ring", run: ring::ring, seeds: ring::seeds },
+    Target { name: "recording", run: files::recording, seeds: files::recording_seeds },
+    Target { name: "perf-data", run: files::perf_data, seeds: files::perf_data_seeds },
     Target { name: "elf", run: binary::elf, seeds: binary::elf_seeds },
 ];
 

@@ -44,53 +44,63 @@ pub fn written<S: Sink>(
     std::mem::take(&mut page.0.lock().unwrap())
 }
 
-fn assert_printable(output: Vec<u8>) -> String {
-    let output = String::from_utf8(output).unwrap();
-    assert!(!output.contains(|it: char| it.is_control() && it != '\n'), "{output:?}");
+fn printable(output: Vec<u8>) -> Vec<u8> {
+    let text = str::from_utf8(&output).unwrap();
+    assert!(!text.contains(|it: char| it.is_control() && it != '\n'), "{text:?}");
     output
 }
 
-pub fn check_lines(catalog: &Catalog, blocks: &[Block]) {
-    assert_printable(written((catalog, blocks), |catalog, out| text::new(catalog, out, false)));
-    for line in assert_printable(written((catalog, blocks), json::new)).lines() {
-        serde_json::from_str::<serde::de::IgnoredAny>(line).expect(line);
+/// Returns what they wrote, as do the others.
+pub fn check_lines(catalog: &Catalog, blocks: &[Block]) -> [Vec<u8>; 2] {
+    let text = printable(written((catalog, blocks), |catalog, out| text::new(catalog, out, false)));
+    let json = printable(written((catalog, blocks), json::new));
+    for line in json.split_inclusive(|&byte| byte == b'\n') {
+        serde_json::from_slice::<serde::de::IgnoredAny>(line).unwrap();
     }
+    [text, json]
 }
 
-pub fn check_all(catalog: &Catalog, blocks: &[Block]) {
-    check_exports(catalog, blocks);
+pub fn check_all(catalog: &Catalog, blocks: &[Block]) -> Vec<Vec<u8>> {
+    let mut outputs = check_exports(catalog, blocks);
     let options = spans::Options { min_duration: 0, keep_ends: true };
     if let Ok(mut pairing) = Pairing::new(&["syscalls:*".parse().unwrap()], options, catalog) {
-        check_exports(catalog, &Vec::from_iter(blocks.iter().map(|it| pairing.pair(it))));
+        let paired = Vec::from_iter(blocks.iter().map(|it| pairing.pair(it)));
+        outputs.extend(check_exports(catalog, &paired));
     }
+    // It has the time of its making, so it cannot be compared.
     let mut batch = otlp::Batch::new("fuzz", catalog).unwrap();
     blocks.iter().for_each(|block| batch.add(block).unwrap());
     batch.take_request();
+    outputs
 }
 
-fn check_exports(catalog: &Catalog, blocks: &[Block]) {
+fn check_exports(catalog: &Catalog, blocks: &[Block]) -> Vec<Vec<u8>> {
     let stream = (catalog, blocks);
-    check_lines(catalog, blocks);
-    assert_printable(written(stream, folded::new));
-    assert_printable(written(stream, flamegraph::new));
-    written(stream, perfetto::new);
-    written(stream, perf_data::new);
+    let mut outputs = Vec::from(check_lines(catalog, blocks));
+    outputs.extend([
+        printable(written(stream, folded::new)),
+        printable(written(stream, flamegraph::new)),
+        written(stream, perfetto::new),
+        written(stream, perf_data::new),
+    ]);
     let fields = catalog.events.iter().flat_map(|event| &event.fields);
     let by = Vec::from_iter(fields.take(2).map(|field| field.name.clone()));
     for (by, histograms) in [(&by[..], &[][..]), (&[], &by)] {
         if let Ok(summarizer) = Summarizer::new(catalog, by, histograms) {
-            assert_printable(written(stream, |_, out| Ok(summarizer.into_sink(out))));
+            outputs.push(printable(written(stream, |_, out| Ok(summarizer.into_sink(out)))));
         }
     }
+    outputs
 }
 
-/// Asserts that a recording of the stream is whole, and has every hit.
-pub fn check_recording(catalog: &Catalog, blocks: &[Block]) {
+/// Asserts that a recording of the stream is whole and has every hit, and returns its records.
+pub fn check_recording(catalog: &Catalog, blocks: &[Block]) -> Vec<u8> {
     let file = written((catalog, blocks), Writer::new);
     let mut reader = Reader::open(Input::new(io::Cursor::new(file)).unwrap()).unwrap();
     let replayed = read_all(&mut reader);
     assert_eq!(reader.faults().listed, [""; 0]);
     assert_eq!(books(catalog, &replayed), books(catalog, blocks));
+    replayed.into_iter().flat_map(|block| block.records).collect()
 }
 
 pub fn read_all(replay: &mut impl Replay) -> Vec<Block> {

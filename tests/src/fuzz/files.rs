@@ -1,102 +1,28 @@
-//! Records from rings, recordings and `perf.data` files.
+//! Recordings and `perf.data` files.
 
 use std::io::Cursor;
 use std::mem::offset_of;
 use std::sync::LazyLock;
 
-use tripline::enrich::paths::Paths;
-use tripline::enrich::reread::Reread;
-use tripline::enrich::stacks::{History, KernelNames, Stacks};
-use tripline::enrich::{Filtered, Mapped};
-use tripline::merge::{Flush, Merger};
-use tripline::model::books::Summary;
+use tripline::merge::Merger;
 use tripline::model::catalog::Catalog;
-use tripline::model::record::{Record, RecordWriter, Records};
-use tripline::model::stream::{Block, Sink};
+use tripline::model::stream::Block;
 use tripline::recording::{Input, Reader, Replay, Writer};
 use tripline::session::import::Import;
-use tripline_common::record::{Header, meta, section};
+use tripline_common::record::Header;
 
 use super::outputs;
 use crate::{Run, perf};
 
 const RECORDING: &[u8] = include_bytes!("../../e2e/recording/version-1.tl");
 
-static SAMPLE: LazyLock<(Catalog, Vec<Block>)> = LazyLock::new(|| {
+pub static SAMPLE: LazyLock<(Catalog, Vec<Block>)> = LazyLock::new(|| {
     let mut reader = Reader::open(input(RECORDING)).unwrap();
     (reader.catalog().clone(), outputs::read_all(&mut reader))
 });
 
 fn input(bytes: &[u8]) -> Input {
     Input::new(Cursor::new(bytes.to_vec())).unwrap()
-}
-
-/// The end of the stages, which checks all that they let through.
-struct Checker(Vec<Block>);
-
-impl Sink for Checker {
-    fn write(&mut self, block: &Block) -> std::io::Result<()> {
-        self.0.push(block.clone());
-        Ok(())
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-
-    fn finish(&mut self, _: &Summary) -> std::io::Result<()> {
-        outputs::check_all(&SAMPLE.0, &self.0);
-        outputs::check_recording(&SAMPLE.0, &self.0);
-        Ok(())
-    }
-}
-
-/// Event numbers, frame numbers and counts of losses are the agent's own, and no traced program can choose them.
-fn could_come_from_a_program(record: &Record) -> bool {
-    let is_known = |event: u16| usize::from(event) < SAMPLE.0.events.len();
-    let gap = record.gap().or(record.gap_ahead());
-    (is_known(gap.map_or(record.header.event, |it| it.event))
-        || record.header.event == meta::REREAD)
-        && gap.is_none_or(|it| it.count < Some(1 << 32))
-        && record.sections().all(|it| it.kind != section::FRAMES)
-}
-
-/// Records end to end, which take the way of a live capture.
-pub fn ring(input: &[u8]) -> bool {
-    if !Records::new(input).all(|it| could_come_from_a_program(&it)) {
-        return false;
-    }
-    let events = SAMPLE.0.events.len();
-    let kernel = KernelNames::recorded(Default::default(), 0);
-    let mut stacks = Stacks::new(History::new(true), kernel, Vec::new(), true);
-    let next = Box::new(Checker(Vec::new()));
-    let next = Box::new(Mapped { change: move |block| stacks.apply(block), next });
-    let next = Box::new(Paths::new(&[], Default::default(), Filtered::new(events), next));
-    let mut stages = Reread::new(vec![None; events], Filtered::new(events), next);
-
-    let mut merger = Merger::new(usize::MAX, 0);
-    let last = merger.push(0, input);
-    merger.flush(Flush::Final, |records| {
-        assert!(Records::new(&records).is_sorted_by_key(|it| it.header.ts));
-        stages.write(&Block { records, wall_offset: 1, frames: Vec::new() }).unwrap();
-    });
-    stages.finish(&Summary::default()).unwrap();
-    last.is_some()
-}
-
-/// Runs of the sample's records, with stacks as the kernel has them.
-pub fn ring_seeds() -> Vec<Vec<u8>> {
-    let raw = |record: Record| {
-        let mut bytes = Vec::new();
-        let mut writer = RecordWriter::new(&mut bytes, record.header, record.payload());
-        for mut it in record.sections() {
-            it.kind = if it.kind == section::FRAMES { section::USER_STACK } else { it.kind };
-            writer.section(it);
-        }
-        bytes
-    };
-    let records: Vec<_> = SAMPLE.1.iter().flat_map(Block::records).map(raw).collect();
-    records.chunks(6).take(40).map(<[_]>::concat).collect()
 }
 
 /// Where a chunk's header has its numbers; see `docs/recording-format.md`.

@@ -1,0 +1,121 @@
+//! Records as a ring has them, which take the way of a live capture.
+
+use std::io;
+use std::sync::mpsc::{self, Sender};
+
+use tripline::enrich::paths::Paths;
+use tripline::enrich::reread::Reread;
+use tripline::enrich::stacks::{History, KernelNames, Stacks};
+use tripline::enrich::{Filtered, Mapped};
+use tripline::merge::{Flush, Merger};
+use tripline::model::books::Summary;
+use tripline::model::record::{Record, RecordWriter, Records};
+use tripline::model::scrub::{Scrubber, scrub_text};
+use tripline::model::stream::{Block, Sink};
+use tripline_common::record::{meta, section};
+
+use super::files::SAMPLE;
+use super::outputs;
+
+struct End(Sender<Block>);
+
+impl Sink for End {
+    fn write(&mut self, block: &Block) -> io::Result<()> {
+        self.0.send(block.clone()).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn finish(&mut self, _: &Summary) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Event numbers, frame numbers and counts of losses are the agent's own, and no traced program can choose them.
+fn could_come_from_a_program(record: &Record) -> bool {
+    let is_known = |event: u16| usize::from(event) < SAMPLE.0.events.len();
+    let gap = record.gap().or(record.gap_ahead());
+    (is_known(gap.map_or(record.header.event, |it| it.event))
+        || record.header.event == meta::REREAD)
+        && gap.is_none_or(|it| it.count < Some(1 << 32))
+        && record.sections().all(|it| it.kind != section::FRAMES)
+}
+
+/// With zeroes for its padding, its holes and whatever follows a NUL.
+fn cleaned(record: Record) -> Vec<u8> {
+    let (mut header, mut bytes, mut scratch) = (record.header, Vec::new(), Vec::new());
+    scrub_text(&mut header.comm);
+    let scrubber =
+        SAMPLE.0.events.get(usize::from(header.event)).map(Scrubber::new).unwrap_or_default();
+    let mut writer =
+        RecordWriter::new(&mut bytes, header, scrubber.scrub(record.payload(), &mut scratch));
+    record.sections().for_each(|section| _ = writer.section(section));
+    bytes
+}
+
+fn outputs_of(records: &[u8]) -> Vec<Vec<u8>> {
+    let ((end, blocks), catalog) = (mpsc::channel(), &SAMPLE.0);
+    let filtered = || Filtered::new(catalog.events.len());
+    let kernel = KernelNames::recorded(Default::default(), 0);
+    let mut stacks = Stacks::new(History::new(true), kernel, Vec::new(), true);
+    let next =
+        Box::new(Mapped { change: move |block| stacks.apply(block), next: Box::new(End(end)) });
+    let next = Box::new(Paths::new(&[], Default::default(), filtered(), next));
+    let mut stages = Reread::new(vec![None; catalog.events.len()], filtered(), next);
+
+    let mut merger = Merger::new(usize::MAX, 0);
+    merger.push(0, records);
+    merger.flush(Flush::Final, |records| {
+        assert!(Records::new(&records).is_sorted_by_key(|it| it.header.ts));
+        stages.write(&Block { records, wall_offset: 1, frames: Vec::new() }).unwrap();
+    });
+    stages.finish(&Summary::default()).unwrap();
+    let blocks = Vec::from_iter(blocks.try_iter());
+    let mut outputs = outputs::check_all(catalog, &blocks);
+    outputs.push(outputs::check_recording(catalog, &blocks));
+    outputs
+}
+
+/// No output may depend on a byte that the kernel leaves stale.
+pub fn ring(input: &[u8]) -> bool {
+    let records = Records::new(input);
+    if !records.clone().all(|it| could_come_from_a_program(&it)) {
+        return false;
+    }
+    let clean: Vec<_> = records.flat_map(cleaned).collect();
+    for (position, (ours, clean)) in
+        outputs_of(input).into_iter().zip(outputs_of(&clean)).enumerate()
+    {
+        assert!(
+            ours == clean,
+            "output {position}:\n{}\n{}",
+            ours.escape_ascii(),
+            clean.escape_ascii()
+        );
+    }
+    !clean.is_empty()
+}
+
+/// Runs of the sample's records, with raw stacks and with every stale byte set.
+pub fn seeds() -> Vec<Vec<u8>> {
+    let raw = |record: Record| {
+        let mut bytes = Vec::new();
+        let mut writer = RecordWriter::new(&mut bytes, record.header, record.payload());
+        for mut it in record.sections() {
+            it.kind = if it.kind == section::FRAMES { section::USER_STACK } else { it.kind };
+            writer.section(it);
+        }
+        let clean = Record::parse(&bytes).map(cleaned);
+        for at in 0..bytes.len() {
+            let before = std::mem::replace(&mut bytes[at], b'?');
+            if Record::parse(&bytes).map(cleaned) != clean {
+                bytes[at] = before;
+            }
+        }
+        bytes
+    };
+    let records: Vec<_> = SAMPLE.1.iter().flat_map(Block::records).take(240).map(raw).collect();
+    records.chunks(6).map(<[_]>::concat).collect()
+}
