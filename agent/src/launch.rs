@@ -74,11 +74,6 @@ impl Child {
         self.pid.as_raw_pid() as u32
     }
 
-    /// The file that it executes.
-    pub fn program(&self) -> &Path {
-        &self.program
-    }
-
     /// Lets it run, and returns once its `execve` has succeeded or failed.
     pub fn release(&mut self) -> Result<(), Error> {
         let Some(mut gate) = self.gate.take() else { return Ok(()) };
@@ -118,7 +113,7 @@ impl Drop for Child {
     }
 }
 
-/// Searched before the fork, so that a trace shows one `execve` and symbols can be read early.
+/// Searched before the fork, so that a trace shows one `execve`.
 fn find_program(name: &OsStr) -> io::Result<PathBuf> {
     let runnable = |path: PathBuf| {
         rustix::fs::access(&path, rustix::fs::Access::EXEC_OK)?;

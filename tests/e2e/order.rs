@@ -20,14 +20,10 @@ fn calls_and_watched_writes_alternate_exactly() {
         tripline(&format!("trace --format json -e {EVENT},{WATCH} -- {workload}")).run().trace();
     let step = |event: &&Value| match &event["fields"] {
         fields if event["event"] == EVENT => 2 * fields["offset"].as_i64().unwrap(),
-        fields => 2 * fields["new"].as_i64().unwrap_or(1) - 1,
+        fields => 2 * fields["new"].as_i64().unwrap() - 1,
     };
     let steps: Vec<_> = trace.of_type("event").iter().map(step).collect();
-    if cfg!(target_arch = "x86_64") {
-        assert_eq!(steps, Vec::from_iter(0..600));
-    } else {
-        assert!(steps.iter().map(|step| step % 2).eq((0..600).map(|step| step % 2)));
-    }
+    assert_eq!(steps, Vec::from_iter(0..600));
 }
 
 #[test]

@@ -100,7 +100,13 @@ fn a_filtered_hit_still_sets_the_next_old_value() {
     assert_eq!(stream.books(WRITES)["filtered"], 98);
 }
 
-/// arm64's kernel steps over these without telling perf.
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn a_write_by_the_kernel_is_said_to_be_unseen() {
+    let run = launch("-e mem:counter:w", "kernel").run().says("does not report the kernel's own");
+    assert_eq!(run.trace().books(WRITES)["hits"], 0);
+}
+
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn a_write_by_the_kernel_is_shown_as_such() {

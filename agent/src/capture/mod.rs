@@ -30,7 +30,7 @@ use std::sync::Arc;
 use aya_log::EbpfLogger;
 pub use budget::Meter;
 pub use clock::Clock;
-pub use collector::{Collector, Round, Stopper};
+pub use collector::{Collector, Stopper};
 pub use error::Error;
 use keeper::Kept;
 use kernel::Kernel;

@@ -3,9 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use procfs::{Current, Meminfo};
-
 use super::Error;
+use crate::host::available;
 use crate::host::hotplug::Life;
 use crate::model::spec::Rate;
 use crate::open::{self, Event, Request, Target, abi};
@@ -51,12 +50,9 @@ impl Rings {
             size: size.unwrap_or(default_size(expected)).max(LEAST_SIZE).next_power_of_two(),
         };
         // The kernel would call the OOM killer rather than refuse.
-        let (total, available) = (
-            (rings.size * cpus.len()) as u64,
-            Meminfo::current().ok().and_then(|it| it.mem_available),
-        );
+        let total = (rings.size * cpus.len()) as u64;
         if let Some(available) =
-            available.filter(|&available| size.is_some() && total > available / 2)
+            size.and_then(|_| available::on_machine()).filter(|it| total > it / 2)
         {
             return Err(Error::RingsTooLarge { total, available });
         }

@@ -148,6 +148,14 @@ impl Capture {
         let program = self.object.instance("tl_watch", &settings, event.filter.as_ref(), None)?;
         settings.features = 0;
         let in_kernel = settings.watch.flags & is::IN_KERNEL != 0;
+        if cfg!(target_arch = "aarch64")
+            && !in_kernel
+            && watch.request.attr.exclude_kernel() == 0
+            && settings.watch.len != 0
+        {
+            let name = &event.ty.name;
+            log::info!("arm64 does not report the kernel's own accesses to {name}, as in read(2)");
+        }
         for (hook, tracepoint) in HOOKS.into_iter().filter(|_| !in_kernel) {
             self.hook(hook, tracepoint, &settings)?;
         }

@@ -5,14 +5,17 @@ use std::path::Path;
 
 use procfs::{Current, Meminfo};
 
+pub fn on_machine() -> Option<u64> {
+    Meminfo::current().ok()?.mem_available
+}
+
 /// What the machine has to spare, or the least limit of the agent's cgroups.
 pub fn memory() -> u64 {
-    let spare = Meminfo::current().ok().and_then(|it| it.mem_available);
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
     let limit = |cgroup: &Path| {
         let file = Path::new("/sys/fs/cgroup").join(cgroup).join("memory.max");
         fs::read_to_string(file).ok()?.trim().parse().ok()
     };
-    Path::new(own).ancestors().filter_map(limit).chain(spare).min().unwrap_or(u64::MAX)
+    Path::new(own).ancestors().filter_map(limit).chain(on_machine()).min().unwrap_or(u64::MAX)
 }

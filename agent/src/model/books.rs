@@ -76,10 +76,6 @@ impl Books {
     pub fn total_lost(&self) -> u64 {
         self.lost.values().sum()
     }
-
-    pub fn balances(&self) -> bool {
-        self.hits == self.filtered + self.emitted + self.total_lost()
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

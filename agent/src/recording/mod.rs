@@ -25,7 +25,7 @@ use std::path::Path;
 pub use flight::{Coverage, Flight, FlightLimits, Snapshots, Trigger};
 pub use input::Input;
 pub use reader::Reader;
-pub use timer::{Remote, Timed, Timer};
+pub use timer::{Timed, Timer};
 pub use writer::Writer;
 
 use crate::model::books::Summary;

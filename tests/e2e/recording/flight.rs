@@ -60,11 +60,7 @@ fn assert_dying_stack(stream: &Stream) {
 
 #[test]
 fn every_death_by_signal_triggers_and_has_its_stack() {
-    // Naming frames is slow under emulation, and the first two are detected in the two ways.
-    let modes = if guest::current().is_some() { 2 } else { 4 };
-    for (mode, signal) in
-        [("segv", 11), ("term", 15), ("abort", 6), ("kill", 9)].into_iter().take(modes)
-    {
+    for (mode, signal) in [("segv", 11), ("term", 15), ("abort", 6), ("kill", 9)] {
         let (stream, said) = crash("", mode, 128 + signal);
         assert!(said.contains("before the crash of crash"), "{mode}: {said}");
         assert_dying_stack(&stream);

@@ -84,9 +84,11 @@ pub fn ring(input: &[u8]) -> bool {
     if !records.clone().all(|it| could_come_from_a_program(&it)) {
         return false;
     }
+    let (whole, malformed) = input.split_at(records.clone().map(|it| it.bytes.len()).sum());
+    Merger::new(usize::MAX, 0).push(0, malformed);
     let clean: Vec<_> = records.flat_map(cleaned).collect();
     for (position, (ours, clean)) in
-        outputs_of(input).into_iter().zip(outputs_of(&clean)).enumerate()
+        outputs_of(whole).into_iter().zip(outputs_of(&clean)).enumerate()
     {
         assert!(
             ours == clean,

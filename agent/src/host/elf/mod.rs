@@ -181,10 +181,6 @@ impl Elf {
         }
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
-    }
-
     pub fn section(&self, name: &str) -> Option<&Section> {
         self.sections.iter().flatten().find(|section| {
             let rest =

@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::{put_record, put_string};
 use crate::model::record::until_nul;
+use crate::model::scrub::scrub_text;
 use crate::model::stream::Frame;
 
 const PAGE: u64 = 4096;
@@ -43,7 +44,8 @@ pub fn put_timed(
 
 impl SideBand {
     pub fn name(&mut self, out: &mut Vec<u8>, at @ (header, _): (&Header, u64)) {
-        let name = (header.pid, header.comm);
+        let mut name = (header.pid, header.comm);
+        scrub_text(&mut name.1);
         if self.names.insert(header.tid, name) != Some(name) {
             put_timed(out, (abi::PERF_RECORD_COMM, 0), at, |out| {
                 out.extend([header.pid, header.tid].as_bytes());
