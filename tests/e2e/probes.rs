@@ -113,13 +113,14 @@ fn kernel_functions_are_probed_in_a_guest() {
         assert_eq!(symbols(open)[0], "do_sys_openat2");
         assert_eq!(stream.integers("out", "retval").last(), Some(&-2));
 
-        std::fs::write("/proc/sys/kernel/perf_event_max_sample_rate", "250").unwrap();
-        let stream = run("calls", "-e cpu-clock/name=fast,period=500000/", "spin").trace();
-        assert!(stream.gaps("fast").iter().any(|it| it["cause"] == "throttled"));
-
         let mixed = "-e cpu-clock,sched:sched_switch,mem:0x0 -C 0 -d 300ms";
         let stream = tripline(&format!("trace --format json {mixed}")).run().trace();
         assert!(!stream.events("cpu-clock").is_empty());
         assert!(stream.of_type("event").iter().all(|it| it["cpu"] == 0));
+
+        // Last, since under this limit an idle CPU is throttled at its first sample.
+        std::fs::write("/proc/sys/kernel/perf_event_max_sample_rate", "250").unwrap();
+        let stream = run("calls", "-e cpu-clock/name=fast,period=500000/", "spin").trace();
+        assert!(stream.gaps("fast").iter().any(|it| it["cause"] == "throttled"));
     });
 }
