@@ -8,6 +8,7 @@ use crate::draft::Draft;
 use crate::memory::{member, peek};
 use crate::scope::Hit;
 use crate::settings::{has, is_x86};
+use crate::task::Current;
 use crate::writer::{self, Source, this_cpu};
 use crate::{Context, gap};
 
@@ -64,17 +65,20 @@ extern "C" fn tl_sample(context: Context) -> u32 {
     if let Some(counters) = writer::counters(this_cpu(), setting!(event.number)) {
         atomic_add(member!(counters, runs), 1);
     }
-    if let Some(hit) = Hit::of_current_task() {
+    let (interrupt, hit) = (Interrupt::of(context), Hit::of_current_task());
+    let perf_event = interrupt.perf_event();
+    if let Some(hit) = hit {
         // It follows the registers.
         let period =
             if is_x86() { context_u64::<168>(context) } else { context_u64::<272>(context) };
-        let sample = Sample { interrupt: Interrupt::of(context), period };
+        let sample = Sample { interrupt, period };
         writer::write(context, hit, setting!(event.number), setting!(event.filter), &sample);
-        // The kernel marks an event as throttled just before its last sample of this tick.
-        if peek::<u64>(sample.interrupt.perf_event(), setting!(kernel.event_interrupts)) == u64::MAX
-        {
-            gap::report(context, hit, GapPayload::THROTTLED);
-        }
+    }
+    // The kernel marks an event as throttled just before its last sample of this tick. That blinds
+    // it whether or not the sample is in scope.
+    if peek::<u64>(perf_event, setting!(kernel.event_interrupts)) == u64::MAX {
+        let hit = hit.unwrap_or(Hit { task: Current::get(), echo: true });
+        gap::report(context, hit, GapPayload::THROTTLED);
     }
     0
 }
