@@ -106,7 +106,7 @@ impl Capture {
             links: Vec::new(),
             slow_links: SlowToClose::default(),
         };
-        capture.follow_scope()?;
+        capture.follow_scope(planned)?;
         Ok(capture)
     }
 

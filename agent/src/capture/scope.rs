@@ -28,7 +28,7 @@ const SUBJECT_HOOKS: [(&str, u32); 4] =
 
 impl Capture {
     /// Attaches the hooks that pass marks on to new tasks, and only then marks those that exist.
-    pub(super) fn follow_scope(&mut self) -> Result<(), Error> {
+    pub(super) fn follow_scope(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
         let translator = self.enter_namespace()?;
         let session = &mut self.settings.session;
         session.inherit = self.scope.inherit.into();
@@ -52,7 +52,8 @@ impl Capture {
             Tasks::Command(_) | Tasks::Processes(_) => scope::TASKS,
         };
         let mut settings = self.settings.clone();
-        settings.features = feature::STRINGS;
+        let rereads = planned.iter().any(PlannedEvent::has_string_arguments);
+        settings.features = if rereads { feature::STRINGS } else { 0 };
         self.hook("tl_new_task", "sched_wakeup_new", &settings)?;
         self.hook("tl_exec", "sched_process_exec", &settings)?;
 

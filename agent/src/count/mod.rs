@@ -75,7 +75,6 @@ struct Opened {
     /// A task's event that is tied to a CPU is "enabled" while the task runs on any other too.
     /// This event runs whenever the task is on that CPU, which is the time to scale by.
     presence: Option<Event>,
-    has_only_tracepoints: bool,
 }
 
 #[derive(Default)]
@@ -129,10 +128,12 @@ impl Counters {
         Ok(readings)
     }
 
-    /// Closes all but the tracepoints, whose last close takes tens of milliseconds each.
-    pub fn into_slow_to_close(self) -> Vec<OwnedFd> {
-        let slow = self.groups.into_iter().filter(|group| group.has_only_tracepoints);
-        slow.flat_map(|group| group.events).map(|(_, event)| event.into()).collect()
+    /// Takes out the groups whose events are all of this `PERF_TYPE`.
+    pub fn take_of_type(&mut self, type_: u32) -> Vec<OwnedFd> {
+        let is_of_type = |it: &Member| it.request.attr.type_ == type_;
+        let taken =
+            self.groups.extract_if(.., |it| self.origins[it.origin].0.iter().all(is_of_type));
+        taken.flat_map(|group| group.events).map(|(_, event)| event.into()).collect()
     }
 
     /// While counting: resumes on the CPUs that have come online since, and says so.
@@ -271,6 +272,5 @@ fn open_in(
     });
     let presence = presence.transpose().map_err(|error| (0, error.into()))?;
     let events = members.iter().map(|member| member.row).zip(events).collect();
-    let has_only_tracepoints = requests.iter().all(|it| it.attr.type_ == abi::PERF_TYPE_TRACEPOINT);
-    Ok(Opened { origin: 0, life, place: place.clone(), events, presence, has_only_tracepoints })
+    Ok(Opened { origin: 0, life, place: place.clone(), events, presence })
 }

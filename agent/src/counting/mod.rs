@@ -35,14 +35,15 @@ pub struct Counting {
 
 impl Counting {
     /// Opens all that it can, disabled.
-    pub fn open(events: &EventArgs, scope: &Scope) -> Result<Self> {
+    pub fn open(events: &EventArgs, scope: &Scope, pmus: &Pmus) -> Result<Self> {
         let mut this = Self::default();
-        let mut resolver = Resolver::new(scope, Expression::parse_all(&events.global_filters)?);
+        let mut resolver =
+            Resolver::new(scope, pmus, Expression::parse_all(&events.global_filters)?);
         for selection in &events.selections {
             let filters = Expression::parse_all(&selection.filters)?;
             for group in selection.events.chunk_by(|_, next| next.grouping == Grouping::Member) {
                 let resolved = group.iter().map(|spec| (spec, resolver.resolve(spec, &filters)));
-                this.open_group(resolved.collect(), scope);
+                this.open_group(resolved.collect(), scope, pmus);
             }
         }
         if this.failures.is_empty() {
@@ -76,12 +77,16 @@ impl Counting {
         Ok(Some(tracee))
     }
 
-    fn open_group(&mut self, group: Vec<(&EventSpec, Result<Vec<Resolved>>)>, scope: &Scope) {
+    fn open_group(
+        &mut self,
+        group: Vec<(&EventSpec, Result<Vec<Resolved>>)>,
+        scope: &Scope,
+        pmus: &Pmus,
+    ) {
         let is_alone = group[0].0.grouping == Grouping::Alone;
         // A group cannot span kinds of core or uncore boxes, so it becomes one for each.
-        let stands_apart = |pmu: &&Pmu| {
-            pmu.is_uncore() || (pmu.cpus().is_some() && Pmus::host().cores().len() > 1)
-        };
+        let stands_apart =
+            |pmu: &&Pmu| pmu.is_uncore() || (pmu.cpus().is_some() && pmus.cores().len() > 1);
         let mut by_pmu: BTreeMap<_, Vec<Member>> = BTreeMap::new();
         for (spec, resolved) in group {
             let resolved = resolved.unwrap_or_else(|error| {

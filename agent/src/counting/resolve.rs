@@ -25,14 +25,15 @@ pub(super) struct Resolved {
 
 pub(super) struct Resolver<'a> {
     scope: &'a Scope,
+    pmus: &'a Pmus,
     shared_filters: Vec<Expression>,
     tracefs: Option<Tracefs>,
     tracepoints: Vec<EventType>,
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(scope: &'a Scope, shared_filters: Vec<Expression>) -> Self {
-        Self { scope, shared_filters, tracefs: None, tracepoints: Vec::new() }
+    pub fn new(scope: &'a Scope, pmus: &'a Pmus, shared_filters: Vec<Expression>) -> Self {
+        Self { scope, pmus, shared_filters, tracefs: None, tracepoints: Vec::new() }
     }
 
     pub fn resolve(&mut self, spec: &EventSpec, filters: &[Expression]) -> Result<Vec<Resolved>> {
@@ -52,7 +53,7 @@ impl<'a> Resolver<'a> {
                 )))
             }
             Source::Counter(name) => {
-                let counters = counter::resolve(&Pmus::host(), name, spec)?;
+                let counters = counter::resolve(self.pmus, name, spec)?;
                 if counters.iter().all(|it| it.pmu.as_ref().is_some_and(|pmu| pmu.is_uncore())) {
                     return Ok(vec![row(label, counters)]);
                 }

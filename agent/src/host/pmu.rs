@@ -1,5 +1,6 @@
 //! The PMUs in sysfs, with their formats and named events.
 
+use std::cell::OnceCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -7,6 +8,7 @@ use super::cpus;
 
 pub struct Pmus {
     root: PathBuf,
+    cores: OnceCell<Vec<Pmu>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +56,7 @@ impl Pmus {
     }
 
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into() }
+        Self { root: root.into(), cores: OnceCell::new() }
     }
 
     pub fn named(&self, name: &str) -> Option<Pmu> {
@@ -74,7 +76,10 @@ impl Pmus {
     /// The PMUs inside the CPUs: one, or one for each kind of core on a hybrid machine.
     pub fn cores(&self) -> Vec<Pmu> {
         let is_core = |name: &&String| *name == "cpu" || self.root.join(name).join("cpus").exists();
-        names_in(&self.root).iter().filter(is_core).filter_map(|name| self.named(name)).collect()
+        let find = || {
+            names_in(&self.root).iter().filter(is_core).filter_map(|it| self.named(it)).collect()
+        };
+        self.cores.get_or_init(find).clone()
     }
 }
 

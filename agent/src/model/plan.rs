@@ -16,6 +16,10 @@ pub struct PlannedEvent {
 }
 
 impl PlannedEvent {
+    pub fn has_string_arguments(&self) -> bool {
+        matches!(&self.origin, Origin::Syscall(call) if !call.strings.is_empty())
+    }
+
     /// The call's number, if this is the entry of a system call that takes a path.
     pub fn call_on_paths(&self) -> Option<u32> {
         let Origin::Syscall(call) = &self.origin else { return None };

@@ -10,6 +10,7 @@ use anyhow::Result;
 use crate::count::tally::{self, Row};
 use crate::count::{self, Readings};
 use crate::counting::{Counting, Lookout};
+use crate::host::pmu::Pmus;
 use crate::host::unit;
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{EventSpec, Selection};
@@ -49,7 +50,8 @@ impl Counters {
 
     fn open_in(&self, tasks: Tasks, keep: bool) -> Result<()> {
         let scope = Scope { tasks, ..self.scope.clone() };
-        let Counting { rows, counters, mut failures, .. } = Counting::open(&self.events, &scope)?;
+        let Counting { rows, counters, mut failures, .. } =
+            Counting::open(&self.events, &scope, &Pmus::host())?;
         if let Some((_, error)) = failures.pop_first() {
             return Err(error);
         }

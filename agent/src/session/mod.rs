@@ -31,7 +31,7 @@ use crate::enrich::{Filtered, Mapped};
 use crate::merge::Merger;
 use crate::model::budget::Budget;
 use crate::model::catalog::Catalog;
-use crate::model::plan::{Detail, Origin};
+use crate::model::plan::{Detail, Origin, PlannedEvent};
 use crate::model::scope::Scope;
 use crate::model::spec::{CallGraph, Rate, Selection};
 use crate::model::stream::Sink;
@@ -131,10 +131,7 @@ impl Session {
         if self.request.details.iter().any(has_names) {
             next = Box::new(Paths::new(events, self.request.paths.clone(), by_path, next));
         }
-        if events
-            .iter()
-            .any(|it| matches!(&it.origin, Origin::Syscall(call) if !call.strings.is_empty()))
-        {
+        if events.iter().any(PlannedEvent::has_string_arguments) {
             next = Box::new(Reread::new(
                 events.iter().map(|it| it.filter.clone()).collect(),
                 by_string,

@@ -63,7 +63,8 @@ fn opens(event: &str, tasks: Tasks) -> Result<Counting> {
     let cpus =
         (tasks != this_thread()).then(cpus::online).transpose()?.map(|all| all[..1].to_vec());
     let scope = Scope { tasks, unit: None, cpus, inherit: false, is_default: false };
-    let mut counting = Counting::open(&EventArgs { selections, ..Default::default() }, &scope)?;
+    let mut counting =
+        Counting::open(&EventArgs { selections, ..Default::default() }, &scope, &Pmus::host())?;
     counting.failures.pop_first().map_or(Ok(counting), |(_, error)| Err(error))
 }
 

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::output;
 use super::output::Form;
 use crate::counting::Counting;
+use crate::host::pmu::Pmus;
 use crate::launch::{Child, Inherited};
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{Rate, Source};
@@ -131,7 +132,7 @@ fn events(mut args: Args, inherited: &Inherited) -> Result<Vec<Check>> {
     if let Some(child) = &disposable {
         (scope.tasks, scope.is_default) = (Tasks::Processes(vec![child.pid()]), false);
     }
-    let mut counting = Counting::open(&args.events, &scope)?;
+    let mut counting = Counting::open(&args.events, &scope, &Pmus::host())?;
     if let Some(child) = command.as_mut().filter(|_| counting.has_variables()) {
         let _at_entry = counting.release(child, &scope)?;
         child.signal(Signal::KILL);

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -20,8 +21,10 @@ use crate::counting::{Counting, Lookout};
 use crate::decode::escape;
 use crate::diagnose;
 use crate::host::cpus;
+use crate::host::pmu::Pmus;
 use crate::launch::{Child, Exit, Inherited};
 use crate::model::scope::{Scope, Tasks};
+use crate::open::abi;
 use crate::session::ending::{Signals, Targets};
 use crate::session::ending::{end_command, or_never};
 use crate::sys::closer::SlowToClose;
@@ -32,13 +35,15 @@ struct Stat<'a> {
     has_default_events: bool,
     style: Style,
     signals: Signals,
+    pmus: Pmus,
     /// Created once the events are open, so that a mistake leaves an old file alone.
     out: Option<File>,
     /// The cause of each refusal so far, by event.
     causes: HashMap<String, String>,
     tally: Tally,
-    /// The last run's tracepoints. While they are open, the next run's open and close quickly.
-    spent: SlowToClose,
+    /// The last run's. While one of a kind is open, the kernel need not patch itself for the next.
+    spent_tracepoints: SlowToClose,
+    spent_software: Vec<OwnedFd>,
 }
 
 struct Run {
@@ -55,10 +60,12 @@ pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -
         has_default_events,
         style,
         signals,
+        pmus: Pmus::host(),
         out: None,
         causes: HashMap::new(),
         tally: Tally::default(),
-        spent: SlowToClose::default(),
+        spent_tracepoints: SlowToClose::default(),
+        spent_software: Vec::new(),
     };
     let (mut user, mut system, mut code) = (Mean::default(), Mean::default(), 0);
     let last = loop {
@@ -114,7 +121,7 @@ impl Stat<'_> {
     async fn once(&mut self, child: &mut Option<Child>) -> Result<Run> {
         let scope = self.args.scope.scope(child.as_ref());
         let mut lookout = Lookout::new(&scope, Duration::from_secs(1));
-        let mut counting = Counting::open(&self.args.events, &scope)?;
+        let mut counting = Counting::open(&self.args.events, &scope, &self.pmus)?;
         self.settle_failures(&mut counting)?;
         let targets = Targets::find(&scope.tasks)?;
         if self.out.is_none() {
@@ -158,7 +165,9 @@ impl Stat<'_> {
             let readings = self.shown(&counting.counters.read()?, &counting.rows);
             self.tally.add(&readings, elapsed);
         }
-        self.spent.0 = counting.counters.into_slow_to_close();
+        self.spent_tracepoints.0 = counting.counters.take_of_type(abi::PERF_TYPE_TRACEPOINT);
+        self.spent_software = counting.counters.take_of_type(abi::PERF_TYPE_SOFTWARE);
+        drop(counting.counters);
         if let Some(child) = child {
             end_command(child, signal, &mut self.signals).await?;
         }

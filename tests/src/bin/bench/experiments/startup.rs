@@ -11,6 +11,7 @@ use crate::results::{Measure, Results, TRIPLINE};
 pub const EXPERIMENTS: &[Experiment] = &[
     Experiment { name: "startup", runs: 3, run: trace },
     Experiment { name: "stat", runs: 15, run: stat },
+    Experiment { name: "stat-repeat", runs: 5, run: stat_repeat },
     Experiment { name: "list", runs: 5, run: list },
 ];
 
@@ -28,6 +29,18 @@ fn trace(machine: &Machine, results: &mut Results) -> Result<()> {
 
 fn stat(machine: &Machine, results: &mut Results) -> Result<()> {
     race(machine, results, "`stat -- true`", "tripline stat -- true", "perf stat -- true")
+}
+
+fn stat_repeat(machine: &Machine, results: &mut Results) -> Result<()> {
+    const RUNS: u32 = 500;
+    let name = "time that `stat -r` adds to each run of `true`";
+    let measure = Measure { name, unit: "µs", targets: &[Ratio(0.5, &[PERF])] };
+    let bare = machine.run(&format!("sh -c 'for _ in $(seq {RUNS}); do /bin/true; done'"))?.wall;
+    for (tool, program) in [(TRIPLINE, "tripline"), (PERF, "perf")] {
+        let wall = machine.run(&format!("{program} stat -r {RUNS} -- /bin/true"))?.wall;
+        results.add(measure, tool, (wall - bare) / f64::from(RUNS) / 1e3);
+    }
+    Ok(())
 }
 
 fn list(machine: &Machine, results: &mut Results) -> Result<()> {
