@@ -1,12 +1,13 @@
 //! Bounds-checked views of records, and a way to write them.
 
 use tripline_common::record::{
-    GapPayload, HEADER_LEN, Header, MAX_RECORD_LEN, SECTION_HEADER_LEN, SectionHeader, meta,
-    padded, state,
+    COMM_LEN, GapPayload, HEADER_LEN, Header, MAX_RECORD_LEN, SECTION_HEADER_LEN, SectionHeader,
+    meta, padded, state,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::books::{Cause, Gap};
+use super::scrub::scrub_text;
 
 const ANY_CPU: u32 = u32::MAX;
 
@@ -55,6 +56,14 @@ impl<'a> Record<'a> {
     #[inline]
     pub fn comm(&self) -> &[u8] {
         until_nul(&self.header.comm)
+    }
+
+    /// With zeroes after its NUL, so that equal names compare equal.
+    #[inline]
+    pub fn padded_comm(&self) -> [u8; COMM_LEN] {
+        let mut comm = self.header.comm;
+        scrub_text(&mut comm);
+        comm
     }
 
     #[inline]

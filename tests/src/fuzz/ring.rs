@@ -9,6 +9,7 @@ use tripline::enrich::stacks::{History, KernelNames, Stacks};
 use tripline::enrich::{Filtered, Mapped};
 use tripline::merge::{Flush, Merger};
 use tripline::model::books::Summary;
+use tripline::model::catalog::{Place, TRACEPOINT_PREFIX};
 use tripline::model::record::{Record, RecordWriter, Records};
 use tripline::model::scrub::{Scrubber, scrub_text};
 use tripline::model::stream::{Block, Sink};
@@ -41,6 +42,20 @@ fn could_come_from_a_program(record: &Record) -> bool {
         || record.header.event == meta::REREAD)
         && gap.is_none_or(|it| it.count < Some(1 << 32))
         && record.sections().all(|it| it.kind != section::FRAMES)
+}
+
+/// The kernel puts each dynamic field after the fixed ones, and after the one before it. In any
+/// other entry, no byte can be called stale.
+fn has_separate_fields(record: Record) -> bool {
+    let Some(event) = SAMPLE.0.events.get(usize::from(record.header.event)) else { return true };
+    let mut end = TRACEPOINT_PREFIX + Scrubber::new(event).fixed_len().unwrap_or(0);
+    event.fields.iter().all(|field| {
+        let Place::DataLoc { offset } = field.place else { return true };
+        let word = record.payload().get(offset.into()..).and_then(<[u8]>::first_chunk);
+        let locator = word.map_or(0, |it| u32::from_le_bytes(*it) as usize);
+        let (start, len) = (locator & 0xffff, locator >> 16);
+        start >= std::mem::replace(&mut end, start + len)
+    })
 }
 
 /// With zeroes for its padding, its holes and whatever follows a NUL.
@@ -86,6 +101,10 @@ pub fn ring(input: &[u8]) -> bool {
     }
     let (whole, malformed) = input.split_at(records.clone().map(|it| it.bytes.len()).sum());
     Merger::new(usize::MAX, 0).push(0, malformed);
+    if !records.clone().all(has_separate_fields) {
+        outputs_of(whole);
+        return false;
+    }
     let clean: Vec<_> = records.flat_map(cleaned).collect();
     for (position, (ours, clean)) in
         outputs_of(whole).into_iter().zip(outputs_of(&clean)).enumerate()

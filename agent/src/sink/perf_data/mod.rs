@@ -96,7 +96,7 @@ impl Layout for PerfData {
 
     fn event(&mut self, out: &mut Vec<u8>, record: &Record, block: &Block) {
         let (header, event) = (&record.header, &self.events[usize::from(record.header.event)]);
-        self.side_band.name(out, (header, event.id));
+        self.side_band.name(out, record, event.id);
 
         self.chain.clear();
         let frames = context::frames(record).into_iter().flatten();

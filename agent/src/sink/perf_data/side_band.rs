@@ -8,8 +8,7 @@ use tripline_common::record::{COMM_LEN, Header};
 use zerocopy::IntoBytes;
 
 use super::{put_record, put_string};
-use crate::model::record::until_nul;
-use crate::model::scrub::scrub_text;
+use crate::model::record::Record;
 use crate::model::stream::Frame;
 
 const PAGE: u64 = 4096;
@@ -43,13 +42,13 @@ pub fn put_timed(
 }
 
 impl SideBand {
-    pub fn name(&mut self, out: &mut Vec<u8>, at @ (header, _): (&Header, u64)) {
-        let mut name = (header.pid, header.comm);
-        scrub_text(&mut name.1);
+    pub fn name(&mut self, out: &mut Vec<u8>, record: &Record, id: u64) {
+        let header = &record.header;
+        let name = (header.pid, record.padded_comm());
         if self.names.insert(header.tid, name) != Some(name) {
-            put_timed(out, (abi::PERF_RECORD_COMM, 0), at, |out| {
+            put_timed(out, (abi::PERF_RECORD_COMM, 0), (header, id), |out| {
                 out.extend([header.pid, header.tid].as_bytes());
-                put_string(out, until_nul(&header.comm));
+                put_string(out, record.comm());
             });
         }
     }

@@ -48,11 +48,11 @@ impl Tracks {
             });
         }
         let uuid = match self.threads.get(&(header.pid, header.tid)) {
-            Some((uuid, name)) if *name == header.comm => return *uuid,
+            Some((uuid, name)) if *name == record.padded_comm() => return *uuid,
             Some((uuid, _)) => *uuid,
             None => next(&mut self.declared),
         };
-        self.threads.insert((header.pid, header.tid), (uuid, header.comm));
+        self.threads.insert((header.pid, header.tid), (uuid, record.padded_comm()));
         if header.pid == header.tid || !self.processes.contains_key(&header.pid) {
             self.declare_process(out, record);
         }
