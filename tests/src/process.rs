@@ -65,7 +65,11 @@ pub struct Running {
 }
 
 impl Running {
+    #[allow(unsafe_code, reason = "std has no way to set a signal's disposition")]
     fn spawn(command: &mut Command, redirected: Option<Stdio>) -> Self {
+        // A shell's background job ignores SIGINT, and would pass that on to a traced command.
+        // SAFETY: the default disposition runs no code of ours.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
         let (stdout, stderr) = (Capture::new(), Capture::new());
         let child = command
             .stdin(Stdio::piped())
