@@ -16,9 +16,8 @@ use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
 use crate::options::CaptureArgs;
-use crate::session::ending::{self, Signals, Targets, end_command, or_never};
+use crate::session::ending::{self, Signals, Targets, end_command, or_never, process_ended};
 use crate::session::{Session, Stream};
-use crate::sys::readiness::readable;
 
 /// After a signal, how long an output may take nothing before it is given up.
 const BLOCKED_OUTPUT: Duration = Duration::from_secs(5);
@@ -58,7 +57,7 @@ pub fn run(
         tokio::select! {
             biased;
             result = &mut stream.finished => finished = Some(result?),
-            () = or_never(child.as_ref().map(readable)) => {}
+            () = or_never(child.as_ref().map(process_ended)) => {}
             () = or_never(args.scope.duration.map(sleep)) => {}
             () = targets.ended() => {}
             received = signals.next() => signal = Some(received),

@@ -1,12 +1,12 @@
 //! What ends a capture, as futures.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 use std::{future, io};
 
 use anyhow::{Result, anyhow};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, waitid};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::timeout;
 
@@ -77,7 +77,7 @@ impl Targets {
             return future::pending().await;
         }
         for process in &self.processes {
-            readable(process).await;
+            process_ended(process).await;
         }
         for &tid in &self.threads {
             while exists(tid) {
@@ -85,6 +85,14 @@ impl Targets {
             }
         }
     }
+}
+
+/// The kernel wakes a pidfd just before it signals the parent, and that signal is an event of the
+/// process too. It holds the task list's lock throughout, which `waitid` takes even for a stranger.
+pub async fn process_ended(pidfd: impl AsFd) {
+    readable(&pidfd).await;
+    let leave_alone = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    let _ = waitid(WaitId::PidFd(pidfd.as_fd()), leave_alone);
 }
 
 fn exists(tid: u32) -> bool {
