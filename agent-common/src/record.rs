@@ -108,7 +108,8 @@ pub mod section {
     pub const KERNEL_STACK: u16 = 3;
     /// `u64` addresses, innermost first.
     pub const USER_STACK: u16 = 4;
-    /// The task's user-mode `pt_regs`.
+    /// Four words of user mode: the program counter, the stack pointer, the frame pointer, and the
+    /// link register, for which x86 has the program counter again.
     pub const USER_REGS: u16 = 5;
     /// Memory from the user-mode stack pointer up.
     pub const STACK_COPY: u16 = 6;

@@ -166,6 +166,8 @@ pub struct Kernel {
     pub task_cgroups: u32,
     pub task_signal: u32,
     pub task_stack: u32,
+    /// Zero in a kernel without uprobes.
+    pub task_utask: u32,
     pub signal_live: u32,
     pub event_interrupts: u32,
     pub cred_uid: u32,
@@ -195,7 +197,8 @@ pub struct Kernel {
     /// Of a task's user-mode registers in its stack; zero where a helper finds them (Linux 5.15).
     pub regs_in_stack: u32,
     pub regs_ip: u32,
-    pub regs_sp: u32,
+    /// Those of a `USER_REGS` section.
+    pub regs_unwinding: [u32; 4],
     pub regs_syscall: u32,
     /// These hold a system call's arguments from its entry to its exit.
     pub regs_arguments: [u32; SYSCALL_ARGS],

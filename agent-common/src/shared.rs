@@ -12,6 +12,8 @@ pub const MAX_PIECE: usize = 8 << 10;
 pub const BUFFER_LEN: usize = WINDOW + MAX_PIECE + 16;
 /// Each CPU's buffers: the batch, then those for writers that nest.
 pub const BUFFERS_PER_CPU: u32 = 4;
+pub const STACK_BLOCK_LEN: usize = 512;
+pub const ENTRY_FRAMES: usize = 15;
 
 #[repr(C, align(64))]
 pub struct Cpu {
@@ -35,7 +37,7 @@ pub struct Buffer {
     pub len: u64,
     /// How many nested writers want this buffer.
     pub claims: u64,
-    /// The position of a walk up a tree, between its steps.
+    /// The position of a walk up a tree or a stack, between its steps.
     pub walk: [u64; 2],
     /// The end of the record being written.
     pub end: u64,
@@ -46,6 +48,11 @@ pub struct Buffer {
     pub proof: u32,
     pub bytes: [u8; BUFFER_LEN],
     pub scratch: [u64; crate::budget::scratch::LEN / 8],
+    /// The part of a user stack that a walk has reached.
+    pub stack_block: [u64; STACK_BLOCK_LEN / 8],
+    /// The kernel's stack at a system call's entry, and its length in bytes once it is known.
+    pub entry_stack: [u64; ENTRY_FRAMES],
+    pub entry_stack_len: u64,
 }
 
 const _: () = assert!(size_of::<Buffer>().is_multiple_of(64));
@@ -116,4 +123,12 @@ pub struct Translation {
     pub global_id: u64,
     pub level: u64,
     pub namespace: u64,
+}
+
+/// A question to the `name_address` program, and its answer.
+#[repr(C)]
+pub struct Naming {
+    pub address: u64,
+    /// As `%pS` prints it. Room for `KSYM_NAME_LEN`, two numbers and a module.
+    pub text: [u8; 640],
 }

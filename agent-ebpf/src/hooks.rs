@@ -1,7 +1,7 @@
 //! Programs that keep the table of tasks true, and serve the agent.
 
 use aya_ebpf::bindings::bpf_pidns_info;
-use aya_ebpf::helpers::generated::bpf_get_ns_current_pid_tgid;
+use aya_ebpf::helpers::generated::{bpf_get_ns_current_pid_tgid, bpf_snprintf};
 use aya_log_ebpf::debug;
 use tripline_common::record::meta;
 use tripline_common::settings::{feature, scope};
@@ -11,7 +11,7 @@ use tripline_common::shared::task::{IGNORED, LAUNCHING, SERVING, TRACED};
 use crate::Context;
 use crate::asm::context_u64;
 use crate::draft::Draft;
-use crate::maps::{CPUS, TRANSLATION};
+use crate::maps::{CPUS, NAMING, TRANSLATION};
 use crate::memory::{get, member, peek};
 use crate::scope::{Hit, Mark};
 use crate::settings::has;
@@ -149,6 +149,22 @@ extern "C" fn tl_translate(context: Context) -> u32 {
         unsafe { answer.write(translation) };
     }
     0
+}
+
+/// Run by the agent, to have the kernel name one of its addresses. Returns the text's length with
+/// its NUL.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_name_address(_: Context) -> u32 {
+    #[unsafe(link_section = ".rodata")]
+    static FORMAT: [u8; 4] = *b"%pS\0";
+    let Some(naming) = NAMING.get_ptr_mut(0) else { return 0 };
+    let (address, text) = (member!(naming, address), member!(naming, text));
+    // SAFETY: the lengths are those of the text and of the one argument.
+    let len = unsafe {
+        bpf_snprintf(text.cast(), size_of_val(&*text) as u32, FORMAT.as_ptr().cast(), address, 8)
+    };
+    len.max(0) as u32
 }
 
 /// Run on a CPU for the sake of the interrupt, which is a full memory barrier there. Returns the

@@ -18,6 +18,7 @@ mod budget;
 mod context;
 mod draft;
 mod filter;
+mod frame_pointers;
 mod gap;
 mod heap;
 mod hooks;

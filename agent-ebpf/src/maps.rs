@@ -9,7 +9,7 @@ use aya_ebpf::maps::{
 };
 use tripline_common::budget::{Histogram, Series, Step};
 use tripline_common::filter::{Test, Transitions};
-use tripline_common::shared::{Buffer, Counters, Cpu, Translation, task};
+use tripline_common::shared::{Buffer, Counters, Cpu, Naming, Translation, task};
 use tripline_common::watch::{Held, Key, MAX_HEAP_WATCHES, Variable};
 
 #[map]
@@ -42,6 +42,8 @@ pub static TASKS: Array<[u8; task::PER_ENTRY as usize]> =
 pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
 #[map]
 pub static TRANSLATION: Array<Translation> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static NAMING: Array<Naming> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static TESTS: Array<Test> = Array::with_max_entries(0, 0);
 #[map]

@@ -1,17 +1,17 @@
 //! A hit's kernel and user stacks.
 
 use aya_ebpf::bindings::BPF_F_USER_STACK;
-use aya_ebpf::helpers::generated::{
-    bpf_get_stack, bpf_probe_read_kernel, bpf_probe_read_user, bpf_task_pt_regs,
-};
+use aya_ebpf::helpers::generated::{bpf_get_stack, bpf_probe_read_user, bpf_task_pt_regs};
 use tripline_common::record::{MAX_FRAMES, section, state};
 use tripline_common::settings::feature;
+use tripline_common::shared::ENTRY_FRAMES;
 
 use crate::Context;
 use crate::asm::opaque;
 use crate::draft::Draft;
-use crate::memory::peek;
-use crate::settings::has;
+use crate::frame_pointers;
+use crate::memory::{get, load, member, peek, set};
+use crate::settings::{has, is_x86};
 use crate::task::Current;
 
 const STACK_LEN: usize = MAX_FRAMES * size_of::<u64>();
@@ -21,57 +21,108 @@ const COPY_LEN: usize = 4 * PAGE_LEN;
 /// Frame pointers skip the caller of a function that keeps none, such as most in a C library.
 /// This much of the stack is usually enough to find it.
 const TOP_LEN: usize = 128;
-/// The registers that unwinding needs end within this many bytes of the program counter's start.
-const REGISTERS_REACH: u32 = 40;
+/// x86's `__USER_CS`, in the word after the program counter.
+const CODE_SEGMENT_64: u16 = 0x33;
 
 #[inline(always)]
-pub fn add(context: Context, draft: Draft) {
+pub fn add(context: Context, draft: Draft, at_syscall_entry: bool) {
     if !has(feature::STACK) {
         return;
     }
-    add_addresses(context, draft, section::KERNEL_STACK, 0);
-    if !has(feature::STACK_COPY) {
-        add_addresses(context, draft, section::USER_STACK, BPF_F_USER_STACK.into());
+    let remembered = get(member!(draft.buffer, entry_stack_len)) as usize;
+    if let Some(room) = draft.begin_section(section::KERNEL_STACK, 0) {
+        // Unwinding is most of a stack's cost, and every system call enters by the same way.
+        let memory = member!(draft.buffer, entry_stack).cast();
+        let len = if at_syscall_entry && remembered != 0 {
+            copy_entry_stack(memory, room.cast());
+            remembered
+        } else {
+            let len = unwind(context, room, 0);
+            if at_syscall_entry && len <= ENTRY_FRAMES * size_of::<u64>() {
+                copy_entry_stack(room.cast(), memory);
+                set(member!(draft.buffer, entry_stack_len), len as u64);
+            }
+            len
+        };
+        draft.advance(len);
+        draft.finish_section(state::WHOLE);
     }
-    add_user_state(draft.index);
+    if add_user_state(draft.index) == 0
+        && !has(feature::STACK_COPY)
+        && let Some(room) = draft.begin_section(section::USER_STACK, 0)
+    {
+        draft.advance(unwind(context, room, BPF_F_USER_STACK.into()));
+        draft.finish_section(state::WHOLE);
+    }
 }
 
 #[inline(always)]
-fn add_addresses(context: Context, draft: Draft, kind: u16, flags: u64) {
-    let Some(room) = draft.begin_section(kind, 0) else { return };
-    // SAFETY: the section has that room.
-    let len = unsafe { bpf_get_stack(context, room.cast(), STACK_LEN as u32, flags) };
-    draft.advance(len.max(0) as usize);
-    draft.finish_section(state::WHOLE);
+fn copy_entry_stack(from: *const u64, to: *mut u64) {
+    (0..ENTRY_FRAMES).for_each(|at| set(to.wrapping_add(at), get(from.wrapping_add(at))));
 }
 
+/// Has the kernel put addresses in a section's room, and returns their length.
+#[inline(always)]
+fn unwind(context: Context, room: *mut u8, flags: u64) -> usize {
+    // SAFETY: a section has that room.
+    unsafe { bpf_get_stack(context, room.cast(), STACK_LEN as u32, flags) }.max(0) as usize
+}
+
+/// Adds the registers and the top of the stack. Says whether it has added the addresses too.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn add_user_state(draft: u32) -> u32 {
     let Some(draft) = Draft::at(draft).filter(|_| has(feature::STACK)) else { return 0 };
     let task = Current::get().0;
-    if peek::<u64>(task, setting!(kernel.task_mm)) == 0 {
+    if load::<u64>(task, setting!(kernel.task_mm)) == 0 {
         return 0;
     }
-    let registers = match setting!(kernel.regs_in_stack) {
-        // SAFETY: on a kernel that has this helper, the task is a typed pointer.
-        0 => unsafe { bpf_task_pt_regs(task as _) as u64 },
-        offset => peek::<u64>(task, setting!(kernel.task_stack)) + u64::from(offset),
-    };
+    let saved = UserRegisters::of(task);
     let Some(room) = draft.begin_section(section::USER_REGS, 0) else { return 0 };
-    let len = setting!(kernel.regs_ip) + REGISTERS_REACH;
-    // SAFETY: the section has that room, and the helper zeroes it if it fails.
-    let sp = unsafe {
-        bpf_probe_read_kernel(room.cast(), len, registers as _);
-        room.add(setting!(kernel.regs_sp) as usize).cast::<u64>().read()
+    let register = |at: usize| {
+        let value = saved.get(setting!(kernel.regs_unwinding[at]));
+        set(room.cast::<u64>().wrapping_add(at), value);
+        value
     };
-    draft.advance(len as usize);
+    let [ip, sp, fp, _] = [register(0), register(1), register(2), register(3)];
+    draft.advance(size_of::<[u64; 4]>());
     draft.finish_section(state::WHOLE);
     if draft.begin_section(section::STACK_COPY, 0).is_some() {
         copy_stack(draft, sp, if has(feature::STACK_COPY) { COPY_LEN } else { TOP_LEN });
         draft.finish_section(state::WHOLE);
     }
-    0
+    // Only the kernel knows signed pointers, 32-bit frames and the addresses that uprobes replace.
+    let uprobes = setting!(kernel.task_utask);
+    let is_plain = !has(feature::STACK_COPY)
+        && is_x86()
+        && saved.get(setting!(kernel.regs_ip) + 8) as u16 == CODE_SEGMENT_64
+        && (uprobes == 0 || load::<u64>(task, uprobes) == 0);
+    if is_plain {
+        frame_pointers::add(draft, ip, fp);
+    }
+    is_plain.into()
+}
+
+struct UserRegisters(u64);
+
+impl UserRegisters {
+    #[inline(always)]
+    fn of(task: u64) -> Self {
+        Self(match setting!(kernel.regs_in_stack) {
+            // SAFETY: on a kernel that has this helper, the task is a typed pointer.
+            0 => unsafe { bpf_task_pt_regs(task as _) as u64 },
+            offset => peek::<u64>(task, setting!(kernel.task_stack)) + u64::from(offset),
+        })
+    }
+
+    #[inline(always)]
+    fn get(&self, offset: u32) -> u64 {
+        if setting!(kernel.regs_in_stack) == 0 {
+            load(self.0, offset)
+        } else {
+            peek(self.0, offset)
+        }
+    }
 }
 
 /// Page by page, since a read that reaches past the stack's end gives nothing.

@@ -182,6 +182,8 @@ struct Entry {
 }
 
 impl Source for Entry {
+    const IS_SYSCALL_ENTRY: bool = true;
+
     #[inline(always)]
     fn describe(&self, draft: Draft) {
         copy_arguments(draft, self.registers);

@@ -42,6 +42,8 @@ pub fn counters(cpu: u32, event: u16) -> Option<*mut Counters> {
 
 /// What a kind of event puts in its record.
 pub trait Source {
+    const IS_SYSCALL_ENTRY: bool = false;
+
     /// Writes the payload, and then any `TEXT` sections: all that a filter can test.
     fn describe(&self, draft: Draft);
 
@@ -113,7 +115,7 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn record(&self, draft: Draft, filter: u16, source: &impl Source) {
+    fn record<S: Source>(&self, draft: Draft, filter: u16, source: &S) {
         let (header, in_batch) = (draft.header(), draft.index == self.number);
         (header.event, header.flags, header.cpu) = (self.event, 0, self.number);
         self.hit.task.identify(header);
@@ -131,7 +133,7 @@ impl Writer {
         draft.header().ts = ts;
         source.elaborate(draft);
         if self.event < meta::FIRST {
-            stack::add(self.context, draft);
+            stack::add(self.context, draft, S::IS_SYSCALL_ENTRY);
         }
         context::add(draft);
 

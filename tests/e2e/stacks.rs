@@ -64,6 +64,27 @@ fn a_tracepoint_has_kernel_frames_and_then_user_frames() {
 }
 
 #[test]
+fn a_stack_of_any_depth_is_exact_or_marked_as_cut() {
+    let stream = trace(&format!("-e {EVENT} -g"), &fixture("calls")).arg("deep").run().trace();
+    let seeks = seeks(&stream);
+    let in_kernel =
+        |seek| Vec::from_iter(frames(seek).iter().filter(|it| it["module"] == "[kernel]"));
+    assert!(in_kernel(seeks[0]).iter().all(|it| it["symbol"].is_string()), "{}", seeks[0]);
+    assert_eq!(seeks.len(), 130);
+    for (depth, seek) in (1..).zip(&seeks) {
+        assert_eq!(in_kernel(seek), in_kernel(seeks[0]));
+        match depth {
+            ..=115 => {
+                assert_calls(seek, &[&CHAIN[..4], &vec!["descend"; depth], &["main"]].concat())
+            }
+            127.. => assert_eq!(seek["stack_truncated"], true, "{depth}"),
+            _ => continue,
+        }
+        assert_eq!(seek["stack_truncated"].is_null(), depth <= 115, "{depth}");
+    }
+}
+
+#[test]
 fn a_copied_stack_is_unwound_without_frame_pointers() {
     let options = format!("-e {EVENT} --call-graph dwarf");
     let stream = trace(&options, &fixture("calls_lean")).run().trace();

@@ -101,7 +101,7 @@ impl Cpu {
     /// The depth, with every store of the writers that have left visible. Where leaving is no
     /// barrier only the CPU itself can tell: from afar, the depth may fall before the stores land.
     pub fn settled_depth(&self, shared: &Shared, barrier: Option<BorrowedFd>) -> Option<u64> {
-        match barrier.map(|program| bpf::run_on_cpu(program, self.number)) {
+        match barrier.map(|program| bpf::run(program, Some(self.number))) {
             Some(Ok(depth)) => Some(depth.into()),
             Some(Err(error)) if Errno::from_io_error(&error) != Some(Errno::NXIO) => None,
             // An offline CPU has no stores in flight.

@@ -18,6 +18,8 @@ pub struct Kernel {
     pub counts_skips: bool,
     /// Whether a perf event can end when its task calls exec.
     pub removes_on_exec: bool,
+    /// Whether programs have `bpf_snprintf`.
+    pub formats_text: bool,
 }
 
 impl Kernel {
@@ -34,6 +36,7 @@ impl Kernel {
             may_preempt_programs: at_least(7, 0),
             counts_skips: at_least(6, 7),
             removes_on_exec: at_least(5, 13),
+            formats_text: at_least(5, 13),
         })
     }
 
@@ -85,6 +88,10 @@ fn layout(
             _ => regs.offset("regs")? + position as u32 * 8,
         };
     }
+    let [ip, fp, link] = match IS_X86 {
+        true => [regs.offset("ip")?, regs.offset("bp")?, regs.offset("ip")?],
+        false => [regs.offset("pc")?, regs.offset("regs")? + 29 * 8, regs.offset("regs")? + 30 * 8],
+    };
     // THREAD_SIZE, unless the kernel is built with KASAN.
     let stack_len = (16 << 10).max(rustix::param::page_size() as u32);
     Ok(settings::Kernel {
@@ -110,6 +117,7 @@ fn layout(
         task_cgroups: task.offset("cgroups")?,
         task_signal: task.offset("signal")?,
         task_stack: task.offset("stack")?,
+        task_utask: task.offset("utask").unwrap_or(0),
         signal_live: offset("signal_struct", "live")?,
         event_interrupts: offset("perf_event", "hw.interrupts")?,
         cred_uid: offset("cred", "uid")?,
@@ -138,8 +146,8 @@ fn layout(
         kernfs_id: kernfs.offset("id")?,
         binprm_filename: offset("linux_binprm", "filename")?,
         regs_in_stack: if finds_registers { 0 } else { stack_len - regs.size() },
-        regs_sp: regs.offset("sp")?,
-        regs_ip: regs.offset(if IS_X86 { "ip" } else { "pc" })?,
+        regs_unwinding: [ip, regs.offset("sp")?, fp, link],
+        regs_ip: ip,
         regs_syscall: regs.offset(if IS_X86 { "orig_ax" } else { "syscallno" })?,
         regs_arguments,
     })

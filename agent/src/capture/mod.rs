@@ -10,6 +10,7 @@ mod heap;
 mod keeper;
 mod kernel;
 mod ledger;
+mod namer;
 mod object;
 mod passage;
 mod probe;

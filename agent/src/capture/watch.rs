@@ -191,7 +191,7 @@ impl Capture {
         }
         if in_kernel {
             let seed = self.object.instance("tl_watch_seed", &settings, None, None)?;
-            bpf::run_on_cpu(seed.as_fd(), rustix::thread::sched_getcpu() as u32)?;
+            bpf::run(seed.as_fd(), None)?;
         }
         sampler.enable()?;
         let is_countable = !(counts_own_reads(watch) && overlaps_another(watch, planned));

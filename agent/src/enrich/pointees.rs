@@ -22,7 +22,7 @@ struct Pointer {
 pub struct Pointees {
     /// By event.
     pointers: Vec<Vec<Pointer>>,
-    kernel: KernelNames,
+    pub kernel: KernelNames,
     symbols: HashMap<u64, Option<String>>,
     strings: HashMap<u64, String>,
 }
@@ -36,7 +36,7 @@ impl Pointees {
         let strings = has_strings.then(constant_strings).flatten().unwrap_or_default();
         Some(Self {
             pointers,
-            kernel: KernelNames::running(),
+            kernel: KernelNames::Listed(None),
             symbols: HashMap::default(),
             strings,
         })

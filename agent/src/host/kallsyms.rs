@@ -17,6 +17,22 @@ pub struct KernelSymbol<'a> {
     pub module: Option<&'a str>,
 }
 
+impl<'a> KernelSymbol<'a> {
+    /// From what `%pS` prints for an address in code: `fuse_read+0x10/0x80 [fuse]`.
+    pub fn printed(text: &'a str, address: u64) -> Option<Self> {
+        let (place, module) = text.split_once(" [").map_or((text, None), |it| (it.0, Some(it.1)));
+        let (name, numbers) = place.rsplit_once("+0x")?;
+        let (offset, room) = numbers.split_once("/0x")?;
+        Some(Self {
+            address: address.checked_sub(u64::from_str_radix(offset, 16).ok()?)?,
+            room: u64::from_str_radix(room, 16).ok()?,
+            is_code: true,
+            name,
+            module: module.map(|it| it.trim_end_matches(']')),
+        })
+    }
+}
+
 #[derive(Default)]
 pub struct Kallsyms {
     text: String,
@@ -95,7 +111,23 @@ mod tests {
         assert_eq!(table.named("hidden").count(), 0);
     }
 
+    #[test]
+    fn a_printed_symbol_is_the_listed_one() {
+        let listed = Kallsyms::parse(TABLE.into());
+        for (text, address) in
+            [("schedule+0x7f/0x80", 0xffff107f), ("fuse_read+0x10/0x100000 [fuse]", 0xfffff000010)]
+        {
+            assert_eq!(KernelSymbol::printed(text, address), listed.at(address));
+        }
+        assert_eq!(KernelSymbol::printed("0xffffffff81000000", 1), None);
+    }
+
     proptest! {
+        #[test]
+        fn any_printed_symbol_covers_its_address(text in r".{0,3}\+0x.{0,3}/0x.{0,5}", at: u64) {
+            prop_assert!(KernelSymbol::printed(&text, at).is_none_or(|it| it.address <= at));
+        }
+
         #[test]
         fn any_table_answers_within_bounds(text in "([0-9a-f]{0,3}[ \t]?.{0,6}\n){0,9}", at in 0..4096u64) {
             let table = Kallsyms::parse(text);

@@ -136,7 +136,7 @@ impl Import {
 }
 
 fn stacks(file: &PerfFile, history: History, table: Kallsyms, shift: u64) -> Stacks<History> {
-    let kernel = KernelNames::recorded(table, shift);
+    let kernel = KernelNames::Recorded { table, shift };
     Stacks::new(history, kernel, file.fires_after(), file.copies_stacks())
 }
 

@@ -71,6 +71,7 @@ pub struct Session {
     pub collector: Collector,
     pub gauges: Arc<Gauges>,
     stacks: Option<Stacks<Sideband>>,
+    pointees: Option<Pointees>,
     request: Request,
 }
 
@@ -93,13 +94,17 @@ impl Session {
             plan,
             in_kernel: budget.aggregation.is_some(),
         });
-        let stacks = stacks::follow(capture.events(), &request.scope)?;
+        let stacks = stacks::follow(&capture, &request.scope)?;
         // A capture that records nothing gets the smallest rings there are.
         let is_unrecorded = budget.aggregation.is_some_and(|it| it.alone);
         let ring_size = if is_unrecorded { Some(0) } else { request.ring_size };
         let catalog = catalog(&mut capture, &request)?;
+        let mut pointees = Pointees::new(&catalog);
+        if let Some(pointees) = &mut pointees {
+            pointees.kernel = stacks::kernel_names(&capture)?;
+        }
         let collector = capture.start(ring_size, request.queue_size)?;
-        Ok(Self { catalog, capture, collector, gauges, stacks, request })
+        Ok(Self { catalog, capture, collector, gauges, stacks, pointees, request })
     }
 
     /// Runs the capture into a sink, on threads of its own. The capture comes back, since
@@ -109,7 +114,8 @@ impl Session {
         self.collector.keep(&mut self.capture);
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
         let Request { pace, heartbeat, .. } = self.request;
-        let rhythm = pump::Rhythm { pace, heartbeat, pulse: self.gauges.pulse.clone() };
+        let backlog = if self.catalog.stacks { pump::BACKLOG_WITH_STACKS } else { pump::BACKLOG };
+        let rhythm = pump::Rhythm { pace, heartbeat, backlog, pulse: self.gauges.pulse.clone() };
         Ok((Stream::start(self.collector, merger, rhythm, sink)?, self.capture))
     }
 
@@ -124,7 +130,7 @@ impl Session {
             let mut ended = Ended::new(&self.catalog);
             next = Box::new(Mapped { change: move |block| ended.apply(block), next });
         }
-        if let Some(mut pointees) = Pointees::new(&self.catalog) {
+        if let Some(mut pointees) = self.pointees.take() {
             next = Box::new(Mapped { change: move |block| pointees.apply(block), next });
         }
         let has_names = |it: &Detail| matches!(it, Detail::Exe | Detail::Cgroup | Detail::Path);

@@ -19,7 +19,9 @@ use crate::model::stream::{Block, Sink};
 use crate::model::tally::Tally;
 
 /// Blocks between the threads. When these are full, the rings fill, and then programs count losses.
-const BLOCKS_IN_FLIGHT: usize = 16;
+pub const BACKLOG: usize = 16;
+/// Stacks make long records, and their thread pauses for each file whose symbols it loads.
+pub const BACKLOG_WITH_STACKS: usize = 256;
 /// A round that delivers this much is part of a flood, where fewer and larger rounds cost less.
 const FLOOD_BYTES: usize = 32 << 10;
 const FLOOD_PACE: Duration = Duration::from_millis(4);
@@ -35,6 +37,7 @@ enum Message {
 pub struct Rhythm {
     pub pace: Duration,
     pub heartbeat: Duration,
+    pub backlog: usize,
     pub pulse: Arc<Pulse>,
 }
 
@@ -53,7 +56,7 @@ impl Stream {
         rhythm: Rhythm,
         mut sink: Box<dyn Sink>,
     ) -> io::Result<Self> {
-        let (sender, receiver) = mpsc::sync_channel(BLOCKS_IN_FLIGHT);
+        let (sender, receiver) = mpsc::sync_channel(rhythm.backlog);
         let (finish, finished) = oneshot::channel();
         let stream =
             Self { stopper: collector.stopper.clone(), progress: Arc::default(), finished };
@@ -71,7 +74,7 @@ impl Stream {
 }
 
 fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &SyncSender<Message>) {
-    let Rhythm { pace, heartbeat, pulse } = rhythm;
+    let Rhythm { pace, heartbeat, pulse, .. } = rhythm;
     // A sink that has failed stops the capture, so there is no need to notice here.
     let flush = |merger: &mut Merger, collector: &mut Collector, kind| {
         let (wall_offset, mut bytes) = (collector.clock.wall_offset(), 0);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::capture::Clock;
+use crate::capture::{Capture, Clock};
 use crate::enrich::stacks::{KernelNames, Sideband, Stacks};
 use crate::host::threads;
 use crate::model::catalog::EventKind;
@@ -11,7 +11,8 @@ use crate::model::scope::Scope;
 use crate::model::spec::{Access, CallGraph};
 
 /// Starts to follow the scope's memory mappings, if any event has a frame.
-pub fn follow(events: &[PlannedEvent], scope: &Scope) -> Result<Option<Stacks<Sideband>>> {
+pub fn follow(capture: &Capture, scope: &Scope) -> Result<Option<Stacks<Sideband>>> {
+    let events = capture.events();
     let has_stacks = events.iter().any(|it| it.call_graph != CallGraph::Off);
     if !has_stacks
         && !events.iter().any(|it| matches!(it.origin, Origin::Watch(_) | Origin::Sampled(_)))
@@ -22,7 +23,14 @@ pub fn follow(events: &[PlannedEvent], scope: &Scope) -> Result<Option<Stacks<Si
     let clock = Clock::new();
     let sideband = Sideband::start(pids.as_deref(), move || clock.now())?;
     let fires_after = events.iter().map(fires_after).collect();
-    Ok(Some(Stacks::new(sideband, KernelNames::running(), fires_after, has_stacks)))
+    Ok(Some(Stacks::new(sideband, kernel_names(capture)?, fires_after, has_stacks)))
+}
+
+pub fn kernel_names(capture: &Capture) -> Result<KernelNames> {
+    Ok(match capture.namer()? {
+        Some(namer) => KernelNames::Asked(Box::new(move |address| namer.name(address))),
+        None => KernelNames::Listed(None),
+    })
 }
 
 /// Whether its first address is that of the instruction after the one that caused it.

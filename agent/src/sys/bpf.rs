@@ -126,14 +126,15 @@ pub fn freeze(map: BorrowedFd) -> io::Result<()> {
         .map(drop)
 }
 
-/// Runs a raw-tracepoint program on a CPU, and waits for what it returns.
-pub fn run_on_cpu(program: BorrowedFd, cpu: u32) -> io::Result<u32> {
+/// Runs a raw-tracepoint program, here or on a given CPU, and waits for what it returns.
+pub fn run(program: BorrowedFd, cpu: Option<u32>) -> io::Result<u32> {
     // SAFETY: the attribute is plain integers, and the command takes no address.
     unsafe {
         let mut attr: bpf_attr = zeroed();
         attr.test.prog_fd = number(program);
-        attr.test.flags = BPF_F_TEST_RUN_ON_CPU;
-        attr.test.cpu = cpu;
+        if let Some(cpu) = cpu {
+            (attr.test.flags, attr.test.cpu) = (BPF_F_TEST_RUN_ON_CPU, cpu);
+        }
         call(bpf_cmd::BPF_PROG_TEST_RUN, &mut attr)?;
         Ok(attr.test.retval)
     }

@@ -45,7 +45,7 @@ pub fn elf(input: &[u8]) -> bool {
     let mut history = History::new(true);
     history.apply(0, 1, Change::Exec);
     history.apply(0, 1, Change::Map(mapping, Origin::Recorded { build_id: Vec::new() }));
-    let kernel = KernelNames::recorded(Default::default(), 0);
+    let kernel = KernelNames::Recorded { table: Default::default(), shift: 0 };
     let block = Stacks::new(history, kernel, Vec::new(), true).apply(hits());
     let is_named = block.frames.iter().any(|frame| frame.line.is_some());
     let event = EventType { name: "hit".into(), kind: EventKind::Sampled, fields: Vec::new() };
@@ -59,7 +59,7 @@ fn hits() -> Block {
     for address in (BASE + 0x200..BASE + 0x500).step_by(24) {
         let words = address.to_ne_bytes().repeat(40);
         RecordWriter::new(&mut records, Header { ts: 1, pid: 1, ..Header::default() }, &[])
-            .section(Section::whole(section::USER_REGS, 0, &words))
+            .section(Section::whole(section::USER_REGS, 0, &words[..32]))
             .section(Section::whole(section::STACK_COPY, 0, &words));
     }
     Block { records: records.into(), ..Block::default() }

@@ -73,7 +73,7 @@ fn cleaned(record: Record) -> Vec<u8> {
 fn outputs_of(records: &[u8]) -> Vec<Vec<u8>> {
     let ((end, blocks), catalog) = (mpsc::channel(), &SAMPLE.0);
     let filtered = || Filtered::new(catalog.events.len());
-    let kernel = KernelNames::recorded(Default::default(), 0);
+    let kernel = KernelNames::Recorded { table: Default::default(), shift: 0 };
     let mut stacks = Stacks::new(History::new(true), kernel, Vec::new(), true);
     let next =
         Box::new(Mapped { change: move |block| stacks.apply(block), next: Box::new(End(end)) });

@@ -39,7 +39,7 @@ const CAPABILITIES: &[(&str, &str, Trial)] = &[
     ("ptrace", "mem:NAME in a launched command", |_| ptrace()),
     ("uprobes", "uprobe:, uretprobe: and usdt:", |_| uprobes()),
     ("kprobes", "kprobe: and kretprobe:", |_| counts("kprobe:vfs_read")),
-    ("kernel functions", "names in kernel stacks", |table| {
+    ("kernel functions", "kernel names in perf.data, or before Linux 5.13", |table| {
         kernel_symbol(table, "schedule").map(drop)
     }),
     ("kernel variables", "mem:NAME@kernel", kernel_variables),

@@ -2,41 +2,46 @@
 
 use std::time::{Duration, Instant};
 
-use crate::host::kallsyms::Kallsyms;
+use crate::host::kallsyms::{Kallsyms, KernelSymbol};
 use crate::model::stream::Frame;
 
 /// Modules and BPF programs come and go, so a table this old is read again for their addresses.
 const TABLE_LIFE: Duration = Duration::from_secs(10);
 
-pub struct KernelNames {
-    /// The running kernel's is read when a frame first needs it.
-    table: Option<Kallsyms>,
-    read_at: Option<Instant>,
-    shift: u64,
+pub enum KernelNames {
+    /// Has the running kernel print an address with `%pS`.
+    Asked(Box<dyn Fn(u64) -> Option<String> + Send>),
+    /// The running kernel's table, which is read when a frame first needs it.
+    Listed(Option<(Kallsyms, Instant)>),
+    /// Another boot's, whose addresses are those of the table once `shift` is added, wrapping.
+    Recorded { table: Kallsyms, shift: u64 },
 }
 
 impl KernelNames {
-    pub fn running() -> Self {
-        Self { table: None, read_at: None, shift: 0 }
-    }
-
-    /// For another boot, whose addresses are those of `table` once `shift` is added, wrapping.
-    pub fn recorded(table: Kallsyms, shift: u64) -> Self {
-        Self { table: Some(table), read_at: None, shift }
-    }
-
     /// The frame of the instruction that is `past` bytes before `ip`.
     pub fn frame(&mut self, ip: u64, past: u64) -> Frame {
-        let address = ip.wrapping_add(self.shift).wrapping_sub(past);
-        let is_old = self.read_at.is_some_and(|it| it.elapsed() > TABLE_LIFE);
-        self.table.take_if(|table| {
-            is_old && table.at(address).is_none_or(|it| it.module.is_some() || !it.is_code)
-        });
-        let table = self.table.get_or_insert_with(|| {
-            self.read_at = Some(Instant::now());
-            Kallsyms::load("/proc".as_ref()).unwrap_or_default()
-        });
-        let symbol = table.at(address).filter(|it| it.is_code);
+        let mut address = ip.wrapping_sub(past);
+        let text;
+        let symbol = match self {
+            Self::Asked(ask) => {
+                text = ask(address).unwrap_or_default();
+                KernelSymbol::printed(&text, address)
+            }
+            Self::Listed(listed) => {
+                listed.take_if(|(table, read_at)| {
+                    read_at.elapsed() > TABLE_LIFE
+                        && table.at(address).is_none_or(|it| it.module.is_some() || !it.is_code)
+                });
+                let read =
+                    || (Kallsyms::load("/proc".as_ref()).unwrap_or_default(), Instant::now());
+                listed.get_or_insert_with(read).0.at(address)
+            }
+            Self::Recorded { table, shift } => {
+                address = address.wrapping_add(*shift);
+                table.at(address)
+            }
+        };
+        let symbol = symbol.filter(|it| it.is_code);
         Frame {
             ip,
             kernel: true,

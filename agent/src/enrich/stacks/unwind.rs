@@ -10,6 +10,7 @@ use gimli::{
     RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
 };
 use tripline_common::record::MAX_FRAMES;
+use zerocopy::FromBytes;
 
 use super::EXACT;
 use super::layout::Layout;
@@ -26,8 +27,6 @@ mod arch {
     pub const SP: Register = X86_64::RSP;
     pub const FP: Register = X86_64::RBP;
     pub const RA: Register = X86_64::RA;
-    /// Where `pt_regs` has the program counter and those three, in words.
-    pub const SAVED_AT: [usize; 4] = [16, 19, 4, 16];
     pub const ADDRESS_MASK: u64 = u64::MAX >> 1;
 }
 
@@ -37,7 +36,6 @@ mod arch {
     pub const SP: Register = AArch64::SP;
     pub const FP: Register = AArch64::X29;
     pub const RA: Register = AArch64::X30;
-    pub const SAVED_AT: [usize; 4] = [32, 31, 29, 30];
     /// Removes the signature of an authenticated pointer.
     pub const ADDRESS_MASK: u64 = u64::MAX >> 16;
 }
@@ -133,8 +131,8 @@ fn word(bytes: &[u8], at: usize) -> Option<u64> {
 
 impl<'a> Walk<'a> {
     pub fn new(registers: &[u8], stack: &'a [u8]) -> Option<Self> {
-        let [pc, sp, fp, ra] = arch::SAVED_AT.map(|at| word(registers, at * 8));
-        Some(Self { pc: pc?, sp: sp?, fp: fp?, ra: ra?, stack, stack_start: sp? })
+        let [pc, sp, fp, ra] = <[u64; 4]>::read_from_bytes(registers).ok()?;
+        Some(Self { pc, sp, fp, ra, stack, stack_start: sp })
     }
 
     /// Appends the stack's addresses to `out`, and tells whether it reached the outermost frame.

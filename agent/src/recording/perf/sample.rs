@@ -11,12 +11,9 @@ use crate::recording::wire::Cursor;
 /// A CPU, task or user that the file does not give.
 pub const UNKNOWN: u32 = u32::MAX;
 const SAMPLE_ID_ALL: u64 = 1 << 18;
-/// perf's number for each register that unwinding needs, and its word in `pt_regs`.
-const REGISTERS: &[(u32, usize)] = match cfg!(target_arch = "x86_64") {
-    true => &[(6, 4), (7, 19), (8, 16)],
-    false => &[(29, 29), (30, 30), (31, 31), (32, 32)],
-};
-const PT_REGS_WORDS: usize = if cfg!(target_arch = "x86_64") { 21 } else { 34 };
+/// perf's numbers for the registers of a `USER_REGS` section.
+const REGISTERS: [u32; 4] =
+    if cfg!(target_arch = "x86_64") { [8, 7, 6, 8] } else { [32, 31, 29, 30] };
 
 #[derive(Clone, Copy)]
 pub struct Attribute {
@@ -174,10 +171,7 @@ impl Attribute {
         from.take(8 * (words(times) + each * members.min(1 << 16)) as usize).map(drop)
     }
 
-    fn copied_stack<'a>(
-        &self,
-        from: &mut Cursor<'a>,
-    ) -> Option<([[u8; 8]; PT_REGS_WORDS], &'a [u8])> {
+    fn copied_stack<'a>(&self, from: &mut Cursor<'a>) -> Option<([[u8; 8]; 4], &'a [u8])> {
         if self.has(abi::PERF_SAMPLE_BRANCH_STACK) {
             let words = |part: u32| usize::from(self.branch_type & u64::from(part) != 0);
             let (branches, each) =
@@ -187,10 +181,9 @@ impl Attribute {
         let kind = self.word(from, abi::PERF_SAMPLE_REGS_USER, 0)?;
         (kind == u64::from(abi::PERF_SAMPLE_REGS_ABI_64)).then_some(())?;
         let given = from.take(8 * self.registers.count_ones() as usize)?.as_chunks().0;
-        let mut registers = [[0; 8]; PT_REGS_WORDS];
-        for &(number, word) in REGISTERS {
-            registers[word] =
-                *given.get((self.registers & ((1 << number) - 1)).count_ones() as usize)?;
+        let mut registers = [[0; 8]; 4];
+        for (to, number) in registers.iter_mut().zip(REGISTERS) {
+            *to = *given.get((self.registers & ((1 << number) - 1)).count_ones() as usize)?;
         }
         Some((registers, from.sized()?.get(..from.u64()? as usize)?))
     }

@@ -7,13 +7,14 @@ use tripline_tests::fixture;
 
 use super::{Experiment, programs};
 use crate::machine::{Machine, OUTPUT, timed};
-use crate::peers::{PERF, PERF_RECORD};
+use crate::peers::{self, BPFTRACE, PERF, PERF_RECORD, Probe};
 use crate::results::Target::Ratio;
 use crate::results::{Measure, Results, TRIPLINE};
 
 pub const EXPERIMENTS: &[Experiment] = &[
     Experiment { name: "watch", runs: 3, run: watch },
     Experiment { name: "stacks", runs: 3, run: stacks },
+    Experiment { name: "stack-cost", runs: 5, run: stack_cost },
     Experiment { name: "debug-info", runs: 3, run: debug_info },
 ];
 
@@ -62,6 +63,22 @@ fn stacks(machine: &Machine, results: &mut Results) -> Result<()> {
             machine.run(&format!("{PERF_RECORD} {options}"))?.cpu + machine.run("perf script")?.cpu;
         results.add(measure, TRIPLINE, ours / 1e6);
         results.add(measure, PERF, perf / 1e6);
+    }
+    Ok(())
+}
+
+fn stack_cost(machine: &Machine, results: &mut Results) -> Result<()> {
+    const ADDED: Measure = Measure {
+        name: "time added to each system call, with its stack",
+        unit: "ns",
+        targets: &[Ratio(0.5, &[PERF, BPFTRACE])],
+    };
+    const CALLS: u32 = 200_000;
+    const PROBE: Probe = ("tracepoint:syscalls:sys_enter_getppid", "%s%s", "kstack, ustack");
+    let program = timed(&format!("{} call {CALLS}", fixture("busy").display()));
+    let bare = machine.run(&program)?.traced;
+    for (tool, line) in peers::side_by_side("syscalls:sys_enter_getppid -g", &[PROBE], &program) {
+        results.add(ADDED, tool, (machine.run(&line)?.traced - bare) / f64::from(CALLS));
     }
     Ok(())
 }
