@@ -95,7 +95,9 @@ pub struct Event {
     pub strings: u8,
     pub paths: u8,
     pub paths_at: u8,
-    pub reserved: [u8; 7],
+    /// Whether a new task's first return to user mode can be an exit from this call.
+    pub starts_tasks: u8,
+    pub reserved: [u8; 6],
 }
 
 /// Offsets count from the start of the kernel's entry.

@@ -13,7 +13,6 @@ pub const BUFFER_LEN: usize = WINDOW + MAX_PIECE + 16;
 /// Each CPU's buffers: the batch, then those for writers that nest.
 pub const BUFFERS_PER_CPU: u32 = 4;
 pub const STACK_BLOCK_LEN: usize = 512;
-pub const ENTRY_FRAMES: usize = 15;
 
 #[repr(C, align(64))]
 pub struct Cpu {
@@ -50,9 +49,19 @@ pub struct Buffer {
     pub scratch: [u64; crate::budget::scratch::LEN / 8],
     /// The part of a user stack that a walk has reached.
     pub stack_block: [u64; STACK_BLOCK_LEN / 8],
-    /// The kernel's stack at a system call's entry, and its length in bytes once it is known.
-    pub entry_stack: [u64; ENTRY_FRAMES],
-    pub entry_stack_len: u64,
+    /// The kernel's stack at a system call's entry, and at its exit.
+    pub doorways: [KnownStack; 2],
+}
+
+#[repr(C)]
+pub struct KnownStack {
+    /// In bytes; zero until the first hit.
+    pub len: u64,
+    pub addresses: [u64; Self::FRAMES],
+}
+
+impl KnownStack {
+    pub const FRAMES: usize = 15;
 }
 
 const _: () = assert!(size_of::<Buffer>().is_multiple_of(64));

@@ -4,7 +4,7 @@ use aya_ebpf::bindings::BPF_F_USER_STACK;
 use aya_ebpf::helpers::generated::{bpf_get_stack, bpf_probe_read_user, bpf_task_pt_regs};
 use tripline_common::record::{MAX_FRAMES, section, state};
 use tripline_common::settings::feature;
-use tripline_common::shared::ENTRY_FRAMES;
+use tripline_common::shared::KnownStack;
 
 use crate::Context;
 use crate::asm::opaque;
@@ -24,27 +24,23 @@ const TOP_LEN: usize = 128;
 /// x86's `__USER_CS`, in the word after the program counter.
 const CODE_SEGMENT_64: u16 = 0x33;
 
+/// The two places where the kernel's stack is the same at every hit.
+#[derive(Clone, Copy)]
+pub enum Doorway {
+    SyscallEntry,
+    SyscallExit,
+}
+
 #[inline(always)]
-pub fn add(context: Context, draft: Draft, at_syscall_entry: bool) {
+pub fn add(context: Context, draft: Draft, doorway: Option<Doorway>) {
     if !has(feature::STACK) {
         return;
     }
-    let remembered = get(member!(draft.buffer, entry_stack_len)) as usize;
     if let Some(room) = draft.begin_section(section::KERNEL_STACK, 0) {
-        // Unwinding is most of a stack's cost, and every system call enters by the same way.
-        let memory = member!(draft.buffer, entry_stack).cast();
-        let len = if at_syscall_entry && remembered != 0 {
-            copy_entry_stack(memory, room.cast());
-            remembered
-        } else {
-            let len = unwind(context, room, 0);
-            if at_syscall_entry && len <= ENTRY_FRAMES * size_of::<u64>() {
-                copy_entry_stack(room.cast(), memory);
-                set(member!(draft.buffer, entry_stack_len), len as u64);
-            }
-            len
-        };
-        draft.advance(len);
+        let known = doorway.map(|it| member!(draft.buffer, doorways[it as usize]));
+        draft.advance(
+            known.map_or_else(|| unwind(context, room, 0), |it| recall(it, context, room)),
+        );
         draft.finish_section(state::WHOLE);
     }
     if add_user_state(draft.index) == 0
@@ -56,9 +52,23 @@ pub fn add(context: Context, draft: Draft, at_syscall_entry: bool) {
     }
 }
 
+/// Unwinding is most of a stack's cost, so this does it only the first time.
 #[inline(always)]
-fn copy_entry_stack(from: *const u64, to: *mut u64) {
-    (0..ENTRY_FRAMES).for_each(|at| set(to.wrapping_add(at), get(from.wrapping_add(at))));
+fn recall(known: *mut KnownStack, context: Context, room: *mut u8) -> usize {
+    let copy = |from: *const u64, to: *mut u64| {
+        (0..KnownStack::FRAMES).for_each(|at| set(to.wrapping_add(at), get(from.wrapping_add(at))));
+    };
+    let (addresses, len) = (member!(known, addresses).cast(), get(member!(known, len)) as usize);
+    if len != 0 {
+        copy(addresses, room.cast());
+        return len;
+    }
+    let len = unwind(context, room, 0);
+    if len <= KnownStack::FRAMES * size_of::<u64>() {
+        copy(room.cast(), addresses);
+        set(member!(known, len), len as u64);
+    }
+    len
 }
 
 /// Has the kernel put addresses in a section's room, and returns their length.

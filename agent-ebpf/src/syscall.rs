@@ -14,6 +14,7 @@ use crate::memory::load;
 use crate::paths;
 use crate::scope::{Hit, Mark};
 use crate::settings::{SETTINGS, has, read};
+use crate::stack::Doorway;
 use crate::strings::{self, add_text};
 use crate::task::Current;
 use crate::tracepoint::SHARE;
@@ -85,7 +86,8 @@ fn enter<const RAW: bool>(call: Call<RAW>) {
 #[inline(always)]
 fn exit<const RAW: bool>(call: Call<RAW>) {
     if let Some((event, hit)) = traced(call.number_on_exit()) {
-        writer::write(call.0, hit, read(&event.number), read(&event.filter), &Exit(call.result()));
+        let exit = Exit { event, result: call.result() };
+        writer::write(call.0, hit, read(&event.number), read(&event.filter), &exit);
     }
 }
 
@@ -182,7 +184,10 @@ struct Entry {
 }
 
 impl Source for Entry {
-    const IS_SYSCALL_ENTRY: bool = true;
+    #[inline(always)]
+    fn doorway(&self) -> Option<Doorway> {
+        Some(Doorway::SyscallEntry)
+    }
 
     #[inline(always)]
     fn describe(&self, draft: Draft) {
@@ -220,13 +225,22 @@ impl Source for Entry {
     }
 }
 
-struct Exit(u64);
+struct Exit {
+    event: &'static Event,
+    result: u64,
+}
 
 impl Source for Exit {
+    /// A new task leaves the kernel by another way.
+    #[inline(always)]
+    fn doorway(&self) -> Option<Doorway> {
+        (self.result != 0 || read(&self.event.starts_tasks) == 0).then_some(Doorway::SyscallExit)
+    }
+
     #[inline(always)]
     fn describe(&self, draft: Draft) {
         // SAFETY: the payload has room for a word.
-        unsafe { draft.payload().cast::<u64>().write(self.0) };
+        unsafe { draft.payload().cast::<u64>().write(self.result) };
         draft.set_payload_len(size_of::<u64>());
     }
 }

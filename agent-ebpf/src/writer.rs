@@ -42,8 +42,6 @@ pub fn counters(cpu: u32, event: u16) -> Option<*mut Counters> {
 
 /// What a kind of event puts in its record.
 pub trait Source {
-    const IS_SYSCALL_ENTRY: bool = false;
-
     /// Writes the payload, and then any `TEXT` sections: all that a filter can test.
     fn describe(&self, draft: Draft);
 
@@ -54,6 +52,11 @@ pub trait Source {
     /// Adds sections to a record that has passed its filter.
     #[inline(always)]
     fn elaborate(&self, _: Draft) {}
+
+    #[inline(always)]
+    fn doorway(&self) -> Option<stack::Doorway> {
+        None
+    }
 }
 
 /// Counts a hit, and then filters it, records it or counts its loss.
@@ -115,7 +118,7 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn record<S: Source>(&self, draft: Draft, filter: u16, source: &S) {
+    fn record(&self, draft: Draft, filter: u16, source: &impl Source) {
         let (header, in_batch) = (draft.header(), draft.index == self.number);
         (header.event, header.flags, header.cpu) = (self.event, 0, self.number);
         self.hit.task.identify(header);
@@ -133,7 +136,7 @@ impl Writer {
         draft.header().ts = ts;
         source.elaborate(draft);
         if self.event < meta::FIRST {
-            stack::add(self.context, draft, S::IS_SYSCALL_ENTRY);
+            stack::add(self.context, draft, source.doorway());
         }
         context::add(draft);
 

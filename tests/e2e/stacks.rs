@@ -85,6 +85,21 @@ fn a_stack_of_any_depth_is_exact_or_marked_as_cut() {
 }
 
 #[test]
+fn a_child_on_host_leaves_the_kernel_by_its_own_way() {
+    let exit = "syscalls:sys_exit_clone";
+    let mut command = trace(&format!("-e {exit} -g"), "sh".as_ref());
+    let stream = command.args(["-c", "for i in 1 2 3 4; do (:); done"]).run().trace();
+    assert_eq!(stream.events(exit).len(), 8);
+    for event in stream.events(exit) {
+        assert_eq!(
+            symbols(event).contains(&"ret_from_fork"),
+            event["fields"]["ret"] == 0,
+            "{event}"
+        );
+    }
+}
+
+#[test]
 fn a_copied_stack_is_unwound_without_frame_pointers() {
     let options = format!("-e {EVENT} --call-graph dwarf");
     let stream = trace(&options, &fixture("calls_lean")).run().trace();

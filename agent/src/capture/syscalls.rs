@@ -38,6 +38,7 @@ impl<'a> Dispatcher<'a> {
 fn entry(number: u16, call: &Syscall) -> settings::Event {
     let mut entry = settings::Event::new_zeroed();
     (entry.number, entry.traced, entry.arguments) = (number, 1, call.arguments);
+    entry.starts_tasks = call.starts_tasks.into();
     for string in &call.strings {
         let bit = 1 << string.position;
         entry.strings |= bit;

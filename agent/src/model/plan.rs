@@ -49,6 +49,8 @@ pub struct Syscall {
     pub arguments: u8,
     /// Empty for an exit.
     pub strings: Vec<StringArgument>,
+    /// Whether a new task can begin by returning from it.
+    pub starts_tasks: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -38,6 +38,8 @@ pub fn describe(format: &Format, text: &str) -> Resolved {
         number,
         arguments: if entered.is_some() { arguments.len() as u8 } else { 0 },
         strings,
+        // A program that the kernel starts by itself returns from call 0.
+        starts_tasks: number == 0 || matches!(call, "clone" | "clone3" | "fork" | "vfork"),
     });
     resolved
 }

@@ -76,7 +76,7 @@ fn openat(machine: &Machine, results: &mut Results) -> Result<()> {
         targets: &[Ratio(0.5, &[PERF, BPFTRACE])],
     };
     let (events, probes) = ("syscalls:sys_enter_openat", [OPENAT_PROBE]);
-    added_to_each(machine, results, ADDED, ("open-missing", 500_000), events, &probes)
+    added_to_each(machine, results, ADDED, ("workload open-missing", 500_000), events, &probes)
 }
 
 fn ping_pong(machine: &Machine, results: &mut Results) -> Result<()> {
@@ -85,18 +85,26 @@ fn ping_pong(machine: &Machine, results: &mut Results) -> Result<()> {
         unit: "ns",
         targets: &[Ratio(0.5, &[PERF, BPFTRACE])],
     };
-    added_to_each(machine, results, ADDED, ("ping-pong", 100_000), "sched:*", &SCHED_PROBES)
+    added_to_each(
+        machine,
+        results,
+        ADDED,
+        ("workload ping-pong", 100_000),
+        "sched:*",
+        &SCHED_PROBES,
+    )
 }
 
-fn added_to_each(
+/// `program` takes the number of repetitions as its last argument.
+pub fn added_to_each(
     machine: &Machine,
     results: &mut Results,
     measure: Measure,
-    (workload, count): (&str, u32),
+    (program, count): (&str, u32),
     events: &str,
     probes: &[Probe],
 ) -> Result<()> {
-    let program = timed(&format!("workload {workload} {count}"));
+    let program = timed(&format!("{program} {count}"));
     let bare = machine.run(&program)?.traced;
     for (tool, line) in peers::side_by_side(events, probes, &program) {
         results.add(measure, tool, (machine.run(&line)?.traced - bare) / f64::from(count));

@@ -1,13 +1,14 @@
-//! Watches, stacks and debug information.
+//! Watches, probes, stacks and debug information.
 
 use std::fs;
 
 use anyhow::Result;
 use tripline_tests::fixture;
 
+use super::cost::added_to_each;
 use super::{Experiment, programs};
 use crate::machine::{Machine, OUTPUT, timed};
-use crate::peers::{self, BPFTRACE, PERF, PERF_RECORD, Probe};
+use crate::peers::{BPFTRACE, PERF, PERF_RECORD, Probe};
 use crate::results::Target::Ratio;
 use crate::results::{Measure, Results, TRIPLINE};
 
@@ -15,6 +16,7 @@ pub const EXPERIMENTS: &[Experiment] = &[
     Experiment { name: "watch", runs: 3, run: watch },
     Experiment { name: "stacks", runs: 3, run: stacks },
     Experiment { name: "stack-cost", runs: 5, run: stack_cost },
+    Experiment { name: "uprobe", runs: 3, run: uprobe },
     Experiment { name: "debug-info", runs: 3, run: debug_info },
 ];
 
@@ -68,18 +70,39 @@ fn stacks(machine: &Machine, results: &mut Results) -> Result<()> {
 }
 
 fn stack_cost(machine: &Machine, results: &mut Results) -> Result<()> {
+    const CALL: Probe = ("tracepoint:syscalls:sys_enter_getppid", "%s%s", "kstack, ustack");
+    const SWITCH: Probe = ("tracepoint:sched:sched_switch", "%s%s", "kstack, ustack");
+    let added = |name| Measure { name, unit: "ns", targets: &[Ratio(0.5, &[PERF, BPFTRACE])] };
+    let calls = (&*format!("{} call", fixture("busy").display()), 200_000);
+    let measure = added("time added to each system call, with its stack");
+    added_to_each(machine, results, measure, calls, "syscalls:sys_enter_getppid -g", &[CALL])?;
+    let measure =
+        added("time that `sched_switch` with stacks adds to a round trip through two pipes");
+    let trips = ("workload ping-pong", 100_000);
+    added_to_each(machine, results, measure, trips, "sched:sched_switch -g", &[SWITCH])
+}
+
+/// perf is left out, since it needs a probe that is defined for the whole machine.
+fn uprobe(machine: &Machine, results: &mut Results) -> Result<()> {
     const ADDED: Measure = Measure {
-        name: "time added to each system call, with its stack",
+        name: "time added to each call of a probed function",
         unit: "ns",
-        targets: &[Ratio(0.5, &[PERF, BPFTRACE])],
+        targets: &[Ratio(1.1, &[BPFTRACE])],
     };
-    const CALLS: u32 = 200_000;
-    const PROBE: Probe = ("tracepoint:syscalls:sys_enter_getppid", "%s%s", "kstack, ustack");
-    let program = timed(&format!("{} call {CALLS}", fixture("busy").display()));
-    let bare = machine.run(&program)?.traced;
-    for (tool, line) in peers::side_by_side("syscalls:sys_enter_getppid -g", &[PROBE], &program) {
-        results.add(ADDED, tool, (machine.run(&line)?.traced - bare) / f64::from(CALLS));
-    }
+    const CALLS: u32 = 2_000_000;
+    let program = fixture("calls").display().to_string();
+    let probe = format!("uprobe:{program}:leaf");
+    let print = r#"printf("%llu %s %d %d %lx\n", nsecs, comm, tid, cpu, arg0)"#;
+    // bpftrace probes only its command's own process, so each tool is timed whole.
+    let each_call = |before: &str, after: &str| {
+        let wall =
+            |count| machine.run(&format!("{before}{program} {count}{after}")).map(|it| it.wall);
+        anyhow::Ok((wall(CALLS)? - wall(1)?) / f64::from(CALLS))
+    };
+    let bare = each_call("", "")?;
+    results.add(ADDED, TRIPLINE, each_call(&format!("tripline trace -e {probe} -- "), "")? - bare);
+    let bpftrace = format!("bpftrace -q -e '{probe} {{ {print}; }}' -c '");
+    results.add(ADDED, BPFTRACE, each_call(&bpftrace, "'")? - bare);
     Ok(())
 }
 
