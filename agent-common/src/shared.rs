@@ -12,7 +12,7 @@ pub const MAX_PIECE: usize = 8 << 10;
 pub const BUFFER_LEN: usize = WINDOW + MAX_PIECE + 16;
 /// Each CPU's buffers: the batch, then those for writers that nest.
 pub const BUFFERS_PER_CPU: u32 = 4;
-pub const STACK_BLOCK_LEN: usize = 512;
+pub const EXCERPT_LEN: usize = 512;
 
 #[repr(C, align(64))]
 pub struct Cpu {
@@ -47,8 +47,8 @@ pub struct Buffer {
     pub proof: u32,
     pub bytes: [u8; BUFFER_LEN],
     pub scratch: [u64; crate::budget::scratch::LEN / 8],
-    /// The part of a user stack that a walk has reached.
-    pub stack_block: [u64; STACK_BLOCK_LEN / 8],
+    /// Memory that is copied in one call and then read by words: registers, or a block of a stack.
+    pub excerpt: [u64; EXCERPT_LEN / 8],
     /// The kernel's stack at a system call's entry, and at its exit.
     pub doorways: [KnownStack; 2],
 }

@@ -1,7 +1,7 @@
 //! A record while it is being written, in place in a buffer.
 
 use tripline_common::record::{HEADER_LEN, Header, SECTION_HEADER_LEN, SectionHeader, padded};
-use tripline_common::shared::{BATCH_LEN, Buffer, WINDOW};
+use tripline_common::shared::{BATCH_LEN, Buffer, EXCERPT_LEN, WINDOW};
 
 use crate::asm::opaque;
 use crate::maps::BUFFERS;
@@ -42,6 +42,14 @@ impl Draft {
     pub fn header(self) -> &'static mut Header {
         // SAFETY: a header fits after any offset in a batch, and this writer has the buffer.
         unsafe { &mut *self.byte::<BATCH_LEN>(self.start()).cast() }
+    }
+
+    /// Only the low bits of the offset count.
+    #[inline(always)]
+    pub fn excerpt_word(self, offset: usize) -> u64 {
+        get(member!(self.buffer, excerpt)
+            .wrapping_byte_add(opaque(offset) & (EXCERPT_LEN - 8))
+            .cast())
     }
 
     /// Has room for `MAX_PIECE` bytes.

@@ -5,9 +5,8 @@
 
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use tripline_common::record::{MAX_FRAMES, section, state};
-use tripline_common::shared::STACK_BLOCK_LEN;
+use tripline_common::shared::EXCERPT_LEN;
 
-use crate::asm::opaque;
 use crate::draft::Draft;
 use crate::memory::{get, member, set};
 
@@ -52,14 +51,14 @@ fn push(draft: Draft, address: u64) -> Option<()> {
 /// A block lies within one page, so it can be read whenever the word can.
 #[inline(always)]
 fn word(draft: Draft, address: u64) -> Option<u64> {
-    let (copy, held) = (member!(draft.buffer, stack_block), member!(draft.buffer, walk[1]));
-    let block = address & !(STACK_BLOCK_LEN as u64 - 1);
+    let (copy, held) = (member!(draft.buffer, excerpt), member!(draft.buffer, walk[1]));
+    let block = address & !(EXCERPT_LEN as u64 - 1);
     if get(held) != block {
         // SAFETY: the copy has that length.
-        if unsafe { bpf_probe_read_user(copy.cast(), STACK_BLOCK_LEN as u32, block as _) } != 0 {
+        if unsafe { bpf_probe_read_user(copy.cast(), EXCERPT_LEN as u32, block as _) } != 0 {
             return None;
         }
         set(held, block);
     }
-    Some(get(copy.wrapping_byte_add(opaque(address as usize) & (STACK_BLOCK_LEN - 8)).cast()))
+    Some(draft.excerpt_word(address as usize))
 }

@@ -1,51 +1,46 @@
 //! Probes on functions and USDT markers, in user space and in the kernel.
 
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use tripline_common::watch::{MAX_ARGUMENTS, MAX_HEAP_WATCHES};
 
 use crate::asm::opaque;
 use crate::draft::Draft;
-use crate::memory::peek;
+use crate::memory::member;
 use crate::scope::Hit;
 use crate::settings::{SETTINGS, read};
 use crate::strings::{self, add_text};
 use crate::writer::{self, Source};
 use crate::{Context, heap, watch};
 
+/// The general registers end within this many bytes of the program counter's start.
+const REGISTERS_REACH: u32 = 32;
+
 /// The context is the probed code's `pt_regs`.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "kprobe")]
 extern "C" fn tl_probe(context: Context) -> u32 {
     if let Some(hit) = Hit::of_current_task() {
-        let call = Call { registers: address_of(context) };
-        writer::write(context, hit, setting!(event.number), setting!(event.filter), &call);
+        writer::write(context, hit, setting!(event.number), setting!(event.filter), &Call(context));
     }
     0
 }
 
-/// The verifier lets a global function take a pointer only once it has been through memory.
-#[inline(always)]
-fn address_of(context: Context) -> u64 {
-    peek((&raw const context) as u64, 0)
-}
-
-struct Call {
-    registers: u64,
-}
+struct Call(Context);
 
 #[inline(always)]
 fn argument(draft: Draft, position: usize) -> *mut u64 {
     draft.payload().cast::<u64>().wrapping_add(opaque(position) % 16)
 }
 
-/// Returns whether it could be read.
+/// Takes registers from the buffer's excerpt. Returns whether the operand could be read.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn copy_operand(draft: u32, position: u32, registers: u64) -> u32 {
+extern "C" fn copy_operand(draft: u32, position: u32) -> u32 {
     let Some(draft) = Draft::at(draft) else { return 0 };
     let operand = &SETTINGS.probe.operands[opaque(position as usize).min(MAX_ARGUMENTS - 1)];
     let register = |number: &'static u8| match read(number) {
         0 => 0,
-        number => peek::<u64>(registers, u32::from(number - 1) * 8),
+        number => draft.excerpt_word(usize::from(number - 1) * 8),
     };
     let index = register(&operand.index).wrapping_mul(read(&operand.scale).into());
     let mut value =
@@ -84,7 +79,11 @@ impl Source for Call {
     /// The payload ends before the first argument that cannot be read.
     #[inline(always)]
     fn describe(&self, draft: Draft) {
-        let copied = |&position: &u32| copy_operand(draft.index, position, self.registers) != 0;
+        let (excerpt, len) =
+            (member!(draft.buffer, excerpt), setting!(kernel.regs_ip) + REGISTERS_REACH);
+        // SAFETY: the excerpt has room for the registers.
+        unsafe { bpf_probe_read_kernel(excerpt.cast(), len, self.0) };
+        let copied = |&position: &u32| copy_operand(draft.index, position) != 0;
         let count = (0..setting!(probe.readable)).take_while(copied).count();
         draft.set_payload_len(count * size_of::<u64>());
         for position in 0..MAX_ARGUMENTS as u32 {

@@ -7,6 +7,7 @@ use zerocopy::FromZeros;
 use super::compile::Logic;
 use super::operand::Operand;
 use super::parse::Operator;
+use crate::model::c_type;
 use crate::model::catalog::{Place, Type};
 
 /// Where a number's bits are in a record.
@@ -131,11 +132,6 @@ impl Bits {
 /// As C and the kernel read it, or the name of one of the type's values.
 pub fn integer(text: &str, ty: &Type) -> Option<i128> {
     let (sign, unsigned) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
-    let (digits, radix) = match unsigned.as_bytes() {
-        [b'0', b'x' | b'X', ..] => (&unsigned[2..], 16),
-        [b'0', _, ..] => (&unsigned[1..], 8),
-        _ => (unsigned, 10),
-    };
     let named = || match ty {
         Type::Bool => text.parse::<bool>().ok().map(i128::from),
         Type::Enum { variants, signed } => {
@@ -148,5 +144,5 @@ pub fn integer(text: &str, ty: &Type) -> Option<i128> {
         }
         _ => None,
     };
-    u64::from_str_radix(digits, radix).ok().map(|it| sign * i128::from(it)).or_else(named)
+    c_type::constant(unsigned).map(|(it, _)| sign * i128::from(it)).or_else(named)
 }

@@ -4,6 +4,7 @@
 use super::parse::{Comparison, Node, Operator};
 use super::{Error, Expression, compare, compile, operand};
 use crate::model::catalog::{EventKind, EventType, Place, Type};
+use crate::model::task_field::TaskField;
 
 /// Takes the same arguments as [`super::compile`].
 pub fn for_counting(
@@ -42,10 +43,10 @@ fn joined<'a>(
 fn comparison(comparison: &Comparison, event: &EventType) -> Result<String, &'static str> {
     let Comparison { field, operator, value, .. } = comparison;
     let operand = operand::find(event, field).ok_or("this field")?;
-    let name = match field.strip_prefix("task.").unwrap_or(field) {
+    let name = match TaskField::named(field) {
         _ if event.fields.iter().any(|it| it.name == *field) => field,
-        "comm" | "COMM" => "COMM",
-        "cpu" | "CPU" | "common_cpu" => "CPU",
+        Some(TaskField::Comm) => "COMM",
+        Some(TaskField::Cpu) => "CPU",
         _ => return Err("an array's element or a task's ids"),
     };
     let spelling = operator.spelling();

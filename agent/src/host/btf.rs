@@ -1,12 +1,11 @@
 //! The running kernel's types.
 
 use std::collections::{HashMap, HashSet};
-
-use btf_rs::{Backend, Btf, BtfType, Struct, Type};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use btf_rs::{Backend, Btf, BtfType, Struct, Type};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";

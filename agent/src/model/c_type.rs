@@ -34,6 +34,17 @@ pub fn integer(c_type: &str) -> Option<(u16, bool)> {
     })
 }
 
+/// The value and the base of an integer constant that has no suffix.
+pub fn constant(text: &str) -> Option<(u64, u32)> {
+    let (digits, radix) = match text.as_bytes() {
+        [b'0', b'x' | b'X', ..] => (&text[2..], 16),
+        [b'0', b'b', ..] => (&text[2..], 2),
+        [b'0', ..] => (text, 8),
+        _ => (text, 10),
+    };
+    Some((u64::from_str_radix(digits, radix).ok()?, radix))
+}
+
 pub fn unqualified(c_type: &str) -> &str {
     c_type.trim_start_matches("const ")
 }

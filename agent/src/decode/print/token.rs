@@ -1,6 +1,7 @@
 //! The tokens of the C that a `print fmt` is written in.
 
 use super::number::CType;
+use crate::model::c_type;
 
 /// Longest first.
 const PUNCTUATION: [&str; 9] = ["->", "<<", ">>", "<=", ">=", "==", "!=", "&&", "||"];
@@ -85,13 +86,7 @@ fn literal(source: &str) -> Option<(Vec<u8>, &str)> {
 fn number(word: &str) -> Option<Token<'static>> {
     let digits = word.trim_end_matches(['u', 'U', 'l', 'L']);
     let suffix = &word[digits.len()..];
-    let (digits, radix) = match digits.as_bytes() {
-        [b'0', b'x' | b'X', ..] => (&digits[2..], 16),
-        [b'0', b'b', ..] => (&digits[2..], 2),
-        [b'0', ..] => (digits, 8),
-        _ => (digits, 10),
-    };
-    let value = u64::from_str_radix(digits, radix).ok()?;
+    let (value, radix) = c_type::constant(digits)?;
     let unsigned = suffix.contains(['u', 'U']);
     let largest_short = if unsigned || radix != 10 { u32::MAX } else { i32::MAX as u32 };
     let width = if suffix.contains(['l', 'L']) || value > largest_short.into() { 64 } else { 32 };

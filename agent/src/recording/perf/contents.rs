@@ -1,7 +1,6 @@
 //! What a `perf.data` file says of itself: its events, their formats and the host.
 
 use foldhash::HashMap;
-
 use perf_event_open_sys::bindings as abi;
 
 use super::records::Records;
@@ -22,7 +21,7 @@ const HAS_LENGTH: u16 = 1 << 15;
 pub struct Contents {
     pub attributes: Vec<Attribute>,
     /// The position in `attributes` of each id that samples carry.
-    pub ids: foldhash::HashMap<u64, usize>,
+    pub ids: HashMap<u64, usize>,
     pub names: HashMap<usize, String>,
     /// By tracepoint id: the system and the format.
     pub formats: HashMap<u64, (String, String)>,
