@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::count::tally::{self, Row};
 use crate::count::{self, Readings};
@@ -15,6 +15,7 @@ use crate::host::unit;
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{EventSpec, Selection};
 use crate::options::EventArgs;
+use crate::sys::readiness::readable;
 
 pub struct Counters {
     events: EventArgs,
@@ -40,7 +41,7 @@ impl Counters {
         let this = Self { events, scope: scope.clone(), state: Mutex::default() };
         // For a unit, which need not be running, this only shows that they can be opened.
         this.open_in(scope.tasks.clone(), scope.unit.is_none())?;
-        this.follow_unit()?;
+        this.move_to_unit()?;
         Ok(this)
     }
 
@@ -66,8 +67,21 @@ impl Counters {
         Ok(())
     }
 
-    /// Moves to the unit's cgroup, if that is a new one.
-    pub fn follow_unit(&self) -> Result<()> {
+    /// Moves to each new cgroup of the unit, for as long as it is polled.
+    pub async fn follow_unit(&self) -> Result<()> {
+        const FAILURE: &str = "cannot watch the cgroups for the unit's starts";
+        let Some(name) = &self.scope.unit else { return std::future::pending().await };
+        let starts = unit::Starts::listen(name).context(FAILURE)?;
+        loop {
+            self.move_to_unit()?;
+            while !starts.take().context(FAILURE)? {
+                readable(&starts.inotify).await;
+            }
+        }
+    }
+
+    /// Does nothing unless the unit has a new cgroup.
+    fn move_to_unit(&self) -> Result<()> {
         let Some(cgroup) = self.scope.unit.as_deref().and_then(unit::cgroup) else { return Ok(()) };
         let identify = || fs::metadata(&cgroup).ok().map(|it| it.ino());
         let id = identify();

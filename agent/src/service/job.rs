@@ -199,7 +199,7 @@ impl Work {
         heap::trim();
         let view = run.as_ref().map(|run| run.view.clone());
         let capture = &self.config.options.capture;
-        let (ends, has_unit) = (self.ends, capture.unit.is_some());
+        let ends = self.ends;
         self.status(|status| {
             (status.view, status.counters) = (view.clone(), counters.clone());
             status.fails_on_loss = capture.fail_on_loss;
@@ -215,19 +215,15 @@ impl Work {
                 }
             }
         };
-        let follow_unit = async {
-            while !owners.is_empty() || has_unit && counters.is_some() {
-                sleep(UNIT_POLL).await;
-                let runs_another = |&(pid, program): &Image| {
-                    follow::image(pid).1.is_some_and(|now| Some(now) != program)
-                };
-                if owners.iter().any(runs_another) {
-                    return Ok(());
-                }
-                counters.as_ref().map_or(Ok(()), |it| it.follow_unit())?;
+        let an_owner_execs = async {
+            let runs_another = |&(pid, program): &Image| {
+                follow::image(pid).1.is_some_and(|now| Some(now) != program)
+            };
+            while !owners.iter().any(runs_another) {
+                or_never((!owners.is_empty()).then(|| sleep(UNIT_POLL))).await;
             }
-            pending().await
         };
+        let follow_unit = or_never(counters.as_ref().map(|it| it.follow_unit()));
         let heartbeat = self.setting.heartbeat;
         let follow_cpus = or_never(counters.as_ref().map(|it| it.follow_cpus(heartbeat)));
         let mut finished = None;
@@ -239,6 +235,7 @@ impl Work {
         tokio::select! {
             () = obey => {}
             () = failure => {}
+            () = an_owner_execs => {}
             result = follow_unit => followed = result,
             result = follow_cpus => followed = result,
             () = targets.ended() => {}

@@ -54,6 +54,7 @@ cat /tmp/good - >$config <<'END'
 [capture.app]
 unit = "app"
 event = "syscalls:sys_enter_chdir"
+counter = "syscalls:sys_enter_chdir"
 [capture.watch]
 unit = "app"
 event = "mem:line_number:w"
@@ -66,11 +67,16 @@ until_true "logged 'reloaded: 5 of 6' --priority info..info"
 
 echo "== follow a unit, at $SECONDS s"
 printf '[Service]\nUser=nobody\nExecStart=/bin/bash -c "cd /tmp; while sleep 1; do :; done"\n' >/run/systemd/system/app.service
+before=0
 for life in 1 2; do
   systemctl restart app
   until_true "grep -qs '\"pid\":$(systemctl show app --value -p MainPID),.*\"module\":\"[/usr]*/bin/bash\"' /var/log/tripline/watch.*"
   # systemd changes directory once for it, too.
   has_metric "tripline_events_total{capture=\"app\",.*} $((2 * life))"
+  # The counter has found the new cgroup before the shell's first command.
+  counted=$(get /metrics | sed -n 's/^tripline_perf_total.* //p')
+  ((counted > before))
+  before=$counted
 done
 systemctl stop app
 
