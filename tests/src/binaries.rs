@@ -1,6 +1,7 @@
 //! Finds the workspace's programs, built with the same profile as the running one.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Once;
@@ -28,10 +29,23 @@ pub fn cache() -> PathBuf {
     env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("tripline")
 }
 
+/// A program that runs Cargo. `ring`'s build script watches the variables that describe the running
+/// package, so a build that inherited them would undo the outer one.
+pub fn builder(program: impl AsRef<OsStr>) -> Command {
+    let mut builder = Command::new(program);
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.to_string_lossy().starts_with(it))
+        {
+            builder.env_remove(name);
+        }
+    }
+    builder
+}
+
 /// Builds the binaries and the end-to-end suite with the running program's profile. Naming the
 /// suite keeps the dependencies' features as `cargo test --workspace` has them.
 pub fn cargo_build() -> Command {
-    let mut cargo = Command::new("cargo");
+    let mut cargo = builder("cargo");
     cargo.current_dir(workspace()).args(["build", "--workspace", "--bins", "--test", "e2e"]);
     let directory = directory();
     if let Some(profile) = directory.file_name().filter(|name| *name != "debug") {

@@ -10,7 +10,7 @@ mod sequence;
 pub mod service;
 mod stream;
 
-pub use binaries::{peer_path, perf, tripline, tripline_path, workload, workload_path};
+pub use binaries::{builder, peer_path, perf, tripline, tripline_path, workload, workload_path};
 pub use fixture::fixture;
 pub use process::{Finished, Run, Running, wait_until};
 pub use rustix::process::Signal;

@@ -1,14 +1,14 @@
 use std::path::Path;
 use std::process::Command;
 
-use tripline_tests::Run;
 use tripline_tests::guest::{Guest, Kernel};
+use tripline_tests::{Run, builder};
 
 #[test]
 fn the_package_lives_and_dies_under_systemd_in_a_debian_11_guest() {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/package");
     let profile = std::env::var("PROFILE").unwrap_or("dev".into());
-    let built = Command::new(script).env("PROFILE", profile).output().unwrap();
+    let built = builder(script).env("PROFILE", profile).output().unwrap();
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     let deb = Path::new(str::from_utf8(&built.stdout).unwrap().trim());
     let contents = Command::new("dpkg-deb").arg("--contents").arg(deb).run().success().stdout;
