@@ -91,6 +91,12 @@ impl Machine {
         Ok(cost)
     }
 
+    /// The fastest of three runs of a [`timed`] program. A slow baseline, from cold caches or a
+    /// busy neighbour, would flatter the cheapest tool.
+    pub fn untraced(&self, program: &str) -> Result<f64> {
+        (0..3).try_fold(f64::MAX, |fastest, _| Ok(fastest.min(self.run(program)?.traced)))
+    }
+
     /// The hardware, the kernel and the tools' versions.
     pub fn describe(&self) -> Result<String> {
         let first_line = |line: &str| -> Result<String> {

@@ -16,7 +16,7 @@ use crate::results::{Measure, Results, TRIPLINE};
 pub const EXPERIMENTS: &[Experiment] = &[
     Experiment { name: "overhead", runs: 5, run: overhead },
     Experiment { name: "rejected", runs: 5, run: rejected },
-    Experiment { name: "openat", runs: 3, run: openat },
+    Experiment { name: "openat", runs: 11, run: openat },
     Experiment { name: "ping-pong", runs: 3, run: ping_pong },
 ];
 
@@ -29,7 +29,7 @@ fn overhead(machine: &Machine, results: &mut Results) -> Result<()> {
         targets: &[Ratio(0.33, &[PERF]), Ratio(0.5, &[BPFTRACE]), Ratio(0.7, &[FTRACE])],
     };
     let program = timed(&format!("workload lseek --count {CALLS}"));
-    let bare = machine.run(&program)?.traced;
+    let bare = machine.untraced(&program)?;
     for (tool, cost) in [
         (TRIPLINE, machine.run(&format!("tripline trace -e {EVENT} -- {program}"))?),
         (PERF, machine.run(&format!("{PERF_RECORD} -e {EVENT} -- {program}"))?),
@@ -51,7 +51,7 @@ fn rejected(machine: &Machine, results: &mut Results) -> Result<()> {
     const OUT_OF_SCOPE: Measure =
         Measure { name: "time added to an `lseek` out of scope", ..FILTERED };
     let program = timed(&format!("workload lseek --count {CALLS}"));
-    let bare = machine.run(&program)?.traced;
+    let bare = machine.untraced(&program)?;
     let added = |line: &str| anyhow::Ok((machine.run(line)?.traced - bare) / f64::from(CALLS));
 
     let filter = format!("-e {EVENT} --filter 'fd == 7' -- {program}");
@@ -105,7 +105,7 @@ pub fn added_to_each(
     probes: &[Probe],
 ) -> Result<()> {
     let program = timed(&format!("{program} {count}"));
-    let bare = machine.run(&program)?.traced;
+    let bare = machine.untraced(&program)?;
     for (tool, line) in peers::side_by_side(events, probes, &program) {
         results.add(measure, tool, (machine.run(&line)?.traced - bare) / f64::from(count));
     }

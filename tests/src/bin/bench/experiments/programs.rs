@@ -12,8 +12,8 @@ use crate::results::Target::Ratio;
 use crate::results::{Measure, Results};
 
 pub const EXPERIMENTS: &[Experiment] = &[
-    Experiment { name: "compile", runs: 3, run: compile },
-    Experiment { name: "redis", runs: 3, run: redis },
+    Experiment { name: "compile", runs: 5, run: compile },
+    Experiment { name: "redis", runs: 11, run: redis },
     Experiment { name: "tree-walk", runs: 3, run: tree_walk },
     Experiment { name: "fork-storm", runs: 3, run: fork_storm },
 ];
@@ -80,8 +80,7 @@ fn slowdown(
 ) -> Result<()> {
     let measure = Measure { name, unit: "%", targets: &[Ratio(0.5, &[PERF, BPFTRACE])] };
     let program = timed(program);
-    // The first run may have to fill the caches.
-    let bare = machine.run(&program)?.traced.min(machine.run(&program)?.traced);
+    let bare = machine.untraced(&program)?;
     for (tool, line) in peers::side_by_side(events, probes, &program) {
         results.add(measure, tool, 100.0 * (machine.run(&line)?.traced / bare - 1.0));
     }

@@ -58,7 +58,7 @@ fn seeks(
 ) -> Result<()> {
     let [added, lost, size, report, memory] = measures;
     let program = |calls| timed(&format!("workload lseek --count {calls}"));
-    let bare = machine.run(&program(CALLS))?.traced / f64::from(CALLS);
+    let bare = machine.untraced(&program(CALLS))? / f64::from(CALLS);
 
     let ours = machine
         .run(&format!("tripline record --force -o a.tl -e {EVENT} -- {}", program(calls)))?;

@@ -95,7 +95,7 @@ fn aggregate(machine: &Machine, results: &mut Results) -> Result<()> {
     let (program, group) = (timed(&format!("workload lseek --count {CALLS}")), traced_group());
     let on = |end| format!("tracepoint:syscalls:sys_{end}_lseek /gid == {group}/");
     let (entry, exit) = (on("enter"), on("exit"));
-    let bare = machine.run(&program)?.traced;
+    let bare = machine.untraced(&program)?;
     for (name, keys, script) in [
         (
             "time added to an `lseek` that is only counted",

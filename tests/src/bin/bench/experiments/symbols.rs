@@ -35,7 +35,7 @@ fn watch(machine: &Machine, results: &mut Results) -> Result<()> {
     machine.run(&busy)?;
     let address = fs::read_to_string(machine.path(OUTPUT))?;
     let program = timed(&format!("{busy} write {WRITES}"));
-    let bare = machine.run(&program)?.traced;
+    let bare = machine.untraced(&program)?;
     // The outer command is `workload`, which has no such variable, so Tripline is timed whole.
     let named = format!("tripline trace -e mem:{MEMBER}:w -- {busy} write");
     let ours =
