@@ -9,6 +9,7 @@ use tripline_common::shared::EXCERPT_LEN;
 
 use crate::draft::Draft;
 use crate::memory::{get, member, set};
+use crate::paths::move_to;
 
 /// Nothing is mapped below the default `vm.mmap_min_addr`.
 const LOWEST_STACK: u64 = 64 << 10;
@@ -19,8 +20,7 @@ const NO_BLOCK: u64 = 1;
 pub fn add(draft: Draft, ip: u64, frame: u64) {
     if draft.begin_section(section::USER_STACK, 0).is_some() {
         push(draft, ip);
-        set(member!(draft.buffer, walk[0]), frame);
-        set(member!(draft.buffer, walk[1]), NO_BLOCK);
+        move_to(draft, [frame, NO_BLOCK]);
         (1..MAX_FRAMES).all(|_| add_caller(draft.index) != 0);
         draft.finish_section(state::WHOLE);
     }

@@ -11,9 +11,9 @@ use tripline::merge::{Flush, Merger};
 use tripline::model::books::Summary;
 use tripline::model::catalog::{Place, TRACEPOINT_PREFIX};
 use tripline::model::record::{Record, RecordWriter, Records};
-use tripline::model::scrub::{Scrubber, scrub_text};
+use tripline::model::scrub::Scrubber;
 use tripline::model::stream::{Block, Sink};
-use tripline_common::record::{meta, section};
+use tripline_common::record::{Header, meta, section};
 
 use super::files::SAMPLE;
 use super::outputs;
@@ -60,8 +60,8 @@ fn has_separate_fields(record: Record) -> bool {
 
 /// With zeroes for its padding, its holes and whatever follows a NUL.
 fn cleaned(record: Record) -> Vec<u8> {
-    let (mut header, mut bytes, mut scratch) = (record.header, Vec::new(), Vec::new());
-    scrub_text(&mut header.comm);
+    let header = Header { comm: record.padded_comm(), ..record.header };
+    let (mut bytes, mut scratch) = (Vec::new(), Vec::new());
     let scrubber =
         SAMPLE.0.events.get(usize::from(header.event)).map(Scrubber::new).unwrap_or_default();
     let mut writer =
