@@ -47,6 +47,8 @@ pub enum Cause {
     Damaged = 8,
     /// The kernel throttled a sampled event.
     Throttled = 9,
+    /// A task in scope did something that this kernel gives no way to see.
+    Unobservable = 10,
 }
 
 /// An interval in which an event's hits are, or may be, missing.
