@@ -3,7 +3,8 @@
 
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use crate::watch::{Probe, Watch};
+use crate::probe::Probe;
+use crate::watch::Watch;
 
 pub const MAX_SYSCALLS: usize = 1024;
 /// With its NUL.

@@ -1,4 +1,4 @@
-//! What the programs of watches and probes are told, and what they keep.
+//! What the programs of watches are told, and what they keep.
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -6,8 +6,6 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 pub const MAX_LEN: usize = 32;
 /// Of watches that probes arm.
 pub const MAX_HEAP_WATCHES: usize = 4;
-/// The most that a USDT probe can have.
-pub const MAX_ARGUMENTS: usize = 12;
 
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
@@ -67,31 +65,4 @@ pub struct Held {
     pub pid: u64,
     /// When the first that the agent has not seen was chosen, or zero.
     pub unseen_since: u64,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, FromZeros, IntoBytes, Immutable)]
-pub struct Probe {
-    pub operands: [Operand; MAX_ARGUMENTS],
-    /// How many of them can be read, counting from the first.
-    pub readable: u32,
-    /// A mask of the arguments that point at strings.
-    pub strings: u32,
-    /// For each [`Held`], one more than the argument that it takes or lets go, or zero.
-    pub arms: [u8; MAX_HEAP_WATCHES],
-    pub disarms: [u8; MAX_HEAP_WATCHES],
-}
-
-/// `base + index * scale + constant`, or what memory holds at that address.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, FromZeros, IntoBytes, Immutable)]
-pub struct Operand {
-    pub constant: i64,
-    /// One more than a register's position among the words of `pt_regs`, or zero.
-    pub base: u8,
-    pub index: u8,
-    pub scale: u8,
-    pub is_in_memory: u8,
-    pub size: u16,
-    pub is_signed: u16,
 }

@@ -1,11 +1,12 @@
 //! Probes on functions and USDT markers, in user space and in the kernel.
 
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
-use tripline_common::watch::{MAX_ARGUMENTS, MAX_HEAP_WATCHES};
+use tripline_common::probe::{ARGUMENTS_OFFSET, MAX_ARGUMENTS};
+use tripline_common::watch::MAX_HEAP_WATCHES;
 
 use crate::asm::opaque;
 use crate::draft::Draft;
-use crate::memory::member;
+use crate::memory::{member, set};
 use crate::scope::Hit;
 use crate::settings::{SETTINGS, read};
 use crate::strings::{self, add_text};
@@ -29,7 +30,7 @@ struct Call(Context);
 
 #[inline(always)]
 fn argument(draft: Draft, position: usize) -> *mut u64 {
-    draft.payload().cast::<u64>().wrapping_add(opaque(position) % 16)
+    draft.payload().wrapping_add(ARGUMENTS_OFFSET).cast::<u64>().wrapping_add(opaque(position) % 16)
 }
 
 /// Takes registers from the buffer's excerpt. Returns whether the operand could be read.
@@ -70,7 +71,7 @@ extern "C" fn add_probe_string(draft: u32, position: u32) -> u32 {
 /// Zero for one that could not be read.
 #[inline(always)]
 fn known_argument(draft: Draft, position: usize) -> u64 {
-    let is_known = position * 8 < draft.header().payload_len.into();
+    let is_known = ARGUMENTS_OFFSET + position * 8 < draft.header().payload_len.into();
     // SAFETY: the payload has room for every argument.
     if is_known { unsafe { argument(draft, position).read() } } else { 0 }
 }
@@ -83,9 +84,11 @@ impl Source for Call {
             (member!(draft.buffer, excerpt), setting!(kernel.regs_ip) + REGISTERS_REACH);
         // SAFETY: the excerpt has room for the registers.
         unsafe { bpf_probe_read_kernel(excerpt.cast(), len, self.0) };
+        let stack_pointer = draft.excerpt_word(setting!(kernel.regs_unwinding[1]) as usize);
+        set(draft.payload().cast(), stack_pointer.wrapping_sub(setting!(probe.popped)));
         let copied = |&position: &u32| copy_operand(draft.index, position) != 0;
         let count = (0..setting!(probe.readable)).take_while(copied).count();
-        draft.set_payload_len(count * size_of::<u64>());
+        draft.set_payload_len(ARGUMENTS_OFFSET + count * size_of::<u64>());
         for position in 0..MAX_ARGUMENTS as u32 {
             if setting!(probe.strings) >> position & 1 != 0 {
                 add_probe_string(draft.index, position);

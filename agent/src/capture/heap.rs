@@ -3,7 +3,8 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::SeqCst;
 
-use tripline_common::watch::{Held, MAX_HEAP_WATCHES, Probe};
+use tripline_common::probe::Probe;
+use tripline_common::watch::{Held, MAX_HEAP_WATCHES};
 
 use super::samplers::Sampler;
 use super::watch::Variables;

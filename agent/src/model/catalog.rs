@@ -36,7 +36,13 @@ pub enum EventKind {
     /// Fields: `addr`, and for a data watch `old` and `new`.
     Breakpoint,
     /// `function` is the same for an entry probe and its return probe.
-    Probe { function: String, is_return: bool },
+    Probe {
+        function: String,
+        is_return: bool,
+        /// Where the payload has a `u64` that is equal at a call's entry and its return, and that
+        /// no other live call in the process has. `None` at a marker or inside a function.
+        frame: Option<u16>,
+    },
     /// Field: `period`.
     Sampled,
 }

@@ -1,6 +1,6 @@
 //! Watches, probes and sampled events, resolved.
 
-use tripline_common::watch::Probe as ProbeSettings;
+use tripline_common::probe::Probe as ProbeSettings;
 
 use super::request::Request;
 use super::variable::Route;

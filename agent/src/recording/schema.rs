@@ -94,7 +94,7 @@ enum StoredKind {
     SyscallEnter(#[serde(with = "StoredTracepoint")] Tracepoint),
     SyscallExit(#[serde(with = "StoredTracepoint")] Tracepoint),
     Breakpoint,
-    Probe { function: String, is_return: bool },
+    Probe { function: String, is_return: bool, frame: Option<u16> },
     Sampled,
 }
 

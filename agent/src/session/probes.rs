@@ -18,8 +18,7 @@ const DEFAULT_FREQUENCY: u64 = 4000;
 pub fn probe(request: &Request, spec: &EventSpec) -> Result<(EventType, Origin)> {
     let probe =
         probe::resolve(spec, request.scope.ids().first().copied())?.context("it is no probe")?;
-    let kind = EventKind::Probe { function: probe.function.clone(), is_return: probe.is_return };
-    let ty = EventType { name: spec.label().into(), kind, fields: probe.fields() };
+    let ty = EventType { name: spec.label().into(), kind: probe.kind(), fields: probe.fields() };
     let sites = probe.sites.iter().map(|site| (site.request.clone(), site.settings())).collect();
     Ok((ty, Origin::Probe(Probe { sites })))
 }

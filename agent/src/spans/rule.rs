@@ -98,8 +98,9 @@ fn call(name: &str, catalog: &Catalog) -> Option<Rule> {
     let (start, entry) = find(name, catalog)
         .or_else(|| numbered(catalog).find(|(_, it)| it.name.starts_with(&with_terms)))?;
     let EventKind::Probe { function, .. } = &entry.kind else { return None };
-    let wanted = EventKind::Probe { function: function.clone(), is_return: true };
-    let (end, _) = numbered(catalog).find(|(_, it)| it.kind == wanted)?;
+    let (end, _) = numbered(catalog).find(|(_, it)| {
+        matches!(&it.kind, EventKind::Probe { function: of, is_return: true, .. } if of == function)
+    })?;
     Some(Rule { is_call: true, nests: true, ..on_one_thread(entry.name.clone(), start, end) })
 }
 

@@ -16,7 +16,7 @@ const KEYED: &str = "uprobe:app:f(id)..close(id)";
 fn pairing(span: &str, min_duration: u64) -> Pairing {
     let event = |name: &str, is_return| EventType {
         name: name.into(),
-        kind: EventKind::Probe { function: "f".into(), is_return },
+        kind: EventKind::Probe { function: "f".into(), is_return, frame: None },
         fields: vec![Field {
             name: "id".into(),
             place: Place::Fixed { offset: 0, size: 8 },

@@ -7,7 +7,7 @@ mod user;
 use std::ffi::CString;
 
 use operand::{Arch, Operand};
-use tripline_common::watch::{self as shared, MAX_ARGUMENTS};
+use tripline_common::probe::{self as shared, ARGUMENTS_OFFSET, MAX_ARGUMENTS};
 use user::Probed;
 use zerocopy::FromZeros;
 
@@ -16,7 +16,7 @@ use super::variable::{self, Registers, Signature, Wanted};
 use crate::host::elf;
 use crate::host::kallsyms::Kallsyms;
 use crate::host::pmu::Pmus;
-use crate::model::catalog::{Field, Place, Type};
+use crate::model::catalog::{EventKind, Field, Place, Type};
 use crate::model::spec::{EventSpec, Function, Source};
 use crate::model::variable::{Route, Value};
 use crate::open::Request;
@@ -81,6 +81,8 @@ pub struct Probe {
     /// The same for an entry probe and its return probe.
     pub function: String,
     pub is_return: bool,
+    /// Whether it is at a function's entry or return.
+    has_frame: bool,
     /// Several only for USDT.
     pub sites: Vec<Site>,
     /// A user-space probe's file, and its address there.
@@ -90,6 +92,9 @@ pub struct Probe {
 impl Site {
     pub fn settings(&self) -> shared::Probe {
         let mut settings = shared::Probe::new_zeroed();
+        // The kernel's return probes run after x86's `ret` has popped the return address.
+        let has_returned = self.request.attr.config & 1 != 0;
+        settings.popped = if has_returned && cfg!(target_arch = "x86_64") { 8 } else { 0 };
         for (position, Argument { operand, size, ty }) in self.arguments.iter().enumerate() {
             settings.strings |= u32::from(*ty == Type::Text) << position;
             let Some(operand) = operand.filter(|_| settings.readable as usize == position) else {
@@ -111,6 +116,11 @@ impl Site {
 }
 
 impl Probe {
+    pub fn kind(&self) -> EventKind {
+        let (function, is_return) = (self.function.clone(), self.is_return);
+        EventKind::Probe { function, is_return, frame: self.has_frame.then_some(0) }
+    }
+
     pub fn is_in_user_space(&self) -> bool {
         self.probed.is_some()
     }
@@ -122,7 +132,10 @@ impl Probe {
             let Argument { size, ty, .. } = arguments.max_by_key(|it| it.size)?;
             let place = match ty {
                 Type::Text => Place::Text { index: position as u16 },
-                _ => Place::Fixed { offset: position as u16 * 8, size: (*size).into() },
+                _ => Place::Fixed {
+                    offset: (ARGUMENTS_OFFSET + position * 8) as u16,
+                    size: (*size).into(),
+                },
             };
             Some(Field { name, place, ty: ty.clone() })
         };
@@ -161,7 +174,13 @@ pub fn resolve(spec: &EventSpec, pid: Option<u32>) -> Result<Option<Probe>, Erro
             let probed = Probed::open(path, pid)?;
             let (function, sites) =
                 (format!("{provider}:{name}"), probed.usdt_sites(spec, provider, name)?);
-            Probe { function, is_return: false, sites, probed: Some((probed, u64::MAX)) }
+            Probe {
+                function,
+                is_return: false,
+                has_frame: false,
+                sites,
+                probed: Some((probed, u64::MAX)),
+            }
         }
         Source::Kprobe { function, is_return } => kprobe(spec, function, *is_return)?,
         _ => return Ok(None),
@@ -184,8 +203,9 @@ fn uprobe(
     let arguments = arguments(spec, is_return, is_go, signature.map(|it| it.registers()));
     let address = symbol.address.wrapping_add(function.offset);
     let sites = vec![probed.site(spec, address, is_return.into(), arguments)?];
+    let has_frame = function.offset == 0;
     let function = format!("{}:{}", probed.path.display(), function.symbol);
-    Ok(Probe { function, is_return, sites, probed: Some((probed, address)) })
+    Ok(Probe { function, is_return, has_frame, sites, probed: Some((probed, address)) })
 }
 
 fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<Probe, Error> {
@@ -199,7 +219,7 @@ fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<Prob
     let signature = (*offset == 0).then(|| Signature::in_kernel(symbol)).flatten();
     let arguments = arguments(spec, is_return, false, signature.map(|it| it.registers()));
     let sites = vec![Site { request, arguments }];
-    Ok(Probe { function: symbol.clone(), is_return, sites, probed: None })
+    Ok(Probe { function: symbol.clone(), is_return, has_frame: *offset == 0, sites, probed: None })
 }
 
 fn request(
