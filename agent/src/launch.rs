@@ -74,6 +74,11 @@ impl Child {
         self.pid.as_raw_pid() as u32
     }
 
+    /// The file that it runs.
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
     /// Lets it run, and returns once its `execve` has succeeded or failed.
     pub fn release(&mut self) -> Result<(), Error> {
         let Some(mut gate) = self.gate.take() else { return Ok(()) };
@@ -114,7 +119,7 @@ impl Drop for Child {
 }
 
 /// Searched before the fork, so that a trace shows one `execve`.
-fn find_program(name: &OsStr) -> io::Result<PathBuf> {
+pub fn find_program(name: &OsStr) -> io::Result<PathBuf> {
     let runnable = |path: PathBuf| {
         rustix::fs::access(&path, rustix::fs::Access::EXEC_OK)?;
         if path.is_dir() { Err(io::Error::from(rustix::io::Errno::ISDIR)) } else { Ok(path) }

@@ -1,5 +1,6 @@
-//! The threads of a process.
+//! The threads of a process, and its descendants.
 
+use std::collections::HashSet;
 use std::{fs, io};
 
 /// Their ids, in rising order. A process that has gone gives `NotFound`.
@@ -19,13 +20,63 @@ pub fn of_process(pid: u32) -> io::Result<Vec<u32>> {
     Ok(tids)
 }
 
+/// A zombie is still listed, but has no mount namespace.
+pub fn is_alive(tid: u32) -> bool {
+    fs::File::open(format!("/proc/{tid}/mounts")).is_ok()
+}
+
+/// The id under which `/proc` shows a process's memory, program and root. That is its own, until
+/// its main thread exits and leaves others running.
+pub fn live(pid: u32) -> u32 {
+    let other = || of_process(pid).ok()?.into_iter().find(|&tid| is_alive(tid));
+    if is_alive(pid) { pid } else { other().unwrap_or(pid) }
+}
+
+/// The running descendants of `roots`, parents first. The walk does not enter this process, or
+/// any of `barred`.
+pub fn descendants(roots: &[u32], barred: &[u32]) -> Vec<u32> {
+    let mut seen: HashSet<_> = roots.iter().chain(barred).copied().collect();
+    seen.insert(std::process::id());
+    let (mut found, mut next) = (roots.to_vec(), 0);
+    // Without `CONFIG_PROC_CHILDREN`, only a scan of all processes can tell.
+    let parents = (!fs::exists("/proc/thread-self/children").unwrap_or(false)).then(parents);
+    while let Some(&parent) = found.get(next) {
+        let children = match &parents {
+            Some(all) => all.iter().filter(|it| it.1 == parent).map(|it| it.0).collect(),
+            None => children(parent),
+        };
+        found.extend(children.into_iter().filter(|&it| seen.insert(it) && is_alive(live(it))));
+        next += 1;
+    }
+    found.split_off(roots.len())
+}
+
+fn children(pid: u32) -> Vec<u32> {
+    let list = |tid| fs::read_to_string(format!("/proc/{pid}/task/{tid}/children")).ok();
+    let lists: String = of_process(pid).into_iter().flatten().filter_map(list).collect();
+    lists.split_whitespace().filter_map(|it| it.parse().ok()).collect()
+}
+
+/// Each process, with its parent.
+fn parents() -> Vec<(u32, u32)> {
+    let all = processes().into_iter().flatten();
+    all.filter_map(|pid| Some((pid, status(pid, "PPid:")?))).collect()
+}
+
+/// Every process, read as the iterator advances.
+pub fn processes() -> io::Result<impl Iterator<Item = u32>> {
+    Ok(fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
+}
+
+fn status(tid: u32, key: &str) -> Option<u32> {
+    let status = fs::read(format!("/proc/{tid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status.lines().find_map(|line| line.strip_prefix(key))?.trim().parse().ok()
+}
+
 /// The processes that these threads belong to, in rising order.
 pub fn processes_of(tids: &[u32]) -> Vec<u32> {
-    let process = |&tid: &u32| {
-        let status = fs::read(format!("/proc/{tid}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()
-    };
+    let process = |&tid: &u32| status(tid, "Tgid:");
     Vec::from_iter(std::collections::BTreeSet::from_iter(tids.iter().filter_map(process)))
 }
 
