@@ -27,15 +27,12 @@ fn row<'a>(text: &'a str, label: &str) -> Vec<&'a str> {
 fn a_system_call_pairs_by_itself() {
     let stream = traced("--span syscalls:lseek -- workload lseek --count 500 --threads 3 --hop");
     let spans = stream.of_type("span");
-    let (count, summary) = (spans.len(), stream.summary());
-    // Only a marked gap excuses a missing span.
-    assert!(count == 1500 || count < 1500 && !stream.of_type("lost").is_empty(), "{summary}");
-    assert!(count > 0 && stream.of_type("event").is_empty());
+    assert_eq!((spans.len(), stream.of_type("event").len()), (1500, 0), "{}", stream.summary());
     for span in spans {
         assert_eq!((&span["span"], &span["end"]["ret"]), (&"syscalls:lseek".into(), &(-9).into()));
         assert_eq!(span["end_names"]["ret"], "EBADF");
     }
-    assert_eq!(summary["spans"]["syscalls:lseek"]["emitted"], count);
+    assert_eq!(stream.summary()["spans"]["syscalls:lseek"]["emitted"], 1500);
 }
 
 #[test]
@@ -143,7 +140,7 @@ fn a_summary_counts_by_field_and_gives_percentiles() {
     // The count, total, mean, least, four percentiles and greatest of 0 to 199.
     assert_eq!(
         row(offsets, " 1000")[..9],
-        ["200", "19900", "99", "0", "99", "179", "197", "199", "199"]
+        ["200", "19900", "99.5", "0", "99", "179", "197", "199", "199"]
     );
 }
 

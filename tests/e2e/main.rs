@@ -21,6 +21,7 @@ mod recording;
 mod refusals;
 mod scope;
 mod serve;
+mod shares;
 mod stacks;
 mod stat;
 mod syscalls;

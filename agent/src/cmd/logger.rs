@@ -4,12 +4,14 @@ use std::io::Write;
 
 use log::{Level, LevelFilter};
 
+use crate::sink::gaps::CAVEAT;
+
 #[derive(clap::Args)]
 pub struct Verbosity {
     /// Say more; -vv adds every perf_event_attr
     #[arg(short, long, action = clap::ArgAction::Count, global = true, display_order = 900)]
     pub verbose: u8,
-    /// Print only errors
+    /// Print only errors, and what an export lacks
     #[arg(short, long, global = true, conflicts_with = "verbose", display_order = 900)]
     pub quiet: bool,
 }
@@ -33,6 +35,7 @@ pub fn init(verbosity: &Verbosity) {
     let to_journal = is_stderr_the_journal();
     env_logger::Builder::new()
         .filter_module("tripline", level)
+        .filter_module(CAVEAT, LevelFilter::Warn)
         .format(move |out, record| {
             let message = printable(record.args());
             match record.level() {

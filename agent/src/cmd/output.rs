@@ -34,7 +34,7 @@ pub enum Format {
     Json,
     /// Counts, rates and percentiles, at the end
     Summary,
-    /// One line for each distinct stack, with its count
+    /// One line for each distinct stack, with its weight
     Folded,
     /// The stacks as an SVG file
     Flamegraph,
@@ -107,7 +107,8 @@ impl OutputArgs {
                 Format::PerfData => Box::new(sink::perf_data::new(catalog, out)?),
             })
         };
-        boxed().context("cannot write the output")
+        let sink = boxed().context("cannot write the output")?;
+        Ok(if self.format.is_export() { sink::gaps::announced(sink) } else { sink })
     }
 
     fn file(&self) -> Option<&Path> {

@@ -32,3 +32,7 @@ pub mod feature {
     pub const DIR_FORMAT: u64 = 24;
     pub const CLOCK_DATA: u64 = 29;
 }
+
+/// The section in which an imported tracepoint or watch has its period, a `u64`, when perf did not
+/// sample every hit. Recordings never hold it.
+pub const PERIOD_SECTION: u16 = 48;

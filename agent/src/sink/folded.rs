@@ -2,25 +2,40 @@
 
 use std::io::{self, Write};
 
-use super::lines::Lines;
-use super::stack_tree::{Profile, StackTree};
-use crate::decode::put::Put;
+use super::gaps::CAVEAT;
+use super::stacks::{Profile, Stacks};
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
 
 pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink + use<W>> {
-    Lines::new(StackTree::new(catalog, draw), out)
+    Ok(Stacks::new(catalog, draw, out))
 }
 
-fn draw(out: &mut Vec<u8>, profile: &Profile) {
-    let mut path = Vec::new();
-    for visit in &profile.visits {
-        path.truncate(visit.depth);
-        // The format has no way to escape its separator.
-        path.push(visit.label.text.replace(';', ":"));
-        if visit.own > 0 {
-            out.put_joined(b";", &path, |out, name| out.put(name.as_bytes()));
-            out.put_display(format_args!(" {}\n", visit.own));
+fn draw(out: &mut dyn Write, profiles: &[Profile]) -> io::Result<()> {
+    // The format has no way to escape its separator.
+    let frame = |name: &str| name.replace(';', ":");
+    if profiles.len() > 1 {
+        log::warn!(
+            target: CAVEAT,
+            "the events' weights are in different units, so do not add them up; -e selects one"
+        );
+    }
+    for profile in profiles {
+        if let Some(sentence) = profile.approximation() {
+            log::warn!(target: CAVEAT, "{sentence}");
+        }
+        let mut path = Vec::new();
+        if profiles.len() > 1 {
+            path.extend(profile.lone_name().map(frame));
+        }
+        let above = path.len();
+        for visit in profile.visits() {
+            path.truncate(above + visit.depth);
+            path.push(frame(&visit.label.text));
+            if visit.own > 0 {
+                writeln!(out, "{} {}", path.join(";"), visit.own)?;
+            }
         }
     }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod cache;
 pub mod flamegraph;
 pub mod folded;
+pub mod gaps;
 pub mod json;
 mod lines;
 #[cfg(test)]
@@ -12,8 +13,9 @@ pub mod perf_data;
 pub mod perfetto;
 pub mod prometheus;
 mod protobuf;
-mod stack_tree;
+mod stacks;
 pub mod summary;
 pub mod table;
 pub mod text;
+mod weight;
 pub mod write_behind;

@@ -88,9 +88,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
 
     let lost = summary.events.iter().map(Books::total_lost).fold(0, u64::saturating_add);
-    if summary.gaps > 0 && args.output.format.is_export() {
-        log::warn!("the stream has gaps, so events may be missing; --format summary counts them");
-    }
     let faults = replay.faults();
     faults.listed.iter().for_each(|fault| log::error!("{}: {fault}", name.display()));
     if faults.unlisted > 0 {

@@ -5,11 +5,13 @@ use tripline_common::record::{Header, flag, section};
 
 use super::records::Raw;
 use crate::model::catalog::TRACEPOINT_PREFIX;
+use crate::model::perf_data::PERIOD_SECTION;
 use crate::model::record::{RecordWriter, Section};
 use crate::recording::wire::Cursor;
 
 /// A CPU, task or user that the file does not give.
 pub const UNKNOWN: u32 = u32::MAX;
+const FREQ: u64 = 1 << 10;
 const SAMPLE_ID_ALL: u64 = 1 << 18;
 /// perf's numbers for the registers of a `USER_REGS` section.
 const REGISTERS: [u32; 4] =
@@ -150,6 +152,11 @@ impl Attribute {
             false => &word.to_le_bytes(),
         };
         let mut record = RecordWriter::new(out, header, payload);
+        // With every hit sampled, a period is whatever the tracepoint gave to `__perf_count`.
+        let skips_hits = self.flags & FREQ != 0 || self.period > 1;
+        if skips_hits && (is_tracepoint || self.kind == abi::PERF_TYPE_BREAKPOINT) {
+            record.section(Section::whole(PERIOD_SECTION, 0, &period.to_le_bytes()));
+        }
         if self.has_stacks() {
             put_chain(&mut record, chain);
         } else if !is_tracepoint && !ip.is_empty() {

@@ -2,84 +2,108 @@
 
 use std::io::{self, Write};
 
-use super::lines::Lines;
-use super::stack_tree::{Kind, Label, Profile, StackTree, Visit};
-use crate::decode::plain::put_duration;
-use crate::decode::put::Put;
+use super::stacks::{Kind, Label, Profile, Stacks, Visit};
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
 
 const ROW: usize = 18;
-const ABOVE: usize = 58;
+const HEADING: usize = 24;
+const NOTE: usize = 20;
 const BELOW: usize = 28;
 /// Narrower frames could not be seen, and would make the file too large to open.
 const MIN_SHARE: f64 = 0.0001;
 
 pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink + use<W>> {
-    Lines::new(StackTree::new(catalog, draw), out)
+    Ok(Stacks::new(catalog, draw, out))
 }
 
-fn draw(out: &mut Vec<u8>, profile: &Profile) {
-    let total = profile.total;
-    let all = Label { text: "all".into(), kind: Kind::Group };
-    let all = Visit { label: &all, depth: 0, start: 0, total, own: 0 };
-    let shown = || profile.visits.iter().filter(|it| share(it.total, total) >= MIN_SHARE);
-    let rows = shown().map(|visit| visit.depth + 2).max().unwrap_or(1);
-    let height = ABOVE + rows * ROW + BELOW;
-    let title = match profile.names[..] {
-        [] => "No events".to_owned(),
-        [first, second, _, _, ..] => {
-            format!("{first}, {second} and {} more", profile.names.len() - 2)
+/// One profile's part of the picture. Each unit has its own, since their shares cannot be compared.
+struct Graph<'a> {
+    profile: &'a Profile<'a>,
+    notes: Vec<String>,
+    rows: usize,
+}
+
+fn shown<'a>(profile: &'a Profile) -> impl Iterator<Item = Visit<'a>> {
+    profile.visits().filter(|it| profile.share(it.total) >= MIN_SHARE)
+}
+
+impl<'a> Graph<'a> {
+    fn new(profile: &'a Profile) -> Self {
+        let total = profile.amount(profile.total);
+        let usage = format!("{total}. Click a frame to zoom, and the bottom one to go back.");
+        let notes = [Some(usage), profile.gaps.clone(), profile.approximation()];
+        let rows = shown(profile).map(|visit| visit.depth + 2).max().unwrap_or(1);
+        Self { profile, notes: notes.into_iter().flatten().collect(), rows }
+    }
+
+    fn height(&self) -> usize {
+        HEADING + self.notes.len() * NOTE + (self.rows + 1) * ROW + BELOW
+    }
+
+    fn draw(&self, out: &mut dyn Write, top: usize) -> io::Result<()> {
+        let profile = self.profile;
+        let title = xml(&match profile.names[..] {
+            [] => "No events".to_owned(),
+            [first, second, _, _, ..] => {
+                format!("{first}, {second} and {} more", profile.names.len() - 2)
+            }
+            ref few => few.join(", "),
+        });
+        writeln!(
+            out,
+            "<svg class=\"graph\" y=\"{top}\" height=\"{height}\">\n\
+             <text class=\"heading\" x=\"1%\" y=\"{HEADING}\">{title}</text>\n\
+             <text class=\"search\" x=\"99%\" y=\"{HEADING}\">Search</text>\n\
+             <text class=\"details\" x=\"1%\" y=\"{details}\"/>",
+            height = self.height(),
+            details = self.height() - 10,
+        )?;
+        for (line, note) in self.notes.iter().enumerate() {
+            let (class, y) =
+                (if line == 0 { "note" } else { "caveat" }, HEADING + (line + 1) * NOTE);
+            writeln!(out, "<text class=\"{class}\" x=\"1%\" y=\"{y}\">{}</text>", xml(note))?;
         }
-        ref few => few.join(", "),
-    };
-    out.put_display(format_args!(
+        writeln!(out, "<svg class=\"frames\" x=\"1%\" width=\"98%\">")?;
+        let all = Label { text: "all".into(), kind: Kind::Group };
+        let all = Visit { label: &all, depth: 0, start: 0, total: profile.total, own: 0 };
+        let frames = shown(profile).map(|visit| (visit.depth + 1, visit));
+        for (row, visit) in [(0, all)].into_iter().chain(frames) {
+            writeln!(
+                out,
+                "<svg x=\"{x:.6}%\" y=\"{y}\" width=\"{width:.6}%\" height=\"{ROW}\">\
+                 <title>{name} ({weight}, {width:.2}%)</title>\
+                 <rect width=\"100%\" height=\"100%\" fill=\"{fill}\"/>\
+                 <text x=\"4\" y=\"13\">{name}</text></svg>",
+                x = 100.0 * profile.share(visit.start),
+                y = self.height() - BELOW - (row + 1) * ROW,
+                width = 100.0 * profile.share(visit.total),
+                name = xml(&visit.label.text),
+                weight = xml(&profile.amount(visit.total)),
+                fill = colour(visit.label),
+            )?;
+        }
+        writeln!(out, "</svg>\n</svg>")
+    }
+}
+
+fn draw(out: &mut dyn Write, profiles: &[Profile]) -> io::Result<()> {
+    let graphs = Vec::from_iter(profiles.iter().map(Graph::new));
+    writeln!(
+        out,
         "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n\
          <svg xmlns=\"http://www.w3.org/2000/svg\" width=\"100%\" height=\"{height}\">\n\
          <style>\n{style}</style>\n\
-         <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n\
-         <text id=\"heading\" x=\"1%\" y=\"24\">{title}</text>\n\
-         <text class=\"note\" x=\"1%\" y=\"44\">{weight}{gaps}. \
-         Click a frame to zoom, and the bottom one to go back.</text>\n\
-         <text id=\"search\" x=\"99%\" y=\"24\">Search</text>\n\
-         <text id=\"details\" x=\"1%\" y=\"{details}\"/>\n\
-         <svg id=\"frames\" x=\"1%\" width=\"98%\">\n",
+         <rect width=\"100%\" height=\"100%\" fill=\"white\"/>",
+        height = graphs.iter().map(Graph::height).sum::<usize>(),
         style = include_str!("style.css"),
-        title = xml(&title),
-        weight = weight(total, profile.timed),
-        gaps = if profile.has_gaps { "; the stream has gaps, so some may be missing" } else { "" },
-        details = height - 10,
-    ));
-    let frames = shown().map(|visit| (visit, visit.depth + 1));
-    for (visit, row) in [(&all, 0)].into_iter().chain(frames) {
-        out.put_display(format_args!(
-            "<svg x=\"{x:.6}%\" y=\"{y}\" width=\"{width:.6}%\" height=\"{ROW}\">\
-             <title>{name} ({weight}, {width:.2}%)</title>\
-             <rect width=\"100%\" height=\"100%\" fill=\"{fill}\"/>\
-             <text x=\"4\" y=\"13\">{name}</text></svg>\n",
-            x = 100.0 * share(visit.start, total),
-            y = ABOVE + (rows - 1 - row) * ROW,
-            width = 100.0 * share(visit.total, total),
-            name = xml(&visit.label.text),
-            weight = weight(visit.total, profile.timed),
-            fill = colour(visit.label),
-        ));
+    )?;
+    let mut top = 0;
+    for graph in graphs {
+        graph.draw(out, top)?;
+        top += graph.height();
     }
-    let script = include_str!("zoom.js");
-    out.put_display(format_args!("</svg>\n<script><![CDATA[\n{script}]]></script>\n</svg>\n"));
-}
-
-fn share(part: u64, total: u64) -> f64 {
-    part as f64 / total.max(1) as f64
-}
-
-fn weight(amount: u64, timed: bool) -> String {
-    if !timed {
-        return format!("{amount} event{}", if amount == 1 { "" } else { "s" });
-    }
-    let mut text = Vec::new();
-    put_duration(&mut text, amount);
-    String::from_utf8_lossy(&text).into()
+    writeln!(out, "<script><![CDATA[\n{}]]></script>\n</svg>", include_str!("zoom.js"))
 }
 
 /// A name keeps its shade from one graph to the next.

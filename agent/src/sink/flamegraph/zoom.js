@@ -1,19 +1,12 @@
 "use strict";
 // Positions are percentages of the whole, rounded when they were written.
 const ROUNDING = 1e-5;
-const details = document.getElementById("details");
-const search = document.getElementById("search");
-const frames = [...document.getElementById("frames").children].map((element) => {
-  const number = (name) => parseFloat(element.getAttribute(name));
-  const name = element.querySelector("text").textContent;
-  return { element, name, x: number("x"), y: number("y"), width: number("width") };
-});
 
 function covers(outer, inner) {
   return inner.x >= outer.x - ROUNDING && inner.x + inner.width <= outer.x + outer.width + ROUNDING;
 }
 
-function zoom(target) {
+function zoom(frames, target) {
   for (const frame of frames) {
     const isAncestor = frame.y > target.y && covers(frame, target);
     const isInside = frame.y <= target.y && covers(target, frame);
@@ -25,7 +18,7 @@ function zoom(target) {
   }
 }
 
-function highlight(text) {
+function highlight(frames, search, text) {
   let matched = 0;
   let counted = null;
   for (const frame of frames) {
@@ -40,10 +33,21 @@ function highlight(text) {
   search.textContent = text === "" ? "Search" : `Search: "${text}" is in ${matched.toFixed(2)}%`;
 }
 
-for (const frame of frames) {
-  frame.element.addEventListener("click", () => zoom(frame));
-  frame.element.addEventListener("mouseenter", () => {
-    details.textContent = frame.element.querySelector("title").textContent;
+for (const graph of document.querySelectorAll(".graph")) {
+  const details = graph.querySelector(".details");
+  const search = graph.querySelector(".search");
+  const frames = [...graph.querySelector(".frames").children].map((element) => {
+    const number = (name) => parseFloat(element.getAttribute(name));
+    const name = element.querySelector("text").textContent;
+    return { element, name, x: number("x"), y: number("y"), width: number("width") };
+  });
+  for (const frame of frames) {
+    frame.element.addEventListener("click", () => zoom(frames, frame));
+    frame.element.addEventListener("mouseenter", () => {
+      details.textContent = frame.element.querySelector("title").textContent;
+    });
+  }
+  search.addEventListener("click", () => {
+    highlight(frames, search, prompt("Highlight frames that contain:") ?? "");
   });
 }
-search.addEventListener("click", () => highlight(prompt("Highlight frames that contain:") ?? ""));

@@ -14,9 +14,10 @@ use zerocopy::IntoBytes;
 use self::entry::Entry;
 use self::side_band::{SideBand, put_timed};
 use super::lines::{Layout, Lines};
-use crate::decode::{context, value};
+use super::weight::Weights;
+use crate::decode::context;
 use crate::model::books::{Cause, Gap, Summary};
-use crate::model::catalog::{Catalog, EventKind, Field};
+use crate::model::catalog::{Catalog, EventKind};
 use crate::model::perf_data::record;
 use crate::model::record::Record;
 use crate::model::span::Span;
@@ -30,19 +31,21 @@ pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink +
     let events = catalog.events.iter().zip(1..).map(|(event, id)| Event {
         id: id.into(),
         entry: Entry::of(event, u16::MAX - id, &catalog.arch),
-        period: event.fields.iter().find(|field| field.name == "period").cloned(),
         has_stacks: catalog.stacks || event.kind == EventKind::Breakpoint,
     });
+    let weights = Weights::new(catalog);
     let (catalog, events) = (catalog.clone(), events.collect());
     let (chain, scratch) = (Vec::new(), Vec::new());
-    Lines::new(PerfData { catalog, events, side_band: SideBand::default(), chain, scratch }, out)
+    Lines::new(
+        PerfData { catalog, weights, events, side_band: SideBand::default(), chain, scratch },
+        out,
+    )
 }
 
 struct Event {
     id: u64,
     /// `None` for a sampled event.
     entry: Option<Entry>,
-    period: Option<Field>,
     has_stacks: bool,
 }
 
@@ -62,6 +65,7 @@ impl Event {
 
 struct PerfData {
     catalog: Catalog,
+    weights: Weights,
     events: Vec<Event>,
     side_band: SideBand,
     chain: Vec<u64>,
@@ -116,8 +120,7 @@ impl Layout for PerfData {
             [abi::PERF_CONTEXT_USER, ip, ..] => (abi::PERF_RECORD_MISC_USER, ip),
             _ => (abi::PERF_RECORD_MISC_KERNEL, self.chain.get(1).copied().unwrap_or(0)),
         };
-        let period = event.period.as_ref().filter(|_| event.entry.is_none());
-        let period = period.and_then(|it| value(it, record).as_integer()).unwrap_or(1) as u64;
+        let period = self.weights.of(record);
 
         put_record(out, abi::PERF_RECORD_SAMPLE, mode, |out| {
             out.extend([event.id, ip].as_bytes());

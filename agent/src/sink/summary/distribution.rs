@@ -1,98 +1,113 @@
-//! How a signed number is spread, in memory that follows the values seen and not their range.
-
-use std::collections::BTreeMap;
+//! How a number is spread, in memory that follows the values seen and not their range.
 
 use foldhash::HashMap;
 
-/// The leading bits that a value keeps: it is exact below 256, and otherwise within 0.8%.
+use super::number::Number;
+
+/// The leading bits that a value keeps: an integer is exact below 256, and any is within 0.8%.
 pub const FINEST: u32 = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct Distribution {
     pub count: u64,
-    pub sum: i128,
-    pub min: i128,
-    pub max: i128,
-    /// By value, rounded towards zero.
-    buckets: HashMap<i128, u64>,
-}
-
-fn rounded(value: i128, bits: u32) -> i128 {
-    let dropped = (128 - value.unsigned_abs().leading_zeros()).saturating_sub(bits);
-    value.signum() * (value.abs() >> dropped << dropped)
+    pub sum: Number,
+    pub min: Number,
+    pub max: Number,
+    pub has_floats: bool,
+    /// By the bits of the value as a float, rounded towards zero.
+    buckets: HashMap<u64, u64>,
 }
 
 impl Distribution {
-    /// Returns how many buckets it added.
+    /// Counts the value `weight` times.
     #[inline]
-    pub fn add(&mut self, value: i128, bits: u32) -> usize {
-        (self.min, self.max) = match self.count {
-            0 => (value, value),
-            _ => (self.min.min(value), self.max.max(value)),
-        };
-        self.count += 1;
-        self.sum += value;
-        let bucket = self.buckets.entry(rounded(value, bits)).or_default();
-        *bucket += 1;
-        usize::from(*bucket == 1)
+    pub fn add(&mut self, value: Number, weight: u64, bits: u32) {
+        self.widen(value, value);
+        self.count = self.count.saturating_add(weight);
+        self.sum = self.sum.plus(value, weight);
+        self.has_floats |= matches!(value, Number::Float(_));
+        self.fill(value.leading(bits).to_bits(), weight);
     }
 
-    /// Merges buckets, and returns how many are left.
-    pub fn coarsen(&mut self, bits: u32) -> usize {
-        for (value, count) in std::mem::take(&mut self.buckets) {
-            *self.buckets.entry(rounded(value, bits)).or_default() += count;
+    pub fn merge(&mut self, other: Self) {
+        if other.buckets.is_empty() {
+            return;
         }
+        self.widen(other.min, other.max);
+        self.count = self.count.saturating_add(other.count);
+        self.sum = self.sum.plus(other.sum, 1);
+        self.has_floats |= other.has_floats;
+        other.buckets.into_iter().for_each(|(bucket, count)| self.fill(bucket, count));
+    }
+
+    #[inline]
+    fn widen(&mut self, min: Number, max: Number) {
+        if self.buckets.is_empty() || min.is_below(self.min) {
+            self.min = min;
+        }
+        if self.buckets.is_empty() || self.max.is_below(max) {
+            self.max = max;
+        }
+    }
+
+    #[inline]
+    fn fill(&mut self, bucket: u64, weight: u64) {
+        let count = self.buckets.entry(bucket).or_default();
+        *count = count.saturating_add(weight);
+    }
+
+    #[inline]
+    pub fn buckets(&self) -> usize {
         self.buckets.len()
     }
 
+    pub fn coarsen(&mut self, bits: u32) {
+        for (bucket, count) in std::mem::take(&mut self.buckets) {
+            self.fill(Number::Float(f64::from_bits(bucket)).leading(bits).to_bits(), count);
+        }
+    }
+
+    fn sorted(&self) -> Vec<(f64, u64)> {
+        let buckets = self.buckets.iter().map(|(&bucket, &count)| (f64::from_bits(bucket), count));
+        let mut sorted = Vec::from_iter(buckets);
+        sorted.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        sorted
+    }
+
+    /// It has a fraction where that shows in six digits.
+    pub fn mean(&self) -> Number {
+        let count = i128::from(self.count.max(1));
+        match self.sum {
+            Number::Integer(sum) if sum % count == 0 || (sum / count).abs() >= 100_000 => {
+                Number::Integer(sum / count)
+            }
+            sum => Number::Float(sum.as_float() / count as f64).brief(),
+        }
+    }
+
     /// For each, the least value that so many thousandths of all do not exceed.
-    pub fn quantiles<const N: usize>(&self, thousandths: [u64; N]) -> [i128; N] {
-        let sorted = BTreeMap::from_iter(&self.buckets);
+    pub fn quantiles<const N: usize>(&self, thousandths: [u32; N]) -> [Number; N] {
+        let (sorted, all) = (self.sorted(), u128::from(self.count));
         thousandths.map(|share| {
-            let (rank, mut seen) = ((self.count * share).div_ceil(1000), 0);
+            let (rank, mut seen) = ((all * u128::from(share)).div_ceil(1000), 0);
             let reached = sorted.iter().find(|(_, count)| {
-                seen += **count;
+                seen += u128::from(*count);
                 seen >= rank
             });
-            match reached {
-                Some((value, _)) if rank < self.count => (**value).clamp(self.min, self.max),
+            let value = match reached {
+                Some(&(value, _)) if rank < all && self.has_floats => Number::Float(value).brief(),
+                Some(&(value, _)) if rank < all => Number::Integer(value as i128),
                 _ => self.max,
-            }
+            };
+            let value = if value.is_below(self.min) { self.min } else { value };
+            if self.max.is_below(value) { self.max } else { value }
         })
     }
 
-    /// Counts by power of two, each under the value in it that is nearest to zero.
-    pub fn by_power_of_two(&self) -> BTreeMap<i128, u64> {
+    /// Counts by power of two, in order, each under the value in it that is nearest to zero.
+    pub fn by_power_of_two(&self) -> Vec<(f64, u64)> {
         let mut coarse = self.clone();
         coarse.coarsen(1);
-        coarse.buckets.into_iter().collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn quantiles_are_within_a_percent_of_a_full_sort(
-            values in prop::collection::vec((any::<i64>(), 0..64), 1..200),
-        ) {
-            let mut values: Vec<_> = values.iter().map(|(it, shift)| i128::from(it >> shift)).collect();
-            let mut distribution = Distribution::default();
-            values.iter().for_each(|&value| _ = distribution.add(value, FINEST));
-            values.sort_unstable();
-            for (share, found) in [500, 990].into_iter().zip(distribution.quantiles([500, 990])) {
-                let exact = values[(values.len() * share).div_ceil(1000) - 1];
-                prop_assert!((found - exact).abs() <= exact.abs() / 128, "{found} {exact}");
-            }
-            let total: u64 = distribution.by_power_of_two().values().sum();
-            prop_assert_eq!(total, values.len() as u64);
-        }
+        coarse.sorted()
     }
 }

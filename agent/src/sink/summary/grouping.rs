@@ -1,6 +1,7 @@
 //! From a record or a span to its row.
 
 use super::Error;
+use super::number::Number;
 use crate::decode::put::Put;
 use crate::decode::{self, Key, Namer, Value, escape, plain};
 use crate::model::catalog::{Catalog, EventType};
@@ -55,14 +56,11 @@ impl Column {
         })
     }
 
-    /// A float is rounded.
+    /// `None` if the item has no such field, and `Some(None)` if it holds no number.
     #[inline]
-    pub fn number(&self, item: Item) -> Option<i128> {
+    pub fn number(&self, item: Item) -> Option<Option<Number>> {
         let ((key, _), record) = self.find(item)?;
-        match key.value(record) {
-            Value::Float(number) => Some((number.round() as i64).into()),
-            other => other.as_integer(),
-        }
+        key.is_number().then(|| Number::of(key.value(record)))
     }
 
     fn label(&self, item: Item) -> String {

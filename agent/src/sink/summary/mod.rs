@@ -3,13 +3,20 @@
 mod distribution;
 mod grouping;
 mod groups;
+mod number;
 mod render;
+#[cfg(test)]
+mod tests;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use self::grouping::{Column, EVENT, Grouping, Item};
-use self::groups::Groups;
+use self::groups::{Groups, MEMORY};
+use self::render::Heading;
+use super::gaps::Gaps;
 use super::text::books;
+use super::weight::{Unit, Weights};
 use crate::decode::put::Put;
 use crate::decode::{context, escape};
 use crate::model::books::Summary;
@@ -30,14 +37,16 @@ pub enum Error {
 
 pub struct Summarizer {
     catalog: Catalog,
+    weights: Weights,
     /// Of `--by`, or else by event.
     grouping: Grouping,
-    counts: Groups,
     /// Only without `--by`.
-    processes: Option<(Grouping, Groups)>,
-    durations: Groups,
-    fields: Vec<(String, Column, Groups)>,
-    writers: Groups,
+    processes: Option<Grouping>,
+    /// Of `--hist`.
+    fields: Vec<(String, Column)>,
+    /// Spans are among the hits.
+    tables: BTreeMap<Unit, Tables>,
+    gaps: Gaps,
     events: u64,
     spans: u64,
     /// Of the earliest and the latest.
@@ -45,13 +54,20 @@ pub struct Summarizer {
     key: Vec<u8>,
 }
 
+/// Those of one unit.
+struct Tables {
+    counts: Groups,
+    processes: Groups,
+    writers: Groups,
+    durations: Groups,
+    fields: Vec<Groups>,
+}
+
 impl Summarizer {
     /// `histograms` names numeric fields.
     pub fn new(catalog: &Catalog, by: &[String], histograms: &[String]) -> Result<Self, Error> {
         let field = |name: &String| match Column::new(name.trim(), catalog)? {
-            column if column.has_numbers() => {
-                Ok((escape::to_text(name.trim().as_bytes()), column, Groups::default()))
-            }
+            column if column.has_numbers() => Ok((escape::to_text(name.trim().as_bytes()), column)),
             _ => Err(Error::NotNumber(name.clone())),
         };
         let (grouping, processes) = match by {
@@ -61,14 +77,26 @@ impl Summarizer {
             ),
             _ => (Grouping::new(by, catalog)?, None),
         };
+        let weights = Weights::new(catalog);
+        let units = (0..catalog.events.len() as u16).map(|event| weights.unit(event));
+        let mut units = BTreeSet::from_iter(units);
+        let memory = MEMORY / units.len().max(1);
+        let tables = || Tables {
+            counts: Groups::new(memory),
+            processes: Groups::new(memory),
+            writers: Groups::new(memory),
+            durations: Groups::new(memory),
+            fields: histograms.iter().map(|_| Groups::new(memory)).collect(),
+        };
+        units.insert(Unit::Hits);
         Ok(Self {
             catalog: catalog.clone(),
+            weights,
             grouping,
-            counts: Groups::default(),
-            processes: processes.map(|grouping| (grouping, Groups::default())),
-            durations: Groups::default(),
+            processes,
             fields: histograms.iter().map(field).collect::<Result<_, _>>()?,
-            writers: Groups::default(),
+            tables: units.into_iter().map(|unit| (unit, tables())).collect(),
+            gaps: Gaps::default(),
             events: 0,
             spans: 0,
             times: None,
@@ -81,16 +109,20 @@ impl Summarizer {
     }
 
     fn add(&mut self, record: &Record, block: &Block) {
-        let span = record.span();
+        let (span, unit) = (record.span(), self.weights.unit(record.header.event));
+        let tables = self.tables.get_mut(&unit).expect("every unit has tables");
+        let weight = self.weights.of(record);
         let item = match (&span, self.catalog.events.get(usize::from(record.header.event))) {
             (Some(span), _) => Item { name: span.name, start: &span.start, end: &span.end },
             (None, Some(event)) => {
                 if event.kind == EventKind::Breakpoint {
-                    add_writer(&mut self.writers, &mut self.key, &event.name, record, block);
+                    identify_writer(&mut self.key, &event.name, record, block);
+                    let labels = || self.key.split(|&it| it == 0).map(escape::to_text).collect();
+                    tables.writers.add(&self.key, weight, None, labels);
                 }
                 Item { name: event.name.as_bytes(), start: record, end: record }
             }
-            (None, None) => return,
+            (None, None) => return self.gaps.note(record),
         };
         let (from, to) = (item.start.header.ts, item.end.header.ts);
         self.times =
@@ -100,24 +132,26 @@ impl Summarizer {
         self.grouping.identify(&mut self.key, item);
         if let Some(span) = span {
             self.spans += 1;
-            self.durations.add(&self.key, Some(span.duration().into()), labels);
+            tables.durations.add(&self.key, weight, Some(span.duration().into()), labels);
         } else {
             self.events += 1;
         }
-        self.counts.add(&self.key, None, labels);
-        for (_, column, groups) in &mut self.fields {
+        tables.counts.add(&self.key, weight, None, labels);
+        for ((name, column), groups) in self.fields.iter().zip(&mut tables.fields) {
             if let Some(number) = column.number(item) {
-                groups.add(&self.key, Some(number), labels);
+                // A period is the sample's own, and not that of each occurrence it stands for.
+                let weight = if unit != Unit::Hits && name == "period" { 1 } else { weight };
+                groups.add(&self.key, weight, number, labels);
             }
         }
-        if let Some((grouping, groups)) = &mut self.processes {
+        if let Some(grouping) = &self.processes {
             grouping.identify(&mut self.key, item);
-            groups.add(&self.key, None, || grouping.labels(item));
+            tables.processes.add(&self.key, weight, None, || grouping.labels(item));
         }
     }
 
     fn render(&self, summary: &Summary) -> Vec<u8> {
-        let (mut out, titles) = (Vec::new(), &self.grouping.titles);
+        let mut out = Vec::new();
         let elapsed = self.times.map_or(0, |(first, last)| last.saturating_sub(first));
         let counted = match (self.events, self.spans) {
             (events, 0) => format!("{events} events"),
@@ -128,31 +162,45 @@ impl Summarizer {
             "{counted}, {} from the first to the last\n",
             render::duration(elapsed.into())
         ));
-
-        render::counts(&mut out, titles, &self.counts, elapsed, usize::MAX);
-        if let Some((grouping, groups)) = &self.processes {
-            render::counts(&mut out, &grouping.titles, groups, elapsed, TOP);
-        }
-        let writer_titles = ["WATCH", "SOURCE", "FUNCTION"].map(String::from);
-        render::counts(&mut out, &writer_titles, &self.writers, elapsed, usize::MAX);
-        render::distributions(&mut out, "duration", titles, &self.durations, render::duration);
-        for (name, _, groups) in &self.fields {
-            render::distributions(&mut out, name, titles, groups, |number| number.to_string());
+        for (&unit, tables) in &self.tables {
+            let gaps = match unit {
+                Unit::Hits if !summary.spans.is_empty() => self.gaps.of_spans(summary),
+                _ => self.gaps.of_events(summary, |event| self.weights.unit(event) == unit),
+            };
+            if let Some(name) = unit.name(&self.catalog).filter(|_| !tables.counts.is_empty()) {
+                let counted =
+                    if unit.is_time(&self.catalog) { "nanoseconds" } else { "occurrences" };
+                out.put_display(format_args!(
+                    "\n{name}, in {counted} as its samples' periods add up:\n"
+                ));
+            }
+            if let Some(gaps) = gaps.as_ref().filter(|_| tables.counts.is_empty()) {
+                out.put_display(format_args!("{gaps}\n"));
+            }
+            self.put_tables(&mut out, tables, gaps.as_deref(), elapsed);
         }
         out.push(b'\n');
         books::put(&mut out, &self.catalog, summary);
         out
     }
+
+    fn put_tables(&self, out: &mut Vec<u8>, tables: &Tables, gaps: Option<&str>, elapsed: u64) {
+        let heading = Heading { titles: &self.grouping.titles, gaps };
+        render::counts(out, heading, &tables.counts, elapsed, usize::MAX);
+        if let Some(Grouping { titles, .. }) = &self.processes {
+            render::counts(out, Heading { titles, gaps }, &tables.processes, elapsed, TOP);
+        }
+        let titles = &["WATCH", "SOURCE", "FUNCTION"].map(String::from);
+        render::counts(out, Heading { titles, gaps }, &tables.writers, elapsed, usize::MAX);
+        render::distributions(out, "duration", heading, &tables.durations, render::duration);
+        for ((name, _), groups) in self.fields.iter().zip(&tables.fields) {
+            render::distributions(out, name, heading, groups, |number| number.to_string());
+        }
+    }
 }
 
 /// What the kernel wrote for a program counts against the program's line, where that is known.
-fn add_writer(
-    writers: &mut Groups,
-    key: &mut Vec<u8>,
-    watch: &str,
-    record: &Record,
-    block: &Block,
-) {
+fn identify_writer(key: &mut Vec<u8>, watch: &str, record: &Record, block: &Block) {
     let stack =
         || context::frames(record).into_iter().flatten().filter_map(|at| block.frames.get(at));
     let blank = Frame::default();
@@ -175,7 +223,6 @@ fn add_writer(
     }
     key.push(0);
     key.put(frame.symbol.as_deref().unwrap_or("?").as_bytes());
-    writers.add(key, None, || key.split(|&byte| byte == 0).map(escape::to_text).collect());
 }
 
 struct SummarySink<W> {

@@ -2,17 +2,33 @@
 
 use super::distribution::{Distribution, FINEST};
 use super::groups::{Group, Groups};
+use super::number::Number;
 use crate::decode::plain;
 use crate::decode::put::Put;
 use crate::sink::table;
 
-const BAR_WIDTH: u64 = 40;
+const BAR_WIDTH: u128 = 40;
 /// How many of a table's largest groups also get a histogram.
 const HISTOGRAMS: usize = 3;
+/// A longer run of a histogram's empty rows is written as one.
+const MAX_EMPTY_ROWS: usize = 8;
 
-pub fn duration(nanoseconds: i128) -> String {
+/// What a table says besides its rows.
+#[derive(Clone, Copy)]
+pub struct Heading<'a> {
+    /// Of the columns of keys.
+    pub titles: &'a [String],
+    /// What the stream lacks, as a sentence.
+    pub gaps: Option<&'a str>,
+}
+
+pub fn duration(nanoseconds: Number) -> String {
     let mut out = Vec::new();
-    plain::put_duration(&mut out, nanoseconds.try_into().unwrap_or(u64::MAX));
+    let whole = match nanoseconds {
+        Number::Integer(it) => it.try_into().unwrap_or(u64::MAX),
+        Number::Float(it) => it as u64,
+    };
+    plain::put_duration(&mut out, whole);
     String::from_utf8_lossy(&out).into_owned()
 }
 
@@ -20,73 +36,130 @@ fn row(numbers: impl IntoIterator<Item = impl ToString>, labels: &[String]) -> V
     numbers.into_iter().map(|it| it.to_string()).chain(labels.iter().cloned()).collect()
 }
 
+fn put_note(out: &mut Vec<u8>, note: Option<impl AsRef<str>>) {
+    note.inspect(|it| out.put_display(format_args!("{}\n", it.as_ref())));
+}
+
+fn eviction(groups: &Groups, lacks: String) -> Option<String> {
+    groups.other().map(|_| {
+        format!("Too many keys to keep: the smallest share a row, and any may lack up to {lacks}.")
+    })
+}
+
 /// At most `limit` rows. Rates are over `elapsed` nanoseconds.
-pub fn counts(out: &mut Vec<u8>, titles: &[String], groups: &Groups, elapsed: u64, limit: usize) {
-    let ranked = groups.ranked(|it| it.count);
-    let total: u64 = ranked.iter().map(|it| it.count).sum();
-    if total == 0 {
+pub fn counts(out: &mut Vec<u8>, heading: Heading, groups: &Groups, elapsed: u64, limit: usize) {
+    let ranked = groups.ranked();
+    let sums = |groups: &mut dyn Iterator<Item = &&Group>| {
+        groups.fold((0u128, 0u128), |(count, samples), it| {
+            (count + u128::from(it.size.count), samples + u128::from(it.samples))
+        })
+    };
+    let (total, all_samples) = sums(&mut ranked.iter().chain(&groups.other()));
+    if all_samples == 0 {
         return;
     }
-    let numbers = |count: u64| {
+    let columns = if total == all_samples { 3 } else { 4 };
+    let line = |(count, samples): (u128, u128), labels: &[String]| {
         let rate = match elapsed {
             0 => "-".into(),
             _ => format!("{:.1}", count as f64 * 1e9 / elapsed as f64),
         };
-        [count.to_string(), rate, format!("{:.1}%", count as f64 * 100.0 / total as f64)]
+        let share = format!("{:.1}%", count as f64 * 100.0 / total.max(1) as f64);
+        row(&[count.to_string(), rate, share, samples.to_string()][..columns], labels)
     };
+    let own_line = |it: &Group| line((it.size.count.into(), it.samples.into()), &it.labels);
     let (shown, rest) = ranked.split_at(ranked.len().min(limit));
-    let mut rows = vec![row(["COUNT", "RATE/s", "SHARE"], titles)];
-    rows.extend(shown.iter().map(|it| row(numbers(it.count), &it.labels)));
+    let mut rows = vec![row(&["COUNT", "RATE/s", "SHARE", "SAMPLES"][..columns], heading.titles)];
+    rows.extend(shown.iter().copied().map(own_line));
     if !rest.is_empty() {
-        let label = format!("({} more)", rest.len());
-        rows.push(row(numbers(rest.iter().map(|it| it.count).sum()), &[label]));
+        rows.push(line(sums(&mut rest.iter()), &[format!("({} more)", rest.len())]));
     }
+    rows.extend(groups.other().map(own_line));
     out.push(b'\n');
-    table::put(out, "", 3, &rows);
+    table::put(out, "", columns, &rows);
+    put_note(out, heading.gaps);
+    put_note(out, eviction(groups, groups.error.count.to_string()));
 }
 
 /// `what` is the name of the number, and `show` writes one.
 pub fn distributions(
     out: &mut Vec<u8>,
     what: &str,
-    titles: &[String],
+    heading: Heading,
     groups: &Groups,
-    show: fn(i128) -> String,
+    show: fn(Number) -> String,
 ) {
-    let ranked = groups.ranked(|it| it.values.sum.abs());
-    if ranked.is_empty() {
+    let ranked = groups.ranked();
+    let all = || ranked.iter().copied().chain(groups.other());
+    let columns = ["COUNT", "TOTAL", "MEAN", "MIN", "P50", "P90", "P99", "P99.9", "MAX"];
+    let mut rows = vec![row(columns, heading.titles)];
+    for Group { labels, values, .. } in all().filter(|it| it.values.count > 0) {
+        let [p50, p90, p99, p999] = values.quantiles([500, 900, 990, 999]);
+        let numbers =
+            [values.sum.brief(), values.mean(), values.min, p50, p90, p99, p999, values.max];
+        rows.push(row([values.count.to_string()].into_iter().chain(numbers.map(show)), labels));
+    }
+    let unknown: u128 = all().map(|it| u128::from(it.size.count - it.values.count)).sum();
+    if rows.len() == 1 && unknown == 0 {
         return;
     }
-    let heading = ["COUNT", "TOTAL", "MEAN", "MIN", "P50", "P90", "P99", "P99.9", "MAX"];
-    let mut rows = vec![row(heading, titles)];
-    for Group { labels, values, count } in &ranked {
-        let [p50, p90, p99, p999] = values.quantiles([500, 900, 990, 999]);
-        let mean = values.sum / i128::from(*count);
-        let numbers = [values.sum, mean, values.min, p50, p90, p99, p999, values.max].map(show);
-        rows.push(row(std::iter::once(count.to_string()).chain(numbers), labels));
-    }
     out.put_display(format_args!("\n{what}:\n"));
-    table::put(out, "", heading.len(), &rows);
+    table::put(out, "", columns.len(), &rows);
+    put_note(out, heading.gaps);
+    let left_out = || format!("Left out: {unknown} that were unreadable or not a number.");
+    put_note(out, (unknown > 0).then(left_out));
+    let total = show(Number::Float(groups.error.magnitude).brief());
+    put_note(out, eviction(groups, format!("{}, and {total} of its total", groups.error.count)));
     if groups.precision < FINEST {
         let error = 200.0 / f64::from(1 << groups.precision);
         out.put_display(format_args!("With so many groups, percentiles are within {error:.0}%.\n"));
     }
-    for group in ranked.iter().take(HISTOGRAMS) {
+    for group in ranked.iter().filter(|it| it.values.count > 0).take(HISTOGRAMS) {
         out.put_display(format_args!("\n{what} of {}:\n", group.labels.join(" ")));
         histogram(out, &group.values, show);
     }
 }
 
-fn histogram(out: &mut Vec<u8>, values: &Distribution, show: fn(i128) -> String) {
+/// The least and greatest value of the power of two whose value nearest to zero is `near`. Of a
+/// float's, the one that is farther from zero belongs to the next.
+fn bounds(near: f64, has_floats: bool) -> [Number; 2] {
+    let [inner, outer] = match near as i128 {
+        _ if has_floats => [near, 2.0 * near].map(|it| Number::Float(it).brief()),
+        near => [near, (2 * near - near.signum()).max(i64::MIN.into())].map(Number::Integer),
+    };
+    if near < 0.0 { [outer, inner] } else { [inner, outer] }
+}
+
+fn histogram(out: &mut Vec<u8>, values: &Distribution, show: fn(Number) -> String) {
     let counts = values.by_power_of_two();
-    let tallest = counts.values().copied().max().unwrap_or(1);
+    let tallest = counts.iter().map(|(_, count)| *count).max().unwrap_or(1);
+    let least = if values.has_floats { f64::MIN_POSITIVE } else { 1.0 };
+    let next = |near: &f64| match *near {
+        f64::NEG_INFINITY => Some(-(2f64.powi(f64::MAX_EXP - 1))),
+        near if near == -least => Some(0.0),
+        near if near < 0.0 => Some(near / 2.0),
+        near => Some((2.0 * near).max(least)),
+    };
+    let line = |first: f64, last: f64, count: u64| {
+        let bar = "#".repeat((u128::from(count) * BAR_WIDTH).div_ceil(tallest.into()) as usize);
+        let ([from, _], [_, to]) =
+            (bounds(first, values.has_floats), bounds(last, values.has_floats));
+        row([show(from), show(to), count.to_string()], &[bar])
+    };
     let mut rows = vec![row(["FROM", "TO", "COUNT"], &[])];
-    let next = |&near: &i128| Some(if near < 0 { near / 2 } else { (2 * near).max(1) });
-    let all = std::iter::successors(counts.keys().next().copied(), next);
-    for near in all.take_while(|near| counts.range(near..).next().is_some()) {
-        let (far, count) = (2 * near - near.signum(), counts.get(&near).copied().unwrap_or(0));
-        let bar = "#".repeat((count * BAR_WIDTH).div_ceil(tallest) as usize);
-        rows.push(row([show(near.min(far)), show(near.max(far)), count.to_string()], &[bar]));
+    for (position, &(near, count)) in counts.iter().enumerate() {
+        rows.push(line(near, near, count));
+        let Some((following, _)) = counts.get(position + 1) else { break };
+        let empty = std::iter::successors(next(&near), next).take_while(|it| it < following);
+        match Vec::from_iter(empty)[..] {
+            [first, ref between @ .., last] if between.len() + 2 > MAX_EMPTY_ROWS => {
+                // Floats have a thousand powers of two on each side of zero.
+                let [first, last] =
+                    [first, last].map(|it| if it.abs() == f64::MIN_POSITIVE { 0.0 } else { it });
+                rows.push(line(first, last, 0));
+            }
+            ref few => rows.extend(few.iter().map(|&it| line(it, it, 0))),
+        }
     }
     table::put(out, "", 3, &rows);
 }
