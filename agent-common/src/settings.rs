@@ -8,7 +8,8 @@ use crate::watch::Watch;
 
 pub const MAX_SYSCALLS: usize = 1024;
 /// With its NUL.
-pub const UNIT_NAME_LEN: usize = 256;
+pub const CGROUP_NAME_LEN: usize = 256;
+pub const CGROUP_PATH_LEN: usize = 4096;
 pub const SYSCALL_ARGS: usize = 6;
 /// Of a tracepoint's dynamic fields, the last this many are examined to find its length.
 pub const MAX_DYNAMIC_FIELDS: usize = 8;
@@ -23,8 +24,8 @@ pub const SUBJECT_REACH: u32 = 64;
 pub struct Settings {
     pub session: Session,
     pub budget: crate::budget::Settings,
-    /// For [`scope::UNIT`], its name, filled up with NULs.
-    pub unit: [u8; UNIT_NAME_LEN],
+    /// A unit's name, or those in a cgroup's path, leaf first. Each ends in NUL.
+    pub cgroup_names: [u8; CGROUP_PATH_LEN],
     pub kernel: Kernel,
     /// Bits from [`feature`].
     pub features: u32,
@@ -49,7 +50,9 @@ pub struct Session {
     pub namespace_device: u64,
     pub namespace_inode: u64,
     pub agent_tid: u64,
-    pub cgroup_id: u64,
+    /// The id of the cgroup that the traced one's path starts from, and how many names it has.
+    pub cgroup_root: u64,
+    pub cgroup_depth: u64,
     /// One of [`scope`].
     pub scope: u32,
     pub inherit: u32,
@@ -77,6 +80,10 @@ pub mod feature {
     pub const WITNESSED: u32 = 1 << 7;
     /// The event is `sched_process_exec`, whose program may run before the hook on it.
     pub const AT_EXEC: u32 = 1 << 8;
+    /// A sampled event is on whole CPUs, and a hook tells whether its throttling touches the scope.
+    pub const AMONG_STRANGERS: u32 = 1 << 14;
+    /// The task that the event is about is the raw tracepoint's `last_argument`.
+    pub const SUBJECT_ARGUMENT: u32 = 1 << 15;
     pub const STACK: u32 = 1 << 16;
     /// The user's part of that stack is copied, to be unwound by the agent.
     pub const STACK_COPY: u32 = 1 << 17;
@@ -171,6 +178,8 @@ pub struct Kernel {
     pub task_stack: u32,
     /// Zero in a kernel without uprobes.
     pub task_utask: u32,
+    /// Of the first and the last of its perf contexts. From Linux 6.2 there is only one.
+    pub task_perf_contexts: [u32; 2],
     pub signal_live: u32,
     pub event_interrupts: u32,
     pub cred_uid: u32,

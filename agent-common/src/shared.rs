@@ -26,8 +26,8 @@ pub struct Cpu {
     pub armed: u64,
     /// Rises with every loss, so that the agent need not scan [`Counters`].
     pub losses: u64,
-    /// The id of the last cgroup seen here, and in the low bit whether it is the traced unit's.
-    pub unit_answer: u64,
+    /// The id of the last cgroup seen here, and in the low bit whether it is in scope.
+    pub cgroup_answer: u64,
 }
 
 #[repr(C)]
@@ -73,7 +73,8 @@ pub mod loss {
     pub const NESTING: usize = 1;
     pub const NO_RING: usize = 2;
     pub const RATE_LIMIT: usize = 3;
-    pub const KINDS: usize = 4;
+    pub const UNOBSERVABLE: usize = 4;
+    pub const KINDS: usize = 5;
 }
 
 /// The sum of two words, since an atomic add costs a tenth of a program's time.
@@ -85,7 +86,7 @@ pub struct Count {
 }
 
 /// For each CPU and event, at `cpu * events + event`.
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct Counters {
     /// Each hit in scope is one of these two.
     pub matched: Count,
@@ -96,15 +97,22 @@ pub struct Counters {
     pub last_loss: u64,
     /// Runs of the program that its witness has yet to see.
     pub unwitnessed: u64,
-    /// Hits that the witness saw and the program did not.
+    /// Hits that the witness saw and the program did not: those in scope, and the others.
     pub skipped: u64,
+    pub skipped_outside: u64,
     /// What a perf event's program can account for in the kernel's count of that event.
     pub runs: u64,
+    /// Those of them that were in scope, for a sampled event that strangers hit too.
+    pub runs_in_scope: u64,
     /// A watch's last trap: a digest of the registers, and the perf event that was first to fire.
     pub trap_digest: u64,
     pub trap_slot: u64,
     /// When a thread began to retry an exclusive store that a watch makes fail, or zero.
     pub stuck_since: u64,
+    /// When an exec first removed the event from a task in scope, or zero.
+    pub dropped_at: u64,
+    /// The address of a perf event that a task outside the scope has had throttled, or zero.
+    pub throttled_event: u64,
 }
 
 /// A byte for each thread id of the initial PID namespace. Each new task overwrites its own, so

@@ -4,12 +4,13 @@ use aya_ebpf::bindings::bpf_pidns_info;
 use aya_ebpf::helpers::generated::{bpf_get_ns_current_pid_tgid, bpf_snprintf};
 use aya_log_ebpf::debug;
 use tripline_common::record::meta;
-use tripline_common::settings::{feature, scope};
+use tripline_common::settings::feature;
 use tripline_common::shared::Translation;
 use tripline_common::shared::task::{IGNORED, LAUNCHING, SERVING, TRACED};
 
 use crate::Context;
 use crate::asm::context_u64;
+use crate::cgroup::cgroup_holds;
 use crate::draft::Draft;
 use crate::maps::{CPUS, NAMING, TRANSLATION};
 use crate::memory::{get, member, peek};
@@ -17,11 +18,8 @@ use crate::scope::{Hit, Mark};
 use crate::settings::has;
 use crate::strings::{self, add_text};
 use crate::syscall::take_reread_mark;
-use crate::task::{Current, cgroup_node, id_at_level};
-use crate::unit::unit_holds;
+use crate::task::{Current, id_at_level};
 use crate::writer::{self, Source};
-
-const MAX_CGROUP_DEPTH: u32 = 64;
 
 #[inline(always)]
 fn mark_of(task: u64) -> Option<Mark> {
@@ -102,27 +100,10 @@ extern "C" fn tl_classify(context: Context) -> u32 {
     if let Some(mark) = mark_of(task)
         && mark.get() & IGNORED == 0
     {
-        let traced = match setting!(session.scope) {
-            scope::UNIT => unit_holds(task) != 0,
-            _ => is_under_cgroup(cgroup_node(task)),
-        };
+        let traced = cgroup_holds(task) != 0;
         mark.set(mark.get() & !TRACED | if traced { TRACED } else { 0 });
     }
     0
-}
-
-#[inline(always)]
-fn is_under_cgroup(mut node: u64) -> bool {
-    for _ in 0..MAX_CGROUP_DEPTH {
-        if node == 0 {
-            break;
-        }
-        if peek::<u64>(node, setting!(kernel.kernfs_id)) == setting!(session.cgroup_id) {
-            return true;
-        }
-        node = peek(node, setting!(kernel.kernfs_parent));
-    }
-    false
 }
 
 /// On `sched_process_wait`, which shows the `struct pid` of any id that the agent waits for. It

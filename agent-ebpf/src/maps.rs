@@ -4,9 +4,7 @@ use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{
-    Array, CgroupArray, HashMap, LruHashMap, PerCpuHashMap, PerfEventByteArray, RingBuf,
-};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuHashMap, PerfEventByteArray, RingBuf};
 use tripline_common::budget::{Histogram, Series, Step};
 use tripline_common::filter::{Test, Transitions};
 use tripline_common::shared::{Buffer, Counters, Cpu, Naming, Translation, task};
@@ -38,8 +36,6 @@ pub static DOORBELL: RingBuf = RingBuf::with_byte_size(0, 0);
 #[map]
 pub static TASKS: Array<[u8; task::PER_ENTRY as usize]> =
     Array::with_max_entries(task::LIMIT / task::PER_ENTRY, BPF_F_MMAPABLE);
-#[map]
-pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
 #[map]
 pub static TRANSLATION: Array<Translation> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]

@@ -5,8 +5,9 @@ use tripline_common::settings::feature;
 
 use crate::asm::{atomic_add, context_u64};
 use crate::draft::Draft;
-use crate::memory::{member, peek};
-use crate::scope::Hit;
+use crate::maps::CPUS;
+use crate::memory::{get, member, peek, set};
+use crate::scope::{self, Hit};
 use crate::settings::{has, is_x86};
 use crate::task::Current;
 use crate::writer::{self, Source, this_cpu};
@@ -62,23 +63,73 @@ impl Interrupt {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event")]
 extern "C" fn tl_sample(context: Context) -> u32 {
-    if let Some(counters) = writer::counters(this_cpu(), setting!(event.number)) {
-        atomic_add(member!(counters, runs), 1);
-    }
+    let Some(counters) = writer::counters(this_cpu(), setting!(event.number)) else { return 0 };
+    atomic_add(member!(counters, runs), 1);
     let (interrupt, hit) = (Interrupt::of(context), Hit::of_current_task());
     let perf_event = interrupt.perf_event();
     if let Some(hit) = hit {
+        if has(feature::AMONG_STRANGERS) {
+            atomic_add(member!(counters, runs_in_scope), 1);
+        }
         // It follows the registers.
         let period =
             if is_x86() { context_u64::<168>(context) } else { context_u64::<272>(context) };
         let sample = Sample { interrupt, period };
         writer::write(context, hit, setting!(event.number), setting!(event.filter), &sample);
     }
-    // The kernel marks an event as throttled just before its last sample of this tick. That blinds
-    // it whether or not the sample is in scope.
-    if peek::<u64>(perf_event, setting!(kernel.event_interrupts)) == u64::MAX {
-        let hit = hit.unwrap_or(Hit { task: Current::get(), echo: true });
-        gap::report(context, hit, GapPayload::THROTTLED);
+    if is_throttled(perf_event) {
+        if hit.is_none() && has(feature::AMONG_STRANGERS) {
+            set(member!(counters, throttled_event), perf_event);
+        } else {
+            let hit = hit.unwrap_or(Hit { task: Current::get(), echo: true });
+            gap::report(context, hit, GapPayload::THROTTLED);
+        }
+    }
+    0
+}
+
+/// `__perf_event_account_interrupt` marks an event so just before its last sample of this tick.
+#[inline(always)]
+fn is_throttled(perf_event: u64) -> bool {
+    peek::<u64>(perf_event, setting!(kernel.event_interrupts)) == u64::MAX
+}
+
+/// On `sched_switch(preempt, prev, next)`. A CPU's event that a stranger's samples have had
+/// throttled is blind to the scope only if one of its tasks comes to run there meanwhile.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_throttled_switch(context: Context) -> u32 {
+    let Some(counters) = writer::counters(this_cpu(), setting!(event.number)) else { return 0 };
+    let perf_event = get(member!(counters, throttled_event));
+    if perf_event == 0 {
+        return 0;
+    }
+    if !is_throttled(perf_event) {
+        set(member!(counters, throttled_event), 0);
+    } else if scope::covers(context_u64::<16>(context)) {
+        set(member!(counters, throttled_event), 0);
+        gap::report(context, Hit { task: Current::get(), echo: true }, GapPayload::THROTTLED);
+    }
+    0
+}
+
+/// On `sched_process_exec`. `begin_new_exec` removes all the perf events of a task that gains
+/// privileges, which leaves it without a context for them.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_exec_drops(_: Context) -> u32 {
+    let context = |offset| peek::<u64>(Current::get().0, offset);
+    let contexts = context(setting!(kernel.task_perf_contexts[0]))
+        | context(setting!(kernel.task_perf_contexts[1]));
+    if contexts == 0
+        && Hit::of_current_task().is_some()
+        && let Some(counters) = writer::counters(this_cpu(), setting!(event.number))
+        && let Some(cpu) = CPUS.get_ptr_mut(this_cpu())
+    {
+        if get(member!(counters, dropped_at)) == 0 {
+            set(member!(counters, dropped_at), writer::now());
+        }
+        writer::announce(cpu);
     }
     0
 }

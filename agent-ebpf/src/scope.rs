@@ -4,10 +4,11 @@ use tripline_common::settings::{feature, scope};
 use tripline_common::shared::task::{IGNORED, LAUNCHING, PER_ENTRY, SERVING, TRACED};
 
 use crate::asm::opaque;
-use crate::maps::{CGROUP, TASKS};
+use crate::cgroup;
+use crate::maps::TASKS;
+use crate::memory::peek;
 use crate::settings::has;
 use crate::task::Current;
-use crate::unit;
 
 /// A thread's byte in the table of tasks.
 #[derive(Clone, Copy)]
@@ -48,9 +49,19 @@ fn covers_current(mark: u8) -> bool {
     match setting!(session.scope) {
         scope::TASKS if has(feature::AT_EXEC) => mark & (TRACED | LAUNCHING) != 0,
         scope::TASKS => mark & TRACED != 0,
-        scope::CGROUP => mark & IGNORED == 0 && CGROUP.current_task_under_cgroup(0) == Ok(true),
-        scope::UNIT => mark & IGNORED == 0 && unit::holds_current(),
+        scope::CGROUP | scope::UNIT => mark & IGNORED == 0 && cgroup::holds_current(),
         _ => mark & IGNORED == 0,
+    }
+}
+
+/// Whether any task, given by its address, is in scope.
+#[inline(always)]
+pub fn covers(task: u64) -> bool {
+    let Some(mark) = Mark::of(peek(task, setting!(kernel.task_pid))) else { return false };
+    match setting!(session.scope) {
+        scope::TASKS => mark.get() & TRACED != 0,
+        scope::ALL => mark.get() & IGNORED == 0,
+        _ => mark.get() & IGNORED == 0 && cgroup::cgroup_holds(task) != 0,
     }
 }
 

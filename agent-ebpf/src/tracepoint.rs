@@ -9,7 +9,8 @@ use crate::asm::{atomic_add, context_u32, context_u64, opaque};
 use crate::draft::Draft;
 use crate::maps::CPUS;
 use crate::memory::{get, member};
-use crate::scope::Hit;
+use crate::recipe::last_argument;
+use crate::scope::{self, Hit};
 use crate::settings::has;
 use crate::writer::{self, Source, this_cpu};
 
@@ -51,19 +52,30 @@ fn note_run() {
     }
 }
 
-/// Kernels before 6.7 do not count the runs that they skip. This program runs after
-/// [`tl_tracepoint`] on the same hit, and is never skipped.
+/// Kernels before 6.7 do not count the runs that they skip, and later ones count strangers' too.
+/// This program runs after [`tl_tracepoint`] on the same hit, whether or not that was skipped.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_witness(_: Context) -> u32 {
+extern "C" fn tl_witness(context: Context) -> u32 {
     if let Some(counters) = writer::counters(this_cpu(), setting!(event.number)) {
         if get(member!(counters, unwitnessed)) != 0 {
             atomic_add(member!(counters, unwitnessed), -1);
         } else if gate_is_open() {
-            atomic_add(member!(counters, skipped), 1);
+            match may_be_wanted(context) {
+                true => atomic_add(member!(counters, skipped), 1),
+                false => atomic_add(member!(counters, skipped_outside), 1),
+            }
         }
     }
     0
+}
+
+/// Whether [`tl_tracepoint`] might have recorded the hit whose raw arguments these are.
+#[inline(always)]
+fn may_be_wanted(context: Context) -> bool {
+    Hit::of_current_task().is_some()
+        || setting!(tracepoint.subject) != 0
+            && (!has(feature::SUBJECT_ARGUMENT) || scope::covers(last_argument(context)))
 }
 
 #[inline(always)]

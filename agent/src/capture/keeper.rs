@@ -6,62 +6,86 @@ use tripline_common::shared::Counters;
 
 use super::cooling::Cooling;
 use super::heap::HeapWatch;
-use super::ledger;
 use super::passage::Passage;
 use super::samplers::Sampler;
 use super::shared::Shared;
+use super::withheld::{Reach, Withheld};
+use super::{dropped, ledger};
 use crate::model::books::{Books, Cause, Gap};
+use crate::model::trap_rate::TrapRate;
 
 /// Reading an event's count interrupts the thread that it is on.
 const POLL_INTERVAL: u64 = 500_000_000;
+const RATE_REMEDY: &str =
+    "give --rate-limit, which disarms it while it is hot. A filter does not spare the trap";
 
 pub struct Kept {
+    name: String,
     pub sampler: Sampler,
-    /// Whether each unit of the kernel's count should have run the program.
-    counts_runs: bool,
-    heap: Option<HeapWatch>,
-    cooling: Option<Cooling>,
+    withheld: Option<Withheld>,
+    pub heap: Option<HeapWatch>,
+    pub cooling: Option<Cooling>,
+    pub trap_rate: Option<TrapRate>,
     passage: Passage,
-    /// How far the runs were behind the count at the last look.
-    suspected: u64,
-    withheld: u64,
+    /// The start of a blind interval that is over, and has yet to be marked.
+    pub blind_since: Option<u64>,
+    after_drop: AfterDrop,
+}
+
+/// What has come of execs that removed the event from a task.
+#[derive(PartialEq)]
+enum AfterDrop {
+    NoneYet,
+    Warned,
+    /// It is now where no exec can remove it.
+    FellBack,
 }
 
 impl Kept {
-    pub fn new(sampler: Sampler, counts_runs: bool, heap: Option<HeapWatch>) -> Self {
+    pub fn of(name: &str, sampler: Sampler) -> Self {
         Self {
+            name: name.into(),
             sampler,
-            counts_runs,
-            heap,
+            withheld: None,
+            heap: None,
             cooling: None,
+            trap_rate: None,
             passage: Passage::default(),
-            suspected: 0,
-            withheld: 0,
+            blind_since: None,
+            after_drop: AfterDrop::NoneYet,
         }
     }
 
-    pub fn cooled_by(self, cooling: Option<Cooling>) -> Self {
-        Self { cooling, ..self }
+    /// With a reach, each unit of the kernel's count should have run the program.
+    pub fn counting(self, reach: Option<Reach>) -> Self {
+        Self { withheld: reach.map(Withheld::new), ..self }
     }
 
     fn rests_until(&self) -> Option<u64> {
         self.passage.ends.or(self.cooling.as_ref().and_then(Cooling::rests_until))
     }
 
-    /// A hit is counted just before its program runs, so until the events are closed only a
-    /// shortfall that is seen twice is real.
-    fn newly_withheld(&mut self, shared: &Shared, is_closed: bool) -> u64 {
-        if !self.counts_runs {
-            return 0;
+    /// Returns when an exec removed the event from a task, if that has to be marked.
+    fn recover_from_drop(&mut self, shared: &Shared) -> Option<u64> {
+        const CAUSE: &str =
+            "the kernel removes perf events from a process that runs a setuid program";
+        let from = dropped::take(shared, self.sampler.number)?;
+        match self.after_drop {
+            AfterDrop::FellBack => return None,
+            AfterDrop::Warned => return Some(from),
+            AfterDrop::NoneYet => self.after_drop = AfterDrop::Warned,
         }
-        let count = self.sampler.count();
-        let runs = ledger::total(shared, self.sampler.number, offset_of!(Counters, runs));
-        let behind = count.saturating_sub(runs);
-        let before = std::mem::replace(&mut self.suspected, behind);
-        let more =
-            if is_closed { behind } else { behind.min(before) }.saturating_sub(self.withheld);
-        self.withheld += more;
-        more
+        let name = &self.name;
+        match self.sampler.fall_back() {
+            Ok(true) => {
+                self.after_drop = AfterDrop::FellBack;
+                self.withheld.iter_mut().for_each(|it| it.reach = Reach::Wider);
+                log::info!("{name} has a gap, since {CAUSE}. It now covers those too");
+            }
+            Ok(false) => log::warn!("{name} has ended in a process and its children: {CAUSE}"),
+            Err(error) => log::warn!("{name} cannot be opened again, though {CAUSE}: {error}"),
+        }
+        Some(from)
     }
 }
 
@@ -99,16 +123,24 @@ impl Keeper {
             let mut report = |from, cpu, count, cause| {
                 gaps.push(Gap { from, ts: now(), cpu, event, count, cause });
             };
+            let runs = || ledger::total(shared, event, offset_of!(Counters, runs));
+            for from in
+                [kept.blind_since.take(), kept.recover_from_drop(shared)].into_iter().flatten()
+            {
+                report(from, None, None, Cause::Disarmed);
+            }
+            if let Some(rate) = kept.trap_rate.as_mut().filter(|_| is_due) {
+                rate.observe(runs(), started, RATE_REMEDY);
+            }
             if let Some(from) =
                 kept.heap.as_mut().and_then(|it| it.tend(&mut kept.sampler, is_last))
             {
                 report(from, None, None, Cause::Disarmed);
             }
-            if let Some(cooling) = &mut kept.cooling {
-                let runs = ledger::total(shared, event, offset_of!(Counters, runs));
-                if let Some(from) = cooling.tend(&kept.sampler, runs, now(), is_last) {
-                    report(from, None, None, Cause::Disarmed);
-                }
+            if let Some(cooling) = &mut kept.cooling
+                && let Some(from) = cooling.tend(&kept.sampler, runs(), now(), is_last)
+            {
+                report(from, None, None, Cause::Disarmed);
             }
             if let Some(from) = kept.passage.tend(&kept.sampler, shared, now(), is_last) {
                 if kept.rests_until().is_none()
@@ -123,12 +155,17 @@ impl Keeper {
             }
             for cpu in kept.sampler.revive() {
                 report(self.polled[1], Some(cpu), None, Cause::CpuOffline);
+                if let Some(Withheld { reach: Reach::Checked(check), .. }) = &mut kept.withheld {
+                    check.invalidate();
+                }
             }
             if is_last {
                 kept.sampler.close();
             }
-            if is_due && let count @ 1.. = kept.newly_withheld(shared, is_last) {
-                report(self.polled[0], None, Some(count), Cause::Withheld);
+            if let Some(withheld) = kept.withheld.as_mut().filter(|_| is_due)
+                && let Some((count, cause)) = withheld.poll(&kept.sampler, shared, is_last)
+            {
+                report(self.polled[0], None, count, cause);
             }
         }
         if is_due {
@@ -139,13 +176,9 @@ impl Keeper {
 
     /// Adds the hits that no program saw.
     pub fn settle(&self, books: &mut [Books]) {
-        for kept in self.kept.iter().filter(|it| it.counts_runs) {
+        for kept in &self.kept {
             let books = &mut books[usize::from(kept.sampler.number)];
-            books.skipped = Some(0);
-            if kept.withheld > 0 {
-                books.hits += kept.withheld;
-                books.lost.insert(Cause::Withheld, kept.withheld);
-            }
+            kept.withheld.iter().for_each(|it| it.settle(books));
         }
     }
 }

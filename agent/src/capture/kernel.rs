@@ -118,6 +118,7 @@ fn layout(
         task_signal: task.offset("signal")?,
         task_stack: task.offset("stack")?,
         task_utask: task.offset("utask").unwrap_or(0),
+        task_perf_contexts: [task.offset("perf_event_ctxp")?, task.offset("perf_event_mutex")? - 8],
         signal_live: offset("signal_struct", "live")?,
         event_interrupts: offset("perf_event", "hw.interrupts")?,
         cred_uid: offset("cred", "uid")?,

@@ -1,7 +1,6 @@
 //! Turns the kernel's counters into gaps for the stream, and into the books.
 
 use std::mem::offset_of;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,49 +8,19 @@ use foldhash::HashMap;
 use tripline_common::shared::{Counters, loss};
 
 use super::shared::Shared;
+pub use super::skips::SkipSource;
 use crate::model::books::{Books, Cause, Gap};
-use crate::sys::bpf;
 
 const CAUSES: [(usize, Cause); loss::KINDS] = [
     (loss::RING_FULL, Cause::RingFull),
     (loss::NESTING, Cause::Nesting),
     (loss::NO_RING, Cause::CpuOffline),
     (loss::RATE_LIMIT, Cause::RateLimit),
+    (loss::UNOBSERVABLE, Cause::Unobservable),
 ];
 
 /// Asking after one program's skips takes about a microsecond; this keeps that to a small share.
 const POLL_INTERVAL_PER_SOURCE: u64 = 25_000;
-
-/// Something that counts the runs that the kernel withheld from a program.
-pub struct SkipSource {
-    /// Without one, a witness counts for the only event.
-    program: Option<OwnedFd>,
-    /// Any of these may have been the one that was hit.
-    events: Vec<u16>,
-    seen: u64,
-    reported: u64,
-}
-
-impl SkipSource {
-    pub fn of_program(program: OwnedFd, events: Vec<u16>) -> Self {
-        Self { program: Some(program), events, seen: 0, reported: 0 }
-    }
-
-    pub fn of_witness(event: u16) -> Self {
-        Self { program: None, events: vec![event], seen: 0, reported: 0 }
-    }
-
-    /// How many more there are than at the last call.
-    fn poll(&mut self, shared: &Shared) -> u64 {
-        let total = match &self.program {
-            Some(program) => {
-                bpf::program_info(program.as_fd()).map_or(self.seen, |info| info.recursion_misses)
-            }
-            None => total(shared, self.events[0], offset_of!(Counters, skipped)),
-        };
-        total - std::mem::replace(&mut self.seen, total)
-    }
-}
 
 pub fn matched(shared: &Shared, event: u16) -> u64 {
     let words = [offset_of!(Counters, matched.plain), offset_of!(Counters, matched.atomic)];
@@ -95,7 +64,7 @@ impl Ledger {
     pub fn new(shared: Arc<Shared>, events: u16, mut sources: Vec<SkipSource>, now: u64) -> Self {
         // Skips from before the start are nobody's loss.
         for source in &mut sources {
-            source.poll(&shared);
+            source.start(&shared);
         }
         Self {
             losses_seen: vec![0; shared.possible_cpus as usize],
@@ -143,9 +112,8 @@ impl Ledger {
         let from = std::mem::replace(&mut self.skips_polled, now);
         for source in &mut self.skip_sources {
             let count = source.poll(&self.shared);
-            source.reported += count;
-            for &event in source.events.iter().filter(|_| count > 0) {
-                let (count, cause) = (Some(count), Cause::Skipped);
+            for &event in source.events.iter().filter(|_| count != Some(0)) {
+                let cause = Cause::Skipped;
                 report(Gap { from, ts: now, cpu: None, event, count, cause });
             }
         }
@@ -156,7 +124,7 @@ impl Ledger {
         let mut books: Vec<_> = (0..self.events).map(|event| books(&self.shared, event)).collect();
         for source in &self.skip_sources {
             for &event in &source.events {
-                books[usize::from(event)].skipped = Some(source.reported);
+                books[usize::from(event)].skipped = source.total();
             }
         }
         books

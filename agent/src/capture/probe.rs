@@ -1,16 +1,13 @@
-//! Attaches probes and sampled events.
+//! Attaches probes.
 
 use std::os::fd::AsFd;
 
-use super::keeper::Kept;
 use super::ledger::SkipSource;
-use super::samplers::{Coverage, Sampler};
 use super::{Capture, Error, heap};
 use crate::host::cpus;
 use crate::model::plan::PlannedEvent;
-use crate::model::scope::Tasks;
-use crate::model::sources::{Probe, Sampled};
-use crate::open::{self, Target, abi};
+use crate::model::sources::Probe;
+use crate::open::{self, Target};
 
 impl Capture {
     /// `planned` is all of the capture's events.
@@ -41,39 +38,6 @@ impl Capture {
                 self.skip_sources.push(SkipSource::of_program(program, vec![number]));
             }
         }
-        Ok(())
-    }
-
-    pub(super) fn attach_sampled(
-        &mut self,
-        event: &PlannedEvent,
-        number: u16,
-        sampled: &Sampled,
-    ) -> Result<(), Error> {
-        let settings = self.settings_for(number, event);
-        let program = self.object.instance("tl_sample", &settings, event.filter.as_ref(), None)?;
-        let coverages = match &self.scope.tasks {
-            Tasks::Threads(tids) => tids.iter().copied().map(Coverage::Thread).collect(),
-            Tasks::Command(_) | Tasks::Processes(_) => {
-                self.scope.ids().iter().copied().map(Coverage::Process).collect()
-            }
-            Tasks::All | Tasks::Cgroup(_) => {
-                let mut cpus = self.scope.cpus.clone().or(sampled.cpus.clone());
-                let is_served = |cpu: &u32| sampled.cpus.as_ref().is_none_or(|it| it.contains(cpu));
-                cpus.iter_mut().for_each(|it| it.retain(is_served));
-                vec![Coverage::Cpus(cpus)]
-            }
-        };
-        let inherit = self.scope.inherit && !self.scope.is_per_cpu();
-        let request = [sampled.request.clone().with(|attr| attr.set_inherit(inherit.into()))];
-        let mut sampler = Sampler::new(number, program);
-        coverages.into_iter().try_for_each(|it| sampler.open(&request, it))?;
-        sampler.enable()?;
-        let attr = &request[0].attr;
-        let is_every_occurrence = (attr.freq(), attr.sample_period) == (0, 1)
-            && attr.type_ == abi::PERF_TYPE_SOFTWARE
-            && attr.config > abi::PERF_COUNT_SW_TASK_CLOCK.into();
-        self.kept.push(Kept::new(sampler, is_every_occurrence, None));
         Ok(())
     }
 }

@@ -26,7 +26,10 @@ type Place = (Target, Option<Life>);
 impl Coverage {
     fn places(&self) -> Result<Vec<Place>, Error> {
         let tids = match self {
-            Self::Process(pid) => threads::of_process(*pid).unwrap_or_default(),
+            Self::Process(pid) => match threads::of_process(*pid) {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => vec![],
+                tids => tids?,
+            },
             Self::Thread(tid) => vec![*tid],
             Self::Cpus(wanted) => {
                 let mut cpus = cpus::online()?;
@@ -48,13 +51,30 @@ pub struct Sampler {
     events: Vec<(Option<Life>, Event)>,
     /// What to open on a CPU that comes online.
     on_cpus: Option<(Vec<Request>, Coverage)>,
-    /// The count of events that have been closed.
-    closed: u64,
+    /// What to open instead once an exec has removed the events from a task.
+    fallback: Option<(Vec<Request>, Coverage)>,
+    /// The count of events that have been closed, unless one could not be read.
+    closed: Option<u64>,
 }
 
 impl Sampler {
     pub fn new(number: u16, program: OwnedFd) -> Self {
-        Self { number, program, events: vec![], on_cpus: None, closed: 0 }
+        Self { number, program, events: vec![], on_cpus: None, fallback: None, closed: Some(0) }
+    }
+
+    pub fn fall_back_to(&mut self, requests: Vec<Request>, coverage: Coverage) {
+        self.fallback = Some((requests, coverage));
+    }
+
+    /// Replaces its events by those of its fallback, and tells whether it had one.
+    pub fn fall_back(&mut self) -> Result<bool, Error> {
+        let Some((requests, coverage)) = self.fallback.take() else { return Ok(false) };
+        let before = self.events.len();
+        self.open(&requests, coverage).inspect_err(|_| self.events.truncate(before))?;
+        let replacements = self.events.split_off(before);
+        self.close_where(|_| true);
+        self.events = replacements;
+        self.enable().map(|()| true)
     }
 
     /// Opens each request in each place, disabled. A thread that starts meanwhile may or may not
@@ -113,13 +133,14 @@ impl Sampler {
     fn close_where(&mut self, is_done: impl Fn(Option<Life>) -> bool) {
         for (_, event) in self.events.extract_if(.., |(life, _)| is_done(*life)) {
             let _ = event.disable();
-            self.closed += count(&event);
+            self.closed = self.closed.zip(count(&event)).map(|(sum, count)| sum + count);
         }
     }
 
     /// The kernel's own count of hits, whether or not it ran the program for them.
-    pub fn count(&self) -> u64 {
-        self.closed + self.events.iter().map(|(_, event)| count(event)).sum::<u64>()
+    /// `None` if it cannot be read.
+    pub fn count(&self) -> Option<u64> {
+        self.events.iter().map(|(_, event)| count(event)).chain([self.closed]).sum()
     }
 
     /// Opens it on the CPUs that have come online since it was opened, and returns them.
@@ -140,6 +161,6 @@ impl Sampler {
     }
 }
 
-fn count(event: &Event) -> u64 {
-    event.read::<1>().map_or(0, |[count]| count)
+fn count(event: &Event) -> Option<u64> {
+    event.read().ok().map(|[count]| count)
 }

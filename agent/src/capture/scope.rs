@@ -1,9 +1,9 @@
 //! Tells the programs whose hits are wanted.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs;
 use std::io::IsTerminal;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{io, mem, process};
@@ -13,17 +13,16 @@ use tripline_common::settings::{feature, scope};
 use tripline_common::shared::{Translation, task};
 
 use super::{Capture, Error, shared, tracepoint};
-use crate::host::{consumers, threads};
+use crate::host::{cgroup_path, consumers, threads};
 use crate::model::plan::PlannedEvent;
 use crate::model::scope::Tasks;
-use crate::sys::bpf;
 use crate::sys::mapping::Mapping;
 
 /// The inode that the kernel gives its initial PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 /// Raw tracepoints that run before any event about a task, and which argument is that task.
-const SUBJECT_HOOKS: [(&str, u32); 4] =
+pub const SUBJECT_HOOKS: [(&str, u32); 4] =
     [("sched_waking", 0), ("sched_wakeup_new", 0), ("sched_switch", 2), ("signal_generate", 2)];
 
 impl Capture {
@@ -34,15 +33,20 @@ impl Capture {
         session.inherit = self.scope.inherit.into();
         session.scope = match &self.scope.tasks {
             _ if let Some(name) = &self.scope.unit => {
-                self.settings.unit.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+                self.settings
+                    .cgroup_names
+                    .iter_mut()
+                    .zip(name.bytes())
+                    .for_each(|(to, byte)| *to = byte);
                 scope::UNIT
             }
             Tasks::All => scope::ALL,
             Tasks::Cgroup(path) => {
-                let directory = File::open(path)?;
-                session.cgroup_id = directory.metadata()?.ino();
-                let descriptor = directory.as_raw_fd().to_ne_bytes();
-                bpf::set_element(self.object.map("CGROUP"), 0, &descriptor)?;
+                let (root, names) = cgroup_path::split(path)?;
+                (session.cgroup_root, session.cgroup_depth) = (root, names.len() as u64);
+                let bytes =
+                    names.iter().flat_map(|name| name.as_encoded_bytes().iter().chain(&[0]));
+                self.settings.cgroup_names.iter_mut().zip(bytes).for_each(|(to, byte)| *to = *byte);
                 scope::CGROUP
             }
             Tasks::Threads(_) => {

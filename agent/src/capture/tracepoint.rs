@@ -2,9 +2,10 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use tripline_common::settings::{self, DynamicField, SUBJECT_REACH, feature};
+use tripline_common::settings::{self, DynamicField, SUBJECT_REACH, feature, scope};
 
 use super::ledger::SkipSource;
+use super::scope::SUBJECT_HOOKS;
 use super::{Capture, Error};
 use crate::model::catalog::{EventType, Place, TRACEPOINT_PREFIX};
 use crate::model::plan::PlannedEvent;
@@ -67,23 +68,26 @@ impl Capture {
         if tracepoint.name == "sched_process_exec" {
             settings.features |= feature::AT_EXEC;
         }
-        if !self.kernel.counts_skips {
+        let is_witnessed = !self.kernel.counts_skips || settings.session.scope != scope::ALL;
+        if is_witnessed {
             settings.features |= feature::WITNESSED;
         }
         let program =
             self.object.instance("tl_tracepoint", &settings, event.filter.as_ref(), None)?;
         self.link_through_perf(&program, &request)?;
 
-        if self.kernel.counts_skips {
-            self.skip_sources.push(SkipSource::of_program(program, vec![number]));
-        } else {
-            // Events that are not true tracepoints have no raw form; their `skipped` is unknown.
-            match self.hook("tl_witness", &tracepoint.name, &settings) {
-                Ok(()) => self.skip_sources.push(SkipSource::of_witness(number)),
-                Err(error) if error.concerns_one_event() => {}
-                Err(error) => return Err(error),
-            }
+        if let Some(&(_, argument)) = SUBJECT_HOOKS.iter().find(|it| it.0 == tracepoint.name) {
+            settings.features |= feature::SUBJECT_ARGUMENT;
+            settings.last_argument = argument;
         }
+        // Events that are not true tracepoints have no raw form.
+        let has_witness = is_witnessed
+            && match self.hook("tl_witness", &tracepoint.name, &settings) {
+                Err(error) if !error.concerns_one_event() => return Err(error),
+                hooked => hooked.is_ok(),
+            };
+        let program = self.kernel.counts_skips.then_some(program);
+        self.skip_sources.extend(SkipSource::of_tracepoint(number, program, has_witness));
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use aya::maps::{HashMap, Map, MapData};
-use tripline_common::settings::Settings;
+use tripline_common::settings::{Settings, scope};
 use tripline_common::watch::{Key, MAX_HEAP_WATCHES, MAX_LEN, Variable, is};
 use zerocopy::{IntoBytes, transmute};
 
@@ -12,13 +12,15 @@ use super::cooling::Cooling;
 use super::heap::{self, HeapWatch};
 use super::keeper::Kept;
 use super::samplers::{Coverage, Sampler};
-use super::{Capture, Error};
+use super::withheld::Reach;
+use super::{Capture, Clock, Error, dropped};
 use crate::host::memory::Memory;
 use crate::host::threads;
 use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::scope::Tasks;
 use crate::model::sources::{Watch, Whereabouts};
 use crate::model::spec::Access;
+use crate::model::trap_rate::TrapRate;
 use crate::model::variable::slots;
 use crate::open::Request;
 use crate::sys::bpf;
@@ -107,6 +109,10 @@ fn counts_own_reads(watch: &Watch) -> bool {
         && attr.exclude_kernel() == 0
 }
 
+fn inherited(watch: &Watch) -> Request {
+    watch.request.clone().with(|attr| attr.set_inherit(1))
+}
+
 fn addresses(watch: &Watch) -> Vec<u64> {
     match &watch.whereabouts {
         &Whereabouts::Address(address) | &Whereabouts::Kernel(address) => vec![address],
@@ -161,6 +167,8 @@ impl Capture {
         }
 
         let (mut sampler, mut heap) = (Sampler::new(number, program), None);
+        let is_on_cpus = in_kernel
+            || self.scope.is_per_cpu() && matches!(watch.whereabouts, Whereabouts::Address(_));
         match &watch.whereabouts {
             Whereabouts::Processes(places) => {
                 for &(pid, address) in places {
@@ -176,11 +184,12 @@ impl Capture {
             &Whereabouts::Kernel(address) => {
                 sampler.open(&requests(&watch.request, address)?, Coverage::Cpus(None))?;
             }
-            _ if in_kernel || self.scope.is_per_cpu() => {
+            _ if is_on_cpus => {
                 sampler.open(std::slice::from_ref(&watch.request), Coverage::Cpus(None))?;
             }
             _ => {
-                let request = [watch.request.clone().with(|attr| attr.set_inherit(1))];
+                self.notice_dropped_events(number)?;
+                let request = [inherited(watch)];
                 for pid in threads::processes_of(self.scope.ids()) {
                     sampler.open(&request, Coverage::Process(pid))?;
                     if !matches!(self.scope.tasks, Tasks::Command(_)) {
@@ -199,7 +208,17 @@ impl Capture {
             0 => None,
             interval => Some(Cooling::new(&event.ty.name, self.variables()?, interval)),
         };
-        self.kept.push(Kept::new(sampler, is_countable, heap).cooled_by(cooling));
+        // On a process it covers every thread and child, in scope or not.
+        let has_strangers = if is_on_cpus {
+            self.settings.session.scope != scope::ALL
+        } else {
+            !self.scope.inherit
+        };
+        let reach = if has_strangers { Reach::Wider } else { Reach::Scope };
+        let mut kept = Kept::of(&event.ty.name, sampler).counting(is_countable.then_some(reach));
+        (kept.heap, kept.cooling) = (heap, cooling);
+        kept.trap_rate = Some(TrapRate::new(&event.ty.name, Clock::new().now()));
+        self.kept.push(kept);
         Ok(())
     }
 
@@ -214,11 +233,27 @@ impl Capture {
             };
             match before.whereabouts {
                 Whereabouts::Pending => self.attach_watch(event, number, watch, &planned)?,
-                Whereabouts::Address(_) => self.seed(number, watch, pid)?,
+                Whereabouts::Address(_) => {
+                    self.seed(number, watch, pid)?;
+                    self.rearm_if_dropped(number, watch, pid)?;
+                }
                 _ => {}
             }
         }
         self.events = planned;
+        Ok(())
+    }
+
+    /// A watch by address is armed before the command's exec, which a setuid program's does not survive.
+    fn rearm_if_dropped(&mut self, number: u16, watch: &Watch, pid: u32) -> Result<(), Error> {
+        if let Some(kept) = self.kept.iter_mut().find(|it| it.sampler.number == number)
+            && let Some(since) = dropped::take(&self.shared, number)
+        {
+            kept.blind_since = Some(since);
+            kept.sampler.close();
+            kept.sampler.open(&[inherited(watch)], Coverage::Process(pid))?;
+            kept.sampler.enable()?;
+        }
         Ok(())
     }
 

@@ -1,6 +1,8 @@
 //! From a cgroup as users name it to its directory.
 
+use std::ffi::OsStr;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// Takes the directory itself, or a path from the hierarchy's root as `/proc/PID/cgroup` shows it.
@@ -10,12 +12,29 @@ pub fn find(typed: &Path) -> io::Result<PathBuf> {
     let mounts = mounts.map_err(io::Error::other)?.into_iter().filter(|it| it.fs_type == "cgroup2");
     let mut candidates =
         mounts.map(|mount| mount.mount_point.join(from_root)).chain([typed.into()]);
-    let is_cgroup = |path: &PathBuf| {
-        let kind = rustix::fs::statfs(path).map(|it| it.f_type);
-        path.is_dir() && kind.is_ok_and(|kind| kind as u64 == libc::CGROUP2_SUPER_MAGIC as u64)
-    };
-    let found = candidates.find(is_cgroup).ok_or_else(|| {
+    let found = candidates.find(|it| is_cgroup(it)).ok_or_else(|| {
         io::Error::new(io::ErrorKind::NotFound, "no such cgroup in a mounted cgroup2 hierarchy")
     });
     found?.canonicalize()
+}
+
+/// The id of the cgroup at the root of a directory's mount, which stays when those below it are
+/// removed, and the names from the directory up to there.
+pub fn split(directory: &Path) -> io::Result<(u64, Vec<&OsStr>)> {
+    let mut within = directory.ancestors().enumerate().filter(|(_, it)| is_cgroup(it)).peekable();
+    let (mut depth, mut root) = within.next().ok_or(io::ErrorKind::NotFound)?;
+    while let Some(parent) = within.next_if(|&(next, _)| next == depth + 1) {
+        (depth, root) = parent;
+    }
+    Ok((root.metadata()?.ino(), directory.iter().rev().take(depth).collect()))
+}
+
+/// Tells a cgroup from one that is made later in its place.
+pub fn id(directory: &Path) -> Option<u64> {
+    directory.metadata().ok().map(|it| it.ino())
+}
+
+fn is_cgroup(path: &Path) -> bool {
+    let kind = rustix::fs::statfs(path).map(|it| it.f_type);
+    path.is_dir() && kind.is_ok_and(|kind| kind as u64 == libc::CGROUP2_SUPER_MAGIC as u64)
 }

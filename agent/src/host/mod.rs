@@ -12,6 +12,7 @@ pub mod mapped;
 pub mod memory;
 pub mod pmu;
 pub mod policy;
+pub mod setuid;
 pub mod threads;
 pub mod tracefs;
 pub mod unit;

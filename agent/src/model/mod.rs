@@ -17,5 +17,6 @@ pub mod spec;
 pub mod stream;
 pub mod tally;
 pub mod task_field;
+pub mod trap_rate;
 pub mod variable;
 pub mod varint;

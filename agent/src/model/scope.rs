@@ -14,6 +14,8 @@ pub struct Scope {
     pub inherit: bool,
     /// The user named no scope, which is not enough for a watch on a user address.
     pub is_default: bool,
+    /// What [`Tasks::Command`] is about to run.
+    pub program: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

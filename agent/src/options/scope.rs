@@ -76,6 +76,8 @@ impl ScopeArgs {
         };
         let is_default = tasks == Tasks::All && !whole_cpus;
         let inherit = !self.no_inherit && self.tid.is_empty();
-        Scope { tasks, unit: None, cpus: self.cpus.clone(), inherit, is_default }
+        let command = launched.filter(|_| matches!(tasks, Tasks::Command(_)));
+        let program = command.map(|it| it.program().into());
+        Scope { tasks, unit: None, cpus: self.cpus.clone(), inherit, is_default, program }
     }
 }

@@ -51,7 +51,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 /// As for `systemctl`, a bare name is a service's.
 pub fn unit(text: &str) -> Result<String, String> {
     const KINDS: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
-    const MAX_LEN: usize = tripline_common::settings::UNIT_NAME_LEN - 1;
+    const MAX_LEN: usize = tripline_common::settings::CGROUP_NAME_LEN - 1;
     let text = text.trim();
     let suffix = if KINDS.iter().any(|kind| text.ends_with(kind)) { "" } else { KINDS[0] };
     if text.is_empty()

@@ -62,7 +62,7 @@ fn opens(event: &str, tasks: Tasks) -> Result<Counting> {
     let selections = vec![Selection { events: spec::parse(event)?, ..Default::default() }];
     let cpus =
         (tasks != this_thread()).then(cpus::online).transpose()?.map(|all| all[..1].to_vec());
-    let scope = Scope { tasks, unit: None, cpus, inherit: false, is_default: false };
+    let scope = Scope { tasks, unit: None, cpus, inherit: false, is_default: false, program: None };
     let mut counting =
         Counting::open(&EventArgs { selections, ..Default::default() }, &scope, &Pmus::host())?;
     counting.failures.pop_first().map_or(Ok(counting), |(_, error)| Err(error))
@@ -92,8 +92,14 @@ fn counts_while(event: &str, mut work: impl FnMut()) -> Result<()> {
 
 /// Creates the maps, loads and attaches the programs that follow tasks, and maps the rings.
 fn ebpf() -> Result<()> {
-    let scope =
-        Scope { tasks: this_thread(), unit: None, cpus: None, inherit: false, is_default: false };
+    let scope = Scope {
+        tasks: this_thread(),
+        unit: None,
+        cpus: None,
+        inherit: false,
+        is_default: false,
+        program: None,
+    };
     Capture::new(&scope, &[], &[], &Default::default())?
         .start(None, DEFAULT_QUEUE_SIZE as usize)?;
     Ok(())

@@ -1,0 +1,65 @@
+//! Attaches a sampled event.
+
+use tripline_common::settings::{feature, scope};
+
+use super::keeper::Kept;
+use super::samplers::{Coverage, Sampler};
+use super::withheld::{CgroupCount, Reach};
+use super::{Capture, Error};
+use crate::host::setuid;
+use crate::model::plan::PlannedEvent;
+use crate::model::scope::Tasks;
+use crate::model::sources::Sampled;
+use crate::open::abi;
+
+impl Capture {
+    /// An event is on the scope's tasks if it can be, where strangers pay nothing for it. Otherwise
+    /// it is on whole CPUs, and the program scopes it.
+    pub(super) fn attach_sampled(
+        &mut self,
+        event: &PlannedEvent,
+        number: u16,
+        sampled: &Sampled,
+    ) -> Result<(), Error> {
+        let drops_events = self.scope.program.as_deref().is_some_and(setuid::may_drop_events);
+        let is_on_cpus = self.scope.is_per_cpu() || drops_events;
+        let has_strangers = is_on_cpus && self.settings.session.scope != scope::ALL;
+        let mut settings = self.settings_for(number, event);
+        settings.features |= if has_strangers { feature::AMONG_STRANGERS } else { 0 };
+        let program = self.object.instance("tl_sample", &settings, event.filter.as_ref(), None)?;
+        if has_strangers {
+            settings.features = 0;
+            self.hook("tl_throttled_switch", "sched_switch", &settings)?;
+        }
+
+        let mut cpus = self.scope.cpus.clone().or(sampled.cpus.clone());
+        let is_served = |cpu: &u32| sampled.cpus.as_ref().is_none_or(|it| it.contains(cpu));
+        cpus.iter_mut().for_each(|it| it.retain(is_served));
+        let on_cpus = [sampled.request.clone().with(|attr| attr.set_inherit(0))];
+        let mut sampler = Sampler::new(number, program);
+        if is_on_cpus {
+            sampler.open(&on_cpus, Coverage::Cpus(cpus))?;
+        } else {
+            let inherit = self.scope.inherit.into();
+            let request = [sampled.request.clone().with(|attr| attr.set_inherit(inherit))];
+            let is_threads = matches!(self.scope.tasks, Tasks::Threads(_));
+            let coverage = if is_threads { Coverage::Thread } else { Coverage::Process };
+            self.scope.ids().iter().try_for_each(|&id| sampler.open(&request, coverage(id)))?;
+            sampler.fall_back_to(on_cpus.to_vec(), Coverage::Cpus(cpus));
+            self.notice_dropped_events(number)?;
+        }
+
+        let attr = &sampled.request.attr;
+        let is_every_occurrence = (attr.freq(), attr.sample_period) == (0, 1)
+            && attr.type_ == abi::PERF_TYPE_SOFTWARE
+            && attr.config > abi::PERF_COUNT_SW_TASK_CLOCK.into();
+        let reach = is_every_occurrence.then(|| match drops_events {
+            _ if !has_strangers => Reach::Scope,
+            true => Reach::Wider,
+            false => Reach::Checked(CgroupCount::open(&on_cpus[0], &self.scope).into()),
+        });
+        sampler.enable()?;
+        self.kept.push(Kept::of(&event.ty.name, sampler).counting(reach));
+        Ok(())
+    }
+}

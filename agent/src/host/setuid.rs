@@ -1,0 +1,23 @@
+//! Programs at whose exec the kernel removes a task's perf events.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::fs::{Access, Mode};
+use rustix::process::{getegid, geteuid, getgid, getuid};
+
+/// Whether that may happen when the agent's child runs this program. `begin_new_exec` removes them
+/// from a task that is not dumpable: one that gains ids or capabilities, or cannot read its program.
+pub fn may_drop_events(program: &Path) -> bool {
+    let Ok(file) = fs::metadata(program) else { return false };
+    let mode = Mode::from_raw_mode(file.mode());
+    let user = if mode.contains(Mode::SUID) { file.uid() } else { geteuid().as_raw() };
+    let group =
+        if mode.contains(Mode::SGID | Mode::XGRP) { file.gid() } else { getegid().as_raw() };
+    let has_capabilities =
+        || rustix::fs::getxattr(program, "security.capability", &mut [0; 0]).is_ok();
+    (user, group) != (getuid().as_raw(), getgid().as_raw())
+        || user != 0 && has_capabilities()
+        || rustix::fs::access(program, Access::READ_OK).is_err()
+}
