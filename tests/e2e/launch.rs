@@ -38,15 +38,18 @@ fn a_command_never_runs_when_its_events_cannot_open() {
 #[test]
 fn limits_signals_and_descriptors_are_as_they_would_be_without_tripline() {
     let show = r#"sh -c 'ulimit -Sn; ulimit -Sl; ls /proc/self/fd; exec grep -E "^Sig(Blk|Ign)" /proc/self/status'"#;
-    let under = |wrapper: &str| {
-        let script =
-            format!("trap '' INT HUP; ulimit -Sn 20; ulimit -Sl 16; exec {wrapper} {show}");
+    let under = |wrapper: &str, (ignored, closed): (&str, &str)| {
+        let script = format!(
+            "trap '' {ignored}; ulimit -Sn 20; ulimit -Sl 16; exec {wrapper} {show} {closed}"
+        );
         Command::new("sh").args(["-c", &script]).run().success().stdout
     };
     // More events than the soft limit allows.
     let stat =
         format!("{} stat -o /dev/null -e {} --", tripline_path().display(), ["cs"; 40].join(","));
-    assert_eq!(under(&stat), under(""));
+    for parent in [("INT HUP", ""), ("PIPE XFSZ", "<&- 2>&-")] {
+        assert_eq!(under(&stat, parent), under("", parent));
+    }
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod loss;
 mod model_on_host;
 mod nesting;
 mod order;
+mod output_file;
 mod probes;
 mod recording;
 mod refusals;

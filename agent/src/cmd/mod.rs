@@ -8,6 +8,7 @@ mod list;
 mod logger;
 mod manual;
 mod output;
+mod output_file;
 mod record;
 mod report;
 mod serve;

@@ -1,21 +1,19 @@
 //! Where a stream goes, and in what format.
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use clap::builder::ArgPredicate;
 
+use super::output_file::{self, CANNOT_WRITE, Content, Output};
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
 use crate::options::AnalysisArgs;
 use crate::options::Usage;
-use crate::sink::write_behind::WriteBehind;
-use crate::{recording, sink};
+use crate::sink;
 
 /// `--format`, for the commands that print a report rather than a stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
@@ -71,14 +69,18 @@ impl OutputArgs {
         self.file().is_none() && !matches!(self.format, Format::Text | Format::Summary)
     }
 
-    /// Creates the output, and writes the stream's opening to it.
-    pub fn sink(&self, catalog: &Catalog) -> Result<Box<dyn Sink>> {
-        // These can refuse, and so come before an existing file is emptied.
+    /// `command` is what the run will launch.
+    pub fn open(&self, command: &[OsString]) -> Result<Output> {
+        Output::open(self.file(), Content::Report, command)
+    }
+
+    /// Writes the stream's opening to the output.
+    pub fn sink(&self, catalog: &Catalog, output: &mut Output) -> Result<Box<dyn Sink>> {
         let pairing = self.analysis.pairing(catalog, self.format.is_export())?;
         let sink = if self.format == Format::Summary {
-            Box::new(self.analysis.summarizer(catalog)?.into_sink(open(self.file())?))
+            Box::new(self.analysis.summarizer(catalog)?.into_sink(output.writer()?))
         } else if self.analysis.by.is_empty() && self.analysis.hist.is_empty() {
-            self.stream(catalog)?
+            self.stream(catalog, output)?
         } else {
             bail!(Usage("--by and --hist shape a summary: use --format summary".into()));
         };
@@ -88,26 +90,24 @@ impl OutputArgs {
         })
     }
 
-    fn stream(&self, catalog: &Catalog) -> Result<Box<dyn Sink>> {
-        let out = open(self.file())?;
-        if out.is_terminal() && matches!(self.format, Format::Perfetto | Format::PerfData) {
+    fn stream(&self, catalog: &Catalog, output: &mut Output) -> Result<Box<dyn Sink>> {
+        let out = output.writer()?;
+        if output.is_terminal() && matches!(self.format, Format::Perfetto | Format::PerfData) {
             bail!(Usage("that format is binary: give -o FILE, or a pipe".into()));
         }
         let colour =
-            out.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+            output.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
         let boxed = || -> io::Result<Box<dyn Sink>> {
             Ok(match self.format {
-                Format::Text | Format::Summary => {
-                    Box::new(sink::text::new(catalog, WriteBehind::new(out), colour)?)
-                }
-                Format::Json => Box::new(sink::json::new(catalog, WriteBehind::new(out))?),
+                Format::Text | Format::Summary => Box::new(sink::text::new(catalog, out, colour)?),
+                Format::Json => Box::new(sink::json::new(catalog, out)?),
                 Format::Folded => Box::new(sink::folded::new(catalog, out)?),
                 Format::Flamegraph => Box::new(sink::flamegraph::new(catalog, out)?),
                 Format::Perfetto => Box::new(sink::perfetto::new(catalog, out)?),
                 Format::PerfData => Box::new(sink::perf_data::new(catalog, out)?),
             })
         };
-        let sink = boxed().context("cannot write the output")?;
+        let sink = boxed().context(CANNOT_WRITE)?;
         Ok(if self.format.is_export() { sink::gaps::announced(sink) } else { sink })
     }
 
@@ -118,23 +118,8 @@ impl OutputArgs {
 
 /// Writes a command's whole answer to standard output. A reader that has had enough is no failure.
 pub fn print(answer: &[u8]) -> Result<ExitCode> {
-    match open(None)?.write_all(answer) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(error).context("cannot write the output")
-        }
+    match output_file::stdout()?.write_all(answer) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context(CANNOT_WRITE),
         _ => Ok(ExitCode::SUCCESS),
     }
-}
-
-/// Standard output without its line buffer, or a file that only its owner can read.
-pub fn open(path: Option<&Path>) -> Result<File> {
-    let Some(path) = path else {
-        let stdout = io::stdout().as_fd().try_clone_to_owned();
-        return Ok(stdout.context("cannot use standard output")?.into());
-    };
-    if recording::is_recording(path) {
-        bail!("{} is a recording, which this would destroy; remove it first", path.display());
-    }
-    (File::options().write(true).create(true).truncate(true).mode(0o600).open(path))
-        .with_context(|| format!("cannot create {}", path.display()))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::capturing::{self, Delivery};
+use super::capturing::{self, Delivery, Waiting};
 use super::output::OutputArgs;
 use crate::launch::Inherited;
 use crate::options::CaptureArgs;
@@ -27,15 +27,19 @@ pub struct Args {
     #[command(flatten)]
     pub capture: CaptureArgs,
     #[command(flatten)]
+    waiting: Waiting,
+    #[command(flatten)]
     output: OutputArgs,
 }
 
 pub fn run(mut args: Args, inherited: &Inherited) -> Result<ExitCode> {
     args.output.analysis.add_span_events(&mut args.capture.events)?;
-    let delivery = Delivery { takes_stdout: args.output.takes_stdout(), pace: PACE };
+    let mut output = args.output.open(&args.capture.scope.command)?;
+    let takes_stdout = args.output.takes_stdout();
+    let delivery = Delivery { takes_stdout, takes_signal: None, pace: PACE, waiting: args.waiting };
     capturing::run(&args.capture, inherited, delivery, |catalog, _| {
         let CaptureArgs { events, scope, .. } = &args.capture;
         args.output.analysis.check_narrowing(catalog, events, scope.cpus.is_some())?;
-        args.output.sink(catalog)
+        Ok((args.output.sink(catalog, &mut output)?, Some(output)))
     })
 }

@@ -2,6 +2,7 @@
 
 mod hotplug;
 mod resolve;
+mod survivors;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 pub use hotplug::Lookout;
 use resolve::{Resolved, Resolver, slots};
 use rustix::process::Signal;
+pub use survivors::Survivors;
 
 use crate::count::tally::Row;
 use crate::count::{Counters, Member};

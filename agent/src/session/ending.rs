@@ -1,112 +1,200 @@
-//! What ends a capture, as futures.
+//! What ends a capture or a count, and what then becomes of a launched command.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::future;
+use std::io::IsTerminal;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
-use std::{future, io};
 
-use anyhow::{Result, anyhow};
-use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, waitid};
-use tokio::signal::unix::{self, SignalKind};
-use tokio::time::timeout;
+use anyhow::{Result, bail};
+use log::Level;
+use rustix::process::Signal;
+use tokio::time::{Instant, sleep_until, timeout};
 
+pub use super::signals::{Signals, Stop};
+pub use super::targets::Targets;
+use super::targets::process_ended;
 use crate::capture::KernelLog;
-use crate::launch::Child;
-use crate::model::scope::Tasks;
-use crate::sys::process::is_ignored;
+use crate::launch::{Child, Exit};
 use crate::sys::readiness::readable;
 
-/// A thread has no pidfd before Linux 6.9.
-const THREAD_POLL: Duration = Duration::from_millis(200);
-/// A terminal's Ctrl-C has reached the command too. A second could cut its clean-up short.
+/// A process may have sent its interrupt to the whole group, which nothing shows. A second one
+/// could cut the command's clean-up short.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(300);
+/// Children that outlive their parent by less than this are not worth a message.
+const BRIEF_SURVIVAL: Duration = Duration::from_millis(100);
+/// How long a command may take over a signal before the user is told of the wait.
+const SLOW_EXIT: Duration = Duration::from_secs(1);
 
-/// The signals that ask for a stop. Once this exists, they no longer kill.
-pub struct Signals {
-    interrupt: unix::Signal,
-    terminate: unix::Signal,
-    /// Under `nohup` it stays ignored.
-    hangup: Option<unix::Signal>,
+/// A task in scope that is still running.
+pub struct Survivor {
+    pub pid: Option<u32>,
+    /// Readable once it has ended.
+    pub ended: OwnedFd,
 }
 
-impl Signals {
-    pub fn catch() -> io::Result<Self> {
-        let hangup = (!is_ignored(libc::SIGHUP)).then(|| unix::signal(SignalKind::hangup()));
-        Ok(Self {
-            interrupt: unix::signal(SignalKind::interrupt())?,
-            terminate: unix::signal(SignalKind::terminate())?,
-            hangup: hangup.transpose()?,
-        })
+#[derive(Clone, Copy)]
+enum Cause {
+    Signal(Stop),
+    /// The time is up, or there is nothing left to observe.
+    Done,
+}
+
+pub struct Ending<'a> {
+    signals: &'a Signals,
+    child: Option<&'a mut Child>,
+    targets: Targets,
+    deadline: Option<Instant>,
+    cause: Option<Cause>,
+    has_survivors: bool,
+}
+
+impl<'a> Ending<'a> {
+    pub fn new(
+        signals: &'a Signals,
+        child: Option<&'a mut Child>,
+        targets: Targets,
+        duration: Option<Duration>,
+    ) -> Self {
+        let deadline = duration.and_then(|it| Instant::now().checked_add(it));
+        Self { signals, child, targets, deadline, cause: None, has_survivors: false }
     }
 
-    pub async fn next(&mut self) -> Signal {
+    /// Waits until it is time to stop. Once the command or the targets have exited, it goes on for
+    /// as long as `survivors` finds any. It may be cancelled and called again.
+    pub async fn reached(&mut self, mut survivors: impl FnMut() -> Result<Vec<Survivor>>) {
+        let Self { signals, child, targets, deadline, has_survivors, .. } = self;
+        let all_ended = async {
+            let has_command_ended = tokio::select! {
+                () = or_never(child.as_deref().map(process_ended)) => true,
+                () = targets.ended() => false,
+            };
+            if let Some(child) = child.as_mut().filter(|_| has_command_ended) {
+                // A daemon may be waiting for its parent to be gone, and a zombie is not.
+                let _ = child.wait();
+                if !targets.is_empty() {
+                    return Ok(());
+                }
+            }
+            outlast(&mut survivors, has_survivors).await
+        };
+        self.cause = Some(tokio::select! {
+            biased;
+            stop = signals.next() => Cause::Signal(stop),
+            () = or_never(deadline.map(sleep_until)) => Cause::Done,
+            ended = all_ended => {
+                if let Err(error) = ended {
+                    log::warn!("children that are still running may be left out: {error:#}");
+                }
+                Cause::Done
+            }
+        });
+    }
+
+    pub fn was_signalled(&self) -> bool {
+        matches!(self.cause, Some(Cause::Signal(_)))
+    }
+
+    /// Waits for a signal while the output takes the rest, and says whether it is a second one.
+    pub async fn signalled_again(&mut self) -> bool {
+        let stop = self.signals.next().await;
+        // The kernel repeats its warning of the CPU limit every second.
+        if stop.for_command().is_none() && self.was_signalled() {
+            return false;
+        }
+        matches!(self.cause.replace(Cause::Signal(stop)), Some(Cause::Signal(_)))
+    }
+
+    /// Call it once everything is detached. A command that the user has not asked to stop runs on
+    /// to its end; any other gets the signal that stopped the capture, or `SIGTERM`.
+    pub async fn finish(mut self) -> Result<Option<Exit>> {
+        let is_limit =
+            |cause| matches!(cause, Some(Cause::Signal(it)) if it.for_command().is_none());
+        let is_over_limit = is_limit(self.cause);
+        if std::mem::take(&mut self.has_survivors) {
+            log::info!("the children that outlived their parent are left running");
+        } else if self.cause.is_none() && self.child.is_some() {
+            notify("tracing has stopped; the command runs on");
+        }
+        while self.child.is_some() && (self.cause.is_none() || is_limit(self.cause)) {
+            self.reached(|| Ok(Vec::new())).await;
+        }
+        let exit = match self.child {
+            Some(child) => Some(end_command(child, self.cause, self.signals).await?),
+            None => None,
+        };
+        if is_over_limit {
+            bail!("stopped early, at the limit on CPU time (ulimit -t)");
+        }
+        Ok(exit)
+    }
+}
+
+/// Tells a person at a terminal why nothing seems to happen.
+pub fn notify(message: &str) {
+    log::log!(
+        if std::io::stderr().is_terminal() { Level::Info } else { Level::Debug },
+        "{message}"
+    );
+}
+
+/// Waits until none is left. `is_known` is whether the user has been told that there are some.
+async fn outlast(
+    find: &mut impl FnMut() -> Result<Vec<Survivor>>,
+    is_known: &mut bool,
+) -> Result<()> {
+    let quiet_until = Instant::now() + BRIEF_SURVIVAL;
+    loop {
+        let survivors = find()?;
+        if survivors.is_empty() {
+            *is_known = false;
+            return Ok(());
+        }
+        if Instant::now() >= quiet_until && !std::mem::replace(is_known, true) {
+            let pids = Vec::from_iter(survivors.iter().filter_map(|it| Some(it.pid?.to_string())));
+            let pids =
+                if pids.is_empty() { String::new() } else { format!(" ({})", pids.join(", ")) };
+            log::info!(
+                "waiting for children that outlived their parent{pids}; Ctrl-C stops, and --no-wait would not wait"
+            );
+        }
+        let all_ended = async {
+            for survivor in &survivors {
+                process_ended(&survivor.ended).await;
+            }
+        };
         tokio::select! {
-            _ = self.interrupt.recv() => Signal::INT,
-            _ = self.terminate.recv() => Signal::TERM,
-            Some(()) = async { self.hangup.as_mut()?.recv().await } => Signal::HUP,
+            () = all_ended => {}
+            () = sleep_until(quiet_until), if !*is_known => {}
         }
     }
 }
 
-/// The tasks of `-p` or `-t`.
-#[derive(Default)]
-pub struct Targets {
-    processes: Vec<OwnedFd>,
-    threads: Vec<u32>,
-}
-
-impl Targets {
-    /// Fails unless they all exist.
-    pub fn find(tasks: &Tasks) -> Result<Self> {
-        Ok(match tasks {
-            Tasks::Processes(pids) => {
-                let processes = pids.iter().map(|&pid| process(pid)).collect::<Result<_>>()?;
-                Self { processes, threads: Vec::new() }
+/// Never kills it: a program may need long to shut down, and further signals are passed on.
+async fn end_command(child: &mut Child, cause: Option<Cause>, signals: &Signals) -> Result<Exit> {
+    let pass_on = |child: &Child, stop: Stop| {
+        let unsent = stop.for_command().filter(|_| !stop.has_reached(child.pid()));
+        unsent.into_iter().for_each(|signal| child.signal(signal));
+    };
+    match cause {
+        Some(Cause::Signal(stop)) => {
+            if stop.for_command() == Some(Signal::INT) {
+                let _ = timeout(INTERRUPT_GRACE, readable(&*child)).await;
             }
-            Tasks::Threads(tids) => match tids.iter().find(|&&tid| !exists(tid)) {
-                Some(tid) => return Err(anyhow!("there is no thread {tid}")),
-                None => Self { processes: Vec::new(), threads: tids.clone() },
-            },
-            _ => Self::default(),
-        })
+            pass_on(child, stop);
+        }
+        _ => child.signal(Signal::TERM),
     }
-
-    /// Never, if there are none.
-    pub async fn ended(&self) {
-        if self.processes.is_empty() && self.threads.is_empty() {
-            return future::pending().await;
-        }
-        for process in &self.processes {
-            process_ended(process).await;
-        }
-        for &tid in &self.threads {
-            while exists(tid) {
-                tokio::time::sleep(THREAD_POLL).await;
+    let mut notice = Some(Instant::now() + SLOW_EXIT);
+    loop {
+        tokio::select! {
+            () = readable(&*child) => return Ok(child.wait()?),
+            stop = signals.next() => pass_on(child, stop),
+            () = or_never(notice.map(sleep_until)) => {
+                log::info!("waiting for the command ({}), which was asked to stop", child.pid());
+                notice = None;
             }
         }
     }
-}
-
-/// The kernel wakes a pidfd just before it signals the parent, and that signal is an event of the
-/// process too. It holds the task list's lock throughout, which `waitid` takes even for a stranger.
-pub async fn process_ended(pidfd: impl AsFd) {
-    readable(&pidfd).await;
-    let leave_alone = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    let _ = waitid(WaitId::PidFd(pidfd.as_fd()), leave_alone);
-}
-
-fn exists(tid: u32) -> bool {
-    // A zombie is still listed, but has no mount namespace.
-    std::fs::File::open(format!("/proc/{tid}/mounts")).is_ok()
-}
-
-fn process(pid: u32) -> Result<OwnedFd> {
-    let opened = Pid::from_raw(pid as i32).ok_or(Errno::SRCH);
-    opened.and_then(|pid| pidfd_open(pid, PidfdFlags::empty())).map_err(|errno| match errno {
-        Errno::INVAL | Errno::NOENT if exists(pid) => anyhow!("{pid} is a thread: use -t {pid}"),
-        Errno::SRCH | Errno::INVAL | Errno::NOENT => anyhow!("there is no process {pid}"),
-        errno => anyhow!("cannot follow process {pid}: {errno}"),
-    })
 }
 
 /// Passes the programs' diagnostics to the logger for as long as it is polled.
@@ -122,22 +210,5 @@ pub async fn or_never<F: Future>(future: Option<F>) -> F::Output {
     match future {
         Some(future) => future.await,
         None => future::pending().await,
-    }
-}
-
-/// A command does not outlive its trace. Further signals are passed on to it.
-pub async fn end_command(
-    child: &mut Child,
-    signal: Option<Signal>,
-    signals: &mut Signals,
-) -> Result<u8> {
-    if signal != Some(Signal::INT) || timeout(INTERRUPT_GRACE, readable(&*child)).await.is_err() {
-        child.signal(signal.unwrap_or(Signal::TERM));
-    }
-    loop {
-        tokio::select! {
-            () = readable(&*child) => return Ok(child.wait()?.code()),
-            received = signals.next() => child.signal(received),
-        }
     }
 }

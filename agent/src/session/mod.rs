@@ -8,7 +8,9 @@ mod plan;
 mod probes;
 mod pump;
 pub mod refusal;
+mod signals;
 mod stacks;
+mod targets;
 mod watches;
 
 use std::fs;

@@ -10,3 +10,4 @@ pub mod process;
 pub mod ptrace;
 pub mod readiness;
 pub mod ring;
+pub mod signals;

@@ -3,11 +3,13 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::ptr::null;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::process::{
@@ -16,6 +18,35 @@ use rustix::process::{
 
 const RAISED: [Resource; 2] = [Resource::Nofile, Resource::Memlock];
 const SIGNALS: std::ops::RangeInclusive<c_int> = 1..=64;
+
+/// Before `main`, Rust's runtime ignores `SIGPIPE` and opens `/dev/null` as each standard
+/// descriptor that is closed. A constructor runs earlier, and notes what the parent chose.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = note_start;
+static WAS_SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
+static WAS_CLOSED: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
+
+extern "C" fn note_start() {
+    WAS_SIGPIPE_IGNORED.store(is_ignored(libc::SIGPIPE), Relaxed);
+    for (fd, was_closed) in (0..).zip(&WAS_CLOSED) {
+        was_closed.store(!survives_exec(fd), Relaxed);
+    }
+}
+
+fn survives_exec(fd: RawFd) -> bool {
+    // SAFETY: the call only reads the flags, and fails if the descriptor is not open.
+    unsafe { libc::fcntl(fd, libc::F_GETFD) == 0 }
+}
+
+/// A copy of a descriptor that the agent was started with.
+pub fn inherited_descriptor(fd: RawFd) -> io::Result<OwnedFd> {
+    if !survives_exec(fd) || WAS_CLOSED.get(fd as usize).is_some_and(|it| it.load(Relaxed)) {
+        return Err(io::Error::other(format!("descriptor {fd} is closed")));
+    }
+    // SAFETY: it is open, and nothing here closes it: the agent's own all close on exec.
+    unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()
+}
 
 /// The state that the agent was started with, and that a launched command gets back.
 #[derive(Clone, Copy)]
@@ -36,14 +67,18 @@ impl Inherited {
             // A limit that stays low is explained if it is ever reached.
             let _ = setrlimit(resource, Rlimit { current: limit.maximum, ..limit });
         }
-        // Rust's runtime ignores SIGPIPE before `main`, whatever the parent chose.
-        let ignored = SIGNALS.filter(|&signal| signal != libc::SIGPIPE && is_ignored(signal));
+        let ignored = SIGNALS.filter(|&signal| match signal {
+            libc::SIGPIPE => WAS_SIGPIPE_IGNORED.load(Relaxed),
+            _ => is_ignored(signal),
+        });
         let ignored = ignored.fold(0, |bits, signal| bits | 1 << (signal - 1));
         let mut blocked = MaybeUninit::zeroed();
-        // SAFETY: a zeroed set is valid, and neither call installs code of ours.
+        // SAFETY: a zeroed set is valid, and no call installs code of ours.
         let blocked = unsafe {
             // While SIGCHLD is ignored, the kernel discards children's exit statuses.
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            // A write past `ulimit -f` then fails like any other, rather than killing.
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
             libc::pthread_sigmask(libc::SIG_BLOCK, null(), blocked.as_mut_ptr());
             blocked.assume_init()
         };
@@ -126,6 +161,9 @@ fn hold_then_exec(
     // null pointer, and its strings and both buffers outlive the calls.
     unsafe {
         libc::close(parents_end);
+        for (fd, _) in (0..).zip(&WAS_CLOSED).filter(|(_, it)| it.load(Relaxed)) {
+            libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+        }
         if exec.as_ref().is_some_and(|exec| exec.stdout_to_stderr) {
             libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
         }

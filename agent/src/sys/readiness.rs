@@ -2,8 +2,15 @@
 
 use std::os::fd::AsFd;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+
+/// Whether [`readable`] would return at once. A hangup counts.
+pub fn is_readable(fd: impl AsFd) -> bool {
+    let mut fds = [PollFd::new(&fd, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default()))) == Ok(1)
+}
 
 /// For a pidfd, when its process has ended. A descriptor can have one waiter at a time.
 pub async fn readable(fd: impl AsFd) {

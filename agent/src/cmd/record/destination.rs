@@ -1,14 +1,12 @@
 //! The files that `record` writes, numbered from 1.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, IsTerminal};
-use std::os::unix::fs::OpenOptionsExt;
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use rustix::fs::Access;
+use anyhow::{Result, bail};
 
-use crate::cmd::output;
+use crate::cmd::output_file::{Content, Output};
 use crate::options::Usage;
 
 #[derive(Clone, clap::Args)]
@@ -46,47 +44,23 @@ impl Destination {
     }
 
     /// Finds out before the capture whether the file can be written, perhaps days later.
-    pub fn check(&self, number: u32) -> Result<()> {
-        if self.is_stdout() {
-            if io::stdout().is_terminal() || number > 1 {
-                bail!(Usage(
-                    "standard output can take one recording, if it is not a terminal".into()
-                ));
-            }
-            return Ok(());
-        }
-        let (path, name) = (self.path(number), self.name(number));
-        let directory = path.parent().filter(|it| !it.as_os_str().is_empty());
-        match path.metadata() {
-            Ok(found) if found.is_dir() => bail!("{name} is a directory"),
-            Ok(found) if !found.is_file() => Ok(()),
-            Ok(found) if found.len() > 0 && !self.force => {
-                bail!("{name} exists; choose another name, or replace it with --force")
-            }
-            _ => rustix::fs::access(directory.unwrap_or(".".as_ref()), Access::WRITE_OK)
-                .with_context(|| format!("cannot create {name}")),
-        }
+    pub fn check(&self, number: u32, command: &[OsString]) -> Result<()> {
+        // To open a FIFO and close it again would end its reader.
+        let is_stream = self.path(number).metadata().is_ok_and(|it| !it.is_file() && !it.is_dir());
+        if is_stream { Ok(()) } else { self.open(number, command).map(drop) }
     }
 
-    /// An existing file is replaced rather than reused, since others may own it or have it open.
-    pub fn create(&self, number: u32) -> Result<File> {
-        if self.is_stdout() {
-            return output::open(None);
+    /// `command` is what the capture will launch.
+    pub fn open(&self, number: u32, command: &[OsString]) -> Result<Output> {
+        if self.is_stdout() && (io::stdout().is_terminal() || number > 1) {
+            bail!(Usage("standard output can take one recording, if it is not a terminal".into()));
         }
-        self.check(number)?;
-        let path = self.path(number);
-        let create = || {
-            if path.symlink_metadata().is_ok_and(|found| found.is_file()) {
-                fs::remove_file(&path)?;
-            }
-            match File::options().write(true).create_new(true).mode(0o600).open(&path) {
-                // A pipe, a device or a link.
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                    File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)
-                }
-                created => created,
-            }
-        };
-        create().with_context(|| format!("cannot create {}", path.display()))
+        let (path, name) = (self.path(number), self.name(number));
+        let output = Output::open(Some(&path), Content::Recording, command)?;
+        let is_taken = !output.is_stream() && path.metadata().is_ok_and(|found| found.len() > 0);
+        if is_taken && !self.force {
+            bail!("{name} exists; choose another name, or replace it with --force");
+        }
+        Ok(output)
     }
 }

@@ -21,8 +21,6 @@ pub struct Prepared {
     selections: Vec<Selection>,
     destination: Destination,
     snapshots: u32,
-    /// Stopping the capture would end a launched command, which has done nothing to deserve it.
-    stops_when_done: bool,
 }
 
 impl Prepared {
@@ -33,26 +31,21 @@ impl Prepared {
         destination: &Destination,
     ) -> Result<Option<Self>> {
         let Some(limits) = args.limits() else { return Ok(None) };
-        (2..=args.snapshots).try_for_each(|number| destination.check(number))?;
+        (1..=args.snapshots).try_for_each(|it| destination.check(it, &capture.scope.command))?;
         args.add_events(capture)?;
         Ok(Some(Self {
             limits,
             selections: capture.events.selections.clone(),
             destination: destination.clone(),
             snapshots: args.snapshots,
-            stops_when_done: !capture.scope.launches(),
         }))
     }
 
     /// Must be called inside the runtime, which then listens for `SIGUSR1`.
     pub fn sink(self, catalog: &Catalog, stopper: Stopper) -> Result<Box<dyn Sink>> {
         let trigger = trigger(&self.selections, catalog)?;
-        let files = Files {
-            destination: self.destination,
-            written: 0,
-            wanted: self.snapshots,
-            stopper: self.stops_when_done.then_some(stopper),
-        };
+        let files =
+            Files { destination: self.destination, written: 0, wanted: self.snapshots, stopper };
         let clock = Clock::new();
         let sink =
             Timer::new(Flight::new(catalog, self.limits, trigger, files, move || clock.now()))?;
@@ -78,7 +71,7 @@ struct Files {
     destination: Destination,
     written: u32,
     wanted: u32,
-    stopper: Option<Stopper>,
+    stopper: Stopper,
 }
 
 impl Snapshots for Files {
@@ -87,8 +80,10 @@ impl Snapshots for Files {
     }
 
     fn create(&mut self) -> io::Result<Box<dyn Write>> {
-        let file = self.destination.create(self.written + 1);
-        Ok(Box::new(file.map_err(|error| io::Error::other(format!("{error:#}")))?))
+        let describe = |error| io::Error::other(format!("{error:#}"));
+        let mut output = self.destination.open(self.written + 1, &[]).map_err(describe)?;
+        output.begin()?;
+        Ok(Box::new(output.writer().map_err(describe)?))
     }
 
     fn written(&mut self, Coverage { reason, before, capped, summary }: &Coverage) {
@@ -101,7 +96,7 @@ impl Snapshots for Files {
             );
         }
         if !self.wants_more() {
-            self.stopper.iter().for_each(Stopper::stop);
+            self.stopper.stop();
         }
     }
 }

@@ -3,16 +3,17 @@
 mod destination;
 mod flight;
 
-use std::fs::File;
 use std::io;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::process::Signal;
 
 use self::destination::Destination;
 use self::flight::Prepared;
-use super::capturing::{self, Delivery};
+use super::capturing::{self, Delivery, Waiting};
+use super::output_file;
 use crate::launch::Inherited;
 use crate::model::books::Summary;
 use crate::model::stream::{Block, Sink};
@@ -39,29 +40,34 @@ pub struct Args {
     #[command(flatten)]
     pub capture: CaptureArgs,
     #[command(flatten)]
+    waiting: Waiting,
+    #[command(flatten)]
     flight: FlightArgs,
 }
 
 pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
-    let Args { destination, mut capture, flight } = args;
+    let Args { destination, mut capture, waiting, flight } = args;
     let flight = Prepared::new(&flight, &mut capture, &destination)?;
-    destination.check(1)?;
-    let delivery = Delivery { takes_stdout: destination.is_stdout(), pace: PACE };
-    capturing::run(&capture, inherited, delivery, |catalog, stopper| {
-        if let Some(flight) = flight {
-            return flight.sink(catalog, stopper);
-        }
-        let name = destination.name(1);
-        let writer = Writer::new(catalog, destination.create(1)?).and_then(Timer::new);
+    let (takes_stdout, takes_signal) =
+        (destination.is_stdout(), flight.as_ref().map(|_| Signal::USR1));
+    let delivery = Delivery { takes_stdout, takes_signal, pace: PACE, waiting };
+    if let Some(flight) = flight {
+        return capturing::run(&capture, inherited, delivery, |catalog, stopper| {
+            Ok((flight.sink(catalog, stopper)?, None))
+        });
+    }
+    let (mut output, name) = (destination.open(1, &capture.scope.command)?, destination.name(1));
+    capturing::run(&capture, inherited, delivery, |catalog, _| {
+        let writer = Writer::new(catalog, output.writer()?).and_then(Timer::new);
         let writer = writer.with_context(|| format!("cannot write {name}"))?;
         log::info!("recording to {name}");
-        Ok(Box::new(Announced { writer, name }))
+        Ok((Box::new(Announced { writer, name }), Some(output)))
     })
 }
 
 /// Says at the end what was recorded.
 struct Announced {
-    writer: Timer<Writer<File>>,
+    writer: Timer<Writer<output_file::Writer>>,
     name: String,
 }
 

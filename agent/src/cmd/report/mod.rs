@@ -17,6 +17,7 @@ use self::progress::Progress;
 use self::range::{Origin, TimeRange};
 use self::select::Selector;
 use super::output::{Format, OutputArgs};
+use super::output_file::CANNOT_WRITE;
 use crate::host::cpus;
 use crate::merge::Merger;
 use crate::model::books::{Books, Summary};
@@ -122,8 +123,8 @@ fn open(args: &Args) -> Result<Box<dyn Replay>> {
 }
 
 fn play(args: &Args, replay: &mut dyn Replay, selector: &mut Selector) -> Result<Summary> {
-    const CANNOT_WRITE: &str = "cannot write the output";
-    let mut sink = args.output.sink(&selector.catalog)?;
+    let mut output = args.output.open(&[])?;
+    let mut sink = args.output.sink(&selector.catalog, &mut output)?;
     let scrolls = matches!(args.output.format, Format::Text | Format::Json)
         && args.output.output.is_none()
         && io::stdout().is_terminal();
@@ -142,6 +143,7 @@ fn play(args: &Args, replay: &mut dyn Replay, selector: &mut Selector) -> Result
             selector.time = time.resolve(origin).expect("the origin is known");
             replay.skip_outside(selector.time.clone());
         }
+        output.begin().context(CANNOT_WRITE)?;
         sink.write(&selector.apply(block)).context(CANNOT_WRITE)?;
         // The writer of a pipe may be a capture that is still going.
         if replay.input().size().is_none() {
@@ -151,6 +153,7 @@ fn play(args: &Args, replay: &mut dyn Replay, selector: &mut Selector) -> Result
     }
     drop(progress);
     let summary = selector.summary(replay.summary());
+    output.begin().context(CANNOT_WRITE)?;
     sink.finish(&summary).context(CANNOT_WRITE)?;
     if args.time.is_some() && summary.events.iter().all(|books| books.hits == 0) {
         log::warn!("no event lies in that time range");

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rustix::thread::CapabilitySet;
 
+use super::capturing::Waiting;
 use super::output::Form;
 use crate::count::print::Style;
 use crate::host::policy::Policy;
@@ -53,6 +54,8 @@ pub struct Args {
     output: Option<PathBuf>,
     #[command(flatten)]
     pub scope: ScopeArgs,
+    #[command(flatten)]
+    waiting: Waiting,
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -90,15 +93,7 @@ pub fn run(mut args: Args, inherited: &Inherited) -> Result<ExitCode> {
         args.events.selections.push(default_events(is_per_cpu)?);
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    match runtime.block_on(run::all(&args, has_default_events, inherited)) {
-        Err(error)
-            if error.downcast_ref().map(std::io::Error::kind)
-                == Some(std::io::ErrorKind::BrokenPipe) =>
-        {
-            Ok(ExitCode::SUCCESS)
-        }
-        result => result,
-    }
+    runtime.block_on(run::all(&args, has_default_events, inherited))
 }
 
 fn default_events(is_per_cpu: bool) -> Result<Selection> {

@@ -1,7 +1,6 @@
 //! The runs of `stat`, from opening the counters to printing them.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::process::ExitCode;
@@ -10,14 +9,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::io::Errno;
 use rustix::process::Signal;
-use tokio::time::{Instant, MissedTickBehavior, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior};
 
 use super::Args;
-use crate::cmd::output;
+use crate::cmd::exit;
+use crate::cmd::output_file::{CANNOT_WRITE, Content, Output, Writer};
 use crate::count::print::{self, Style};
 use crate::count::tally::{self, Mean, Row, Tally};
 use crate::count::{self, Reading, Readings};
-use crate::counting::{Counting, Lookout};
+use crate::counting::{Counting, Lookout, Survivors};
 use crate::decode::escape;
 use crate::diagnose;
 use crate::host::cpus;
@@ -25,19 +25,15 @@ use crate::host::pmu::Pmus;
 use crate::launch::{Child, Exit, Inherited};
 use crate::model::scope::{Scope, Tasks};
 use crate::open::abi;
-use crate::session::ending::{Signals, Targets};
-use crate::session::ending::{end_command, or_never};
+use crate::session::ending::{Ending, Signals, Targets};
 use crate::sys::closer::SlowToClose;
-use crate::sys::readiness::readable;
 
 struct Stat<'a> {
     args: &'a Args,
     has_default_events: bool,
     style: Style,
-    signals: Signals,
     pmus: Pmus,
-    /// Created once the events are open, so that a mistake leaves an old file alone.
-    out: Option<File>,
+    output: Output,
     /// The cause of each refusal so far, by event.
     causes: HashMap<String, String>,
     tally: Tally,
@@ -51,17 +47,19 @@ struct Run {
     scope: Scope,
     exit: Option<Exit>,
     was_interrupted: bool,
+    /// False once the output's reader has gone.
+    is_wanted: bool,
 }
 
 pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -> Result<ExitCode> {
-    let (style, signals) = (args.style(), Signals::catch()?);
+    let output = Output::open(args.file(), Content::Report, &args.scope.command)?;
+    let (style, signals) = (args.style(), Signals::catch(None)?);
     let mut stat = Stat {
         args,
         has_default_events,
         style,
-        signals,
         pmus: Pmus::host(),
-        out: None,
+        output,
         causes: HashMap::new(),
         tally: Tally::default(),
         spent_tracepoints: SlowToClose::default(),
@@ -72,7 +70,7 @@ pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -
         let mut child =
             args.scope.hold(inherited, args.file().is_none() && stat.style != Style::Table)?;
         let run = stat
-            .once(&mut child)
+            .once(&mut child, &signals)
             .await
             .inspect_err(|_| child.iter().for_each(|it| it.signal(Signal::TERM)))?;
         if let Some(exit) = run.exit {
@@ -81,11 +79,15 @@ pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -
             // A later success must not hide a run that failed.
             code = if code == 0 { exit.code() } else { code };
         }
-        if run.was_interrupted || args.interval.is_some() || stat.tally.runs() == args.repeat {
+        if run.was_interrupted
+            || !run.is_wanted
+            || args.interval.is_some()
+            || stat.tally.runs() == args.repeat
+        {
             break run;
         }
     };
-    if args.interval.is_none() {
+    if args.interval.is_none() && last.is_wanted {
         let Tally { elapsed, .. } = stat.tally;
         let mut text =
             print::lines(&stat.style, &stat.lines(&stat.tally, &last.rows), None, elapsed);
@@ -99,17 +101,21 @@ pub async fn all(args: &Args, has_default_events: bool, inherited: &Inherited) -
             let (subject, times) = (subject(args, &last.scope), print::times(elapsed, cpu_time));
             text = format!("\n Performance counter stats for {subject}{runs}:\n\n{text}{times}");
         }
-        stat.write(&text)?;
+        stat.output
+            .writer()?
+            .write_all(text.as_bytes())
+            .context(CANNOT_WRITE)
+            .or_else(exit::report)?;
     }
     Ok(code.into())
 }
 
 fn subject(args: &Args, scope: &Scope) -> String {
-    let ids = || scope.ids().iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+    let list = |ids: &[u32]| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
     let subject = match (&scope.tasks, &scope.cpus) {
         (Tasks::Command(_), _) => format!("'{}'", args.scope.command.join(" ".as_ref()).display()),
-        (Tasks::Processes(_), _) => format!("process id '{}'", ids()),
-        (Tasks::Threads(_), _) => format!("thread id '{}'", ids()),
+        (Tasks::Processes(_), _) => format!("process id '{}'", list(&args.scope.pid)),
+        (Tasks::Threads(tids), _) => format!("thread id '{}'", list(tids)),
         (Tasks::Cgroup(path), _) => format!("cgroup '{}'", path.display()),
         (Tasks::All, Some(list)) => format!("'CPU(s) {}'", cpus::format_list(list)),
         (Tasks::All, None) => "'system wide'".into(),
@@ -118,15 +124,17 @@ fn subject(args: &Args, scope: &Scope) -> String {
 }
 
 impl Stat<'_> {
-    async fn once(&mut self, child: &mut Option<Child>) -> Result<Run> {
+    async fn once(&mut self, child: &mut Option<Child>, signals: &Signals) -> Result<Run> {
         let scope = self.args.scope.scope(child.as_ref());
         let mut lookout = Lookout::new(&scope, Duration::from_secs(1));
         let mut counting = Counting::open(&self.args.events, &scope, &self.pmus)?;
         self.settle_failures(&mut counting)?;
-        let targets = Targets::find(&scope.tasks)?;
-        if self.out.is_none() {
-            self.out = Some(output::open(self.args.file())?);
-        }
+        let targets = Targets::named(&self.args.scope.pid, &self.args.scope.tid)?;
+        let mut survivors = match self.args.waiting.no_wait {
+            true => Ok(Survivors::default()),
+            false => Survivors::follow(&scope),
+        };
+        let mut out = self.output.writer()?;
         let began = Instant::now();
         counting.counters.enable()?;
         if let Some(child) = child
@@ -137,42 +145,50 @@ impl Stat<'_> {
         }
         log::debug!("counting");
 
-        let mut ticks =
-            self.args.interval.map(|every| tokio::time::interval_at(began + every, every));
-        ticks.iter_mut().for_each(|ticks| ticks.set_missed_tick_behavior(MissedTickBehavior::Skip));
-        let deadline = self.args.scope.duration.map(|duration| began + duration);
-        let mut previous = (Readings::new(), Duration::ZERO);
-        let signal = loop {
-            tokio::select! {
-                biased;
-                signal = self.signals.next() => break Some(signal),
-                () = or_never(child.as_ref().map(readable)) => break None,
-                () = targets.ended() => break None,
-                () = or_never(deadline.map(sleep_until)) => break None,
-                () = lookout.next() => counting.counters.revive()?,
-                Some(_) = async { Some(ticks.as_mut()?.tick().await) } => {
-                    previous = self.print_interval(&counting, &previous, began.elapsed())?;
+        let remaining = self.args.scope.duration.map(|it| it.saturating_sub(began.elapsed()));
+        let mut ending = Ending::new(signals, child.as_mut(), targets, remaining);
+        let counted = async {
+            self.output.begin().context(CANNOT_WRITE)?;
+            let mut ticks =
+                self.args.interval.map(|every| tokio::time::interval_at(began + every, every));
+            ticks.iter_mut().for_each(|it| it.set_missed_tick_behavior(MissedTickBehavior::Skip));
+            let mut previous = (Readings::new(), Duration::ZERO);
+            let mut reached = std::pin::pin!(ending.reached(|| match &mut survivors {
+                Ok(survivors) => survivors.find(),
+                Err(error) => Err(anyhow::anyhow!("{error:#}")),
+            }));
+            loop {
+                tokio::select! {
+                    biased;
+                    () = &mut reached => break,
+                    () = lookout.next() => counting.counters.revive()?,
+                    Some(_) = async { Some(ticks.as_mut()?.tick().await) } => {
+                        previous = self.print_interval(&mut out, &counting, &previous, began.elapsed())?;
+                    }
                 }
             }
+            counting.counters.revive()?;
+            counting.counters.disable()?;
+            let elapsed = began.elapsed();
+            if ticks.is_some() {
+                self.print_interval(&mut out, &counting, &previous, elapsed)?;
+            } else {
+                let readings = self.shown(&counting.counters.read()?, &counting.rows);
+                self.tally.add(&readings, elapsed);
+            }
+            anyhow::Ok(())
         };
-
-        counting.counters.revive()?;
-        counting.counters.disable()?;
-        let elapsed = began.elapsed();
-        if ticks.is_some() {
-            self.print_interval(&counting, &previous, elapsed)?;
-        } else {
-            let readings = self.shown(&counting.counters.read()?, &counting.rows);
-            self.tally.add(&readings, elapsed);
-        }
+        let counted = counted.await;
         self.spent_tracepoints.0 = counting.counters.take_of_type(abi::PERF_TYPE_TRACEPOINT);
         self.spent_software = counting.counters.take_of_type(abi::PERF_TYPE_SOFTWARE);
-        drop(counting.counters);
-        if let Some(child) = child {
-            end_command(child, signal, &mut self.signals).await?;
+        drop((counting.counters, survivors));
+        let (was_interrupted, is_wanted) = (ending.was_signalled(), counted.is_ok());
+        if !is_wanted {
+            (self.spent_tracepoints, self.spent_software) = Default::default();
         }
-        let exit = child.as_mut().map(Child::wait).transpose()?;
-        Ok(Run { rows: counting.rows, scope, exit, was_interrupted: signal.is_some() })
+        let counted = counted.or_else(exit::report);
+        let exit = ending.finish().await?;
+        counted.map(|()| Run { rows: counting.rows, scope, exit, was_interrupted, is_wanted })
     }
 
     /// An event that the kernel refuses leaves the others counting. A mistake in the command, a
@@ -234,7 +250,8 @@ impl Stat<'_> {
     }
 
     fn print_interval(
-        &mut self,
+        &self,
+        out: &mut Writer,
         counting: &Counting,
         (before, then): &(Readings, Duration),
         now: Duration,
@@ -245,19 +262,9 @@ impl Stat<'_> {
             &self.shown(&tally::between(before, &readings, &counting.rows), &counting.rows),
             now - *then,
         );
-        self.write(&print::lines(
-            &self.style,
-            &self.lines(&tally, &counting.rows),
-            Some(now),
-            tally.elapsed,
-        ))?;
+        let lines = self.lines(&tally, &counting.rows);
+        out.write_all(print::lines(&self.style, &lines, Some(now), tally.elapsed).as_bytes())
+            .context(CANNOT_WRITE)?;
         Ok((readings, now))
-    }
-
-    fn write(&mut self, text: &str) -> Result<()> {
-        self.out
-            .iter()
-            .try_for_each(|mut out| out.write_all(text.as_bytes()))
-            .context("cannot write the counts")
     }
 }
