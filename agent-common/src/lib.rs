@@ -4,6 +4,7 @@
 pub mod arm64;
 pub mod budget;
 pub mod filter;
+pub mod lookup;
 pub mod probe;
 pub mod record;
 pub mod settings;

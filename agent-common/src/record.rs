@@ -52,7 +52,7 @@ pub mod flag {
     pub const UNDECIDED: u16 = 1 << 1;
     /// The hit happened in kernel mode (watches and sampled events).
     pub const KERNEL_MODE: u16 = 1 << 2;
-    /// A string was unreadable, and a [`meta::REREAD`](super::meta::REREAD) will follow.
+    /// A [`meta::REREAD`](super::meta::REREAD) will follow.
     pub const REREAD_DUE: u16 = 1 << 3;
 }
 
@@ -63,8 +63,10 @@ pub mod meta {
     pub const GAP: u16 = FIRST;
     /// Announces a gap at its start. The payload's `from` holds its end instead.
     pub const GAP_AHEAD: u16 = FIRST + 1;
-    /// Sections: the strings of this thread's last system call, read again.
+    /// Sections: the strings and files of this thread's last system call, read again.
     pub const REREAD: u16 = FIRST + 2;
+    /// The entry of a system call whose exit is an event, and is kept only for some files.
+    pub const HIDDEN_ENTRY: u16 = FIRST + 3;
 }
 
 #[repr(C)]
@@ -102,7 +104,7 @@ const _: () = assert!(SECTION_HEADER_LEN == 8);
 pub mod section {
     /// A string argument, without its NUL. `index` is the argument's position.
     pub const TEXT: u16 = 1;
-    /// What path argument `index` is relative to: components, leaf first, each ending in NUL.
+    /// Where the [`LOOKUP`] before it had come to: components, leaf first, each ending in NUL.
     pub const DIRECTORY: u16 = 2;
     /// `u64` addresses, innermost first.
     pub const KERNEL_STACK: u16 = 3;
@@ -117,6 +119,10 @@ pub mod section {
     pub const CGROUP_NAMES: u16 = 7;
     /// The executable's path, in the form of [`DIRECTORY`].
     pub const EXECUTABLE: u16 = 8;
+    /// An [`Answer`](crate::lookup::Answer) about the file that argument `index` names.
+    pub const LOOKUP: u16 = 9;
+    /// As [`DIRECTORY`], but from the root of the filesystem.
+    pub const IN_FILESYSTEM: u16 = 10;
 
     // A sink needs only `TEXT` and those below.
 
@@ -124,7 +130,7 @@ pub mod section {
     pub const FRAMES: u16 = 16;
     /// The kernel symbol or constant string that field number `index` points at.
     pub const POINTEE: u16 = 17;
-    /// The absolute path that path argument `index` names.
+    /// The absolute path of the file that argument `index` names. If `CUT`, it is a guess.
     pub const PATH: u16 = 18;
     /// The path of the task's executable.
     pub const EXE: u16 = 19;

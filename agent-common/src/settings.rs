@@ -3,6 +3,7 @@
 
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
+use crate::lookup::{self, FileArgument};
 use crate::probe::Probe;
 use crate::watch::Watch;
 
@@ -26,6 +27,7 @@ pub struct Settings {
     pub budget: crate::budget::Settings,
     /// A unit's name, or those in a cgroup's path, leaf first. Each ends in NUL.
     pub cgroup_names: [u8; CGROUP_PATH_LEN],
+    pub lookup: lookup::Layout,
     pub kernel: Kernel,
     /// Bits from [`feature`].
     pub features: u32,
@@ -70,7 +72,7 @@ pub mod scope {
 pub mod feature {
     pub const FILTER: u32 = 1;
     pub const STRINGS: u32 = 1 << 1;
-    /// What each path argument is relative to.
+    /// The files that arguments name are looked up.
     pub const DIRECTORIES: u32 = 1 << 2;
     pub const EXECUTABLE: u32 = 1 << 3;
     pub const ARGUMENTS: u32 = 1 << 4;
@@ -98,14 +100,29 @@ pub struct Event {
     /// For a system call: zero if it is not traced.
     pub traced: u8,
     pub arguments: u8,
-    /// Masks of argument positions: strings, those that are paths, and those paths whose
-    /// directory descriptor is the argument before them.
+    /// A mask of argument positions.
     pub strings: u8,
-    pub paths: u8,
-    pub paths_at: u8,
     /// Whether a new task's first return to user mode can be an exit from this call.
     pub starts_tasks: u8,
-    pub reserved: [u8; 6],
+    pub files: [FileArgument; 2],
+    /// One of [`lookup::proof`].
+    pub proof: u8,
+    /// Whether a hit is filtered if it has only descriptors, and none is of a file.
+    pub needs_file: u8,
+    /// About the 32-bit call that has this number: one of the marks in [`compat`], or zero.
+    pub compat: u16,
+}
+
+pub mod compat {
+    /// The low bits are the number of the traced call that it stands for.
+    pub const ROUTED: u16 = 1 << 15;
+    /// Beside `ROUTED`: it is recorded as that call, and not just counted as lost.
+    pub const SHOWN: u16 = 1 << 14;
+    /// Its first argument picks the call. Added to the low bits, that gives the number to go by.
+    pub const MULTIPLEXED: u16 = 1 << 13;
+    /// No real call has a number from here on.
+    pub const FIRST_OPERATION: u16 = 960;
+    pub const OPERATIONS: u16 = 32;
 }
 
 /// Offsets count from the start of the kernel's entry.
@@ -214,4 +231,5 @@ pub struct Kernel {
     pub regs_syscall: u32,
     /// These hold a system call's arguments from its entry to its exit.
     pub regs_arguments: [u32; SYSCALL_ARGS],
+    pub regs_compat_arguments: [u32; SYSCALL_ARGS],
 }

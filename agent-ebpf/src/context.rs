@@ -28,9 +28,7 @@ extern "C" fn add_context(draft: u32) -> u32 {
     let task = Current::get().0;
     let mm = peek(task, setting!(kernel.task_mm));
     if has(feature::EXECUTABLE) {
-        let file: u64 = peek(mm, setting!(kernel.mm_exe_file));
-        let path = file + u64::from(setting!(kernel.file_path));
-        paths::add_path(draft.index, section::EXECUTABLE.into(), 0, path);
+        paths::add_path(draft.index, section::EXECUTABLE.into(), 0, paths::of_executable(task));
     }
     if has(feature::PARENTS) {
         paths::walk(draft, section::PARENTS, 0, [task, 0], |it| parent_step(it));

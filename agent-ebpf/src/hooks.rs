@@ -3,6 +3,7 @@
 use aya_ebpf::bindings::bpf_pidns_info;
 use aya_ebpf::helpers::generated::{bpf_get_ns_current_pid_tgid, bpf_snprintf};
 use aya_log_ebpf::debug;
+use tripline_common::lookup::{AT_EXIT, how};
 use tripline_common::record::meta;
 use tripline_common::settings::feature;
 use tripline_common::shared::Translation;
@@ -12,8 +13,10 @@ use crate::Context;
 use crate::asm::context_u64;
 use crate::cgroup::cgroup_holds;
 use crate::draft::Draft;
+use crate::lookup::look_up;
 use crate::maps::{CPUS, NAMING, TRANSLATION};
 use crate::memory::{get, member, peek};
+use crate::paths::AT_FDCWD;
 use crate::scope::{Hit, Mark};
 use crate::settings::has;
 use crate::strings::{self, add_text};
@@ -73,6 +76,8 @@ impl Source for ExecName {
     fn describe(&self, draft: Draft) {
         draft.set_payload_len(0);
         add_text(draft.index, 0, self.0, strings::KERNEL);
+        let how = how::FOLLOW | how::IN_KERNEL_MEMORY;
+        look_up(draft.index, AT_EXIT.into(), AT_FDCWD as u32, self.0, how);
     }
 }
 

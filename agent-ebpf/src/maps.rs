@@ -7,6 +7,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuHashMap, PerfEventByteArray, RingBuf};
 use tripline_common::budget::{Histogram, Series, Step};
 use tripline_common::filter::{Test, Transitions};
+use tripline_common::lookup::{Sample, Walk};
 use tripline_common::shared::{Buffer, Counters, Cpu, Naming, Translation, task};
 use tripline_common::watch::{Held, Key, MAX_HEAP_WATCHES, Variable};
 
@@ -40,6 +41,11 @@ pub static TASKS: Array<[u8; task::PER_ENTRY as usize]> =
 pub static TRANSLATION: Array<Translation> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static NAMING: Array<Naming> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SAMPLE: Array<Sample> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// One for each buffer, if files are looked up.
+#[map]
+pub static WALKS: Array<Walk> = Array::with_max_entries(0, 0);
 #[map]
 pub static TESTS: Array<Test> = Array::with_max_entries(0, 0);
 #[map]

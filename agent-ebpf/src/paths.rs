@@ -1,17 +1,17 @@
 //! Sections that list the names met on a walk up a tree: a directory's, a file's or a cgroup's.
 
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel_str;
-use tripline_common::record::state;
+use tripline_common::record::{section, state};
 use tripline_common::settings::feature;
 
 use crate::draft::Draft;
 use crate::memory::{get, member, peek, set};
 use crate::settings::has;
-use crate::task::{Current, cgroup_node};
+use crate::task::cgroup_node;
 
 const MAX_STEPS: u32 = 256;
 const NAME_MAX: u32 = 255;
-const AT_FDCWD: i32 = -100;
+pub const AT_FDCWD: i32 = -100;
 /// In `struct path`, after the mount.
 pub const PATH_DENTRY: u32 = 8;
 
@@ -52,19 +52,58 @@ fn add_name(draft: Draft, name: u64) -> u32 {
     MORE
 }
 
+/// The mount and the dentry of the `struct path` at `path`.
+#[inline(always)]
+pub fn place(path: u64) -> [u64; 2] {
+    [peek::<u64>(path, 0).wrapping_sub(setting!(kernel.mount_mnt).into()), peek(path, PATH_DENTRY)]
+}
+
 /// Adds the names from the `struct path` at `path` up to the root of its mount namespace.
+#[inline(always)]
+pub fn add_path(draft: u32, kind: u32, index: u32, path: u64) {
+    let [mount, dentry] = place(path);
+    add_place(draft, kind, index, mount, dentry);
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn add_path(draft: u32, kind: u32, index: u32, path: u64) -> u32 {
+pub extern "C" fn add_place(draft: u32, kind: u32, index: u32, mount: u64, dentry: u64) -> u32 {
     if has(feature::DIRECTORIES | feature::EXECUTABLE)
         && let Some(draft) = Draft::at(draft)
     {
-        let mount = peek::<u64>(path, 0).wrapping_sub(setting!(kernel.mount_mnt).into());
-        walk(draft, kind as u16, index as u16, [mount, peek(path, PATH_DENTRY)], |it| {
-            path_step(it)
-        });
+        walk(draft, kind as u16, index as u16, [mount, dentry], |it| path_step(it));
     }
     0
+}
+
+/// Adds the names up to the root of a dentry's filesystem, which are the same under every mount.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn add_names_in_filesystem(draft: u32, index: u32, dentry: u64) -> u32 {
+    if has(feature::DIRECTORIES)
+        && let Some(draft) = Draft::at(draft)
+    {
+        walk(draft, section::IN_FILESYSTEM, index as u16, [0, dentry], |it| dentry_step(it));
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn dentry_step(draft: u32) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return state::UNREADABLE.into() };
+    climb(draft, position(draft), state::WHOLE)
+}
+
+/// Adds a dentry's name and moves to its parent. Without one, the section ends in `state`.
+#[inline(always)]
+fn climb(draft: Draft, [mount, dentry]: [u64; 2], state: u16) -> u32 {
+    let parent = peek(dentry, setting!(kernel.dentry_parent));
+    if parent == dentry {
+        return state.into();
+    }
+    move_to(draft, [mount, parent]);
+    add_name(draft, peek(dentry, setting!(kernel.dentry_name)))
 }
 
 #[unsafe(no_mangle)]
@@ -80,23 +119,19 @@ extern "C" fn path_step(draft: u32) -> u32 {
         move_to(draft, [parent, peek(mount, setting!(kernel.mount_mountpoint))]);
         return if parent == mount { state::WHOLE.into() } else { MORE };
     }
-    let parent = peek(dentry, setting!(kernel.dentry_parent));
-    if parent == dentry {
-        // A pipe, a socket or another file that is in no directory.
-        return state::UNREADABLE.into();
-    }
-    move_to(draft, [mount, parent]);
-    add_name(draft, peek(dentry, setting!(kernel.dentry_name)))
+    // Only a file that is in no directory has no parent below its mount's root.
+    climb(draft, [mount, dentry], state::UNREADABLE)
 }
 
-/// The `struct path` at which the kernel starts to look up a path of the current task.
+/// The `struct path` at this offset in a task's `fs_struct`.
 #[inline(always)]
-pub fn origin(absolute: bool, descriptor: i32) -> u64 {
-    let task = Current::get().0;
-    if absolute || descriptor == AT_FDCWD {
-        let member = if absolute { setting!(kernel.fs_root) } else { setting!(kernel.fs_pwd) };
-        return peek::<u64>(task, setting!(kernel.task_fs)) + u64::from(member);
-    }
+pub fn of_task(task: u64, member: u32) -> u64 {
+    peek::<u64>(task, setting!(kernel.task_fs)) + u64::from(member)
+}
+
+/// For a descriptor that is not open, an address that reads as zeroes.
+#[inline(always)]
+pub fn of_descriptor(task: u64, descriptor: i32) -> u64 {
     let table = peek(peek(task, setting!(kernel.task_files)), setting!(kernel.files_fdt));
     if descriptor as u32 >= peek(table, setting!(kernel.fdtable_max_fds)) {
         return 0;
@@ -105,8 +140,11 @@ pub fn origin(absolute: bool, descriptor: i32) -> u64 {
     peek::<u64>(slot, 0) + u64::from(setting!(kernel.file_path))
 }
 
-/// For a path that has no directory descriptor.
-pub const NO_DESCRIPTOR: i32 = AT_FDCWD;
+#[inline(always)]
+pub fn of_executable(task: u64) -> u64 {
+    let file: u64 = peek(peek(task, setting!(kernel.task_mm)), setting!(kernel.mm_exe_file));
+    file + u64::from(setting!(kernel.file_path))
+}
 
 #[inline(always)]
 pub fn add_cgroup(draft: Draft, kind: u16, task: u64) {

@@ -13,8 +13,7 @@ pub const KERNEL: u32 = 1;
 
 /// Results of [`add_text`].
 pub const UNREADABLE: u32 = 0;
-pub const ABSOLUTE: u32 = 1;
-const RELATIVE: u32 = 2;
+const READ: u32 = 1;
 
 /// Adds the string at `address`, in `space`, as the text with this index.
 #[unsafe(no_mangle)]
@@ -25,12 +24,11 @@ pub extern "C" fn add_text(draft: u32, index: u32, address: u64, space: u32) -> 
     // Room for the NUL, and for one byte that shows whether there was more.
     let room = MAX_LEN as u32 + 2;
     // SAFETY: the section has that room.
-    let (copied, first) = unsafe {
-        let copied = match space {
+    let copied = unsafe {
+        match space {
             USER => bpf_probe_read_user_str(text.cast(), room, address as _),
             _ => bpf_probe_read_kernel_str(text.cast(), room, address as _),
-        };
-        (copied, text.read())
+        }
     };
     if copied <= 0 {
         draft.finish_section(state::UNREADABLE);
@@ -39,5 +37,5 @@ pub extern "C" fn add_text(draft: u32, index: u32, address: u64, space: u32) -> 
     let len = copied as usize - 1;
     draft.advance(len.min(MAX_LEN));
     draft.finish_section(if len > MAX_LEN { state::CUT } else { state::WHOLE });
-    if first == b'/' { ABSOLUTE } else { RELATIVE }
+    READ
 }

@@ -1,17 +1,15 @@
 //! Every `syscalls:*` event, through the two tracepoints that all system calls pass.
 
-use core::cell::Cell;
-
 use aya_ebpf::helpers::generated::bpf_task_pt_regs;
-use tripline_common::record::{flag, meta, section};
-use tripline_common::settings::{Event, MAX_SYSCALLS, SYSCALL_ARGS, feature};
+use tripline_common::record::{flag, meta};
+use tripline_common::settings::{Event, MAX_SYSCALLS, SYSCALL_ARGS, compat, feature};
 use tripline_common::shared::task::REREAD;
 
 use crate::Context;
 use crate::asm::{context_u64, opaque};
 use crate::draft::Draft;
+use crate::files;
 use crate::memory::load;
-use crate::paths;
 use crate::scope::{Hit, Mark};
 use crate::settings::{SETTINGS, has, read};
 use crate::stack::Doorway;
@@ -77,27 +75,27 @@ impl<const RAW: bool> Call<RAW> {
 
 #[inline(always)]
 fn enter<const RAW: bool>(call: Call<RAW>) {
-    if let Some((event, hit)) = traced(call.number_on_entry()) {
-        let entry = Entry { event, registers: call.registers(hit.task), absolute: Cell::new(0) };
+    if let Some((event, hit)) = traced(call, call.number_on_entry(), true) {
+        let entry = Entry { event, registers: call.registers(hit.task) };
         writer::write(call.0, hit, read(&event.number), read(&event.filter), &entry);
     }
 }
 
 #[inline(always)]
 fn exit<const RAW: bool>(call: Call<RAW>) {
-    if let Some((event, hit)) = traced(call.number_on_exit()) {
+    if let Some((event, hit)) = traced(call, call.number_on_exit(), true) {
         let exit = Exit { event, result: call.result() };
         writer::write(call.0, hit, read(&event.number), read(&event.filter), &exit);
     }
 }
 
-/// A program cannot fault a page in, but by the call's exit the kernel has.
+/// A program cannot fault a page in, or read a directory, but by the call's exit the kernel has.
 #[inline(always)]
 fn reread<const RAW: bool>(call: Call<RAW>) {
-    if let Some((event, hit)) = traced(call.number_on_exit())
+    if let Some((event, hit)) = traced(call, call.number_on_exit(), false)
         && take_reread_mark(hit.task)
     {
-        let strings = Reread { event, registers: call.registers(hit.task) };
+        let strings = Reread { event, registers: call.registers(hit.task), result: call.result() };
         writer::write(call.0, hit, meta::REREAD, 0, &strings);
     }
 }
@@ -109,36 +107,63 @@ pub fn take_reread_mark(task: Current) -> bool {
 }
 
 #[inline(always)]
-fn traced(number: u32) -> Option<(&'static Event, Hit)> {
-    if number as usize >= MAX_SYSCALLS {
+fn slot(number: usize) -> &'static Event {
+    &SETTINGS.syscalls[opaque(number) % MAX_SYSCALLS]
+}
+
+/// With `counts`, a 32-bit call that cannot be recorded is counted as lost.
+#[inline(always)]
+fn traced<const RAW: bool>(
+    call: Call<RAW>,
+    number: u32,
+    counts: bool,
+) -> Option<(&'static Event, Hit)> {
+    if number >= compat::FIRST_OPERATION.into() {
         return None;
     }
-    let event = &SETTINGS.syscalls[opaque(number as usize) % MAX_SYSCALLS];
-    if read(&event.traced) == 0 {
+    let event = slot(number as usize);
+    let (is_traced, mut route) = (read(&event.traced) != 0, read(&event.compat));
+    if !is_traced && route == 0 {
         return None;
     }
-    // A 32-bit call's number means another call.
-    Hit::of_current_task().filter(|hit| !hit.task.in_32_bit_syscall()).map(|hit| (event, hit))
+    let hit = Hit::of_current_task()?;
+    if !hit.task.in_32_bit_syscall() {
+        return is_traced.then_some((event, hit));
+    }
+    if route & compat::MULTIPLEXED != 0 {
+        let first: u64 = load(call.registers(hit.task), setting!(kernel.regs_compat_arguments[0]));
+        route = read(&slot((route + first as u16 % compat::OPERATIONS).into()).compat);
+    }
+    let event = slot(route.into());
+    if counts && route & (compat::ROUTED | compat::SHOWN) == compat::ROUTED {
+        writer::count_unobservable(read(&event.number).into());
+    }
+    (has(feature::DIRECTORIES) && route & compat::SHOWN != 0).then_some((event, hit))
 }
 
 #[inline(always)]
 fn copy_arguments(draft: Draft, registers: u64) {
     let arguments = draft.payload().cast::<u64>();
-    for position in 0..SYSCALL_ARGS {
-        let value = load(registers, setting!(kernel.regs_arguments[position]));
-        // SAFETY: the payload has room for them all.
-        unsafe { arguments.add(position).write(value) };
+    let copy = |offsets: &'static [u32; SYSCALL_ARGS], mask: u64| {
+        for (position, offset) in offsets.iter().enumerate() {
+            let value = load::<u64>(registers, read(offset)) & mask;
+            // SAFETY: the payload has room for them all.
+            unsafe { arguments.add(position).write_volatile(value) };
+        }
+    };
+    copy(&SETTINGS.kernel.regs_arguments, u64::MAX);
+    if has(feature::DIRECTORIES) && Current::get().in_32_bit_syscall() {
+        copy(&SETTINGS.kernel.regs_compat_arguments, u32::MAX.into());
     }
 }
 
 #[inline(always)]
-fn argument(draft: Draft, position: usize) -> u64 {
+pub fn argument(draft: Draft, position: u32) -> u64 {
     // SAFETY: `copy_arguments` put it there.
-    unsafe { draft.payload().cast::<u64>().add(position).read() }
+    unsafe { draft.payload().cast::<u64>().add(opaque(position as usize) % 8).read() }
 }
 
-/// Adds the arguments in the mask `strings`. Returns a mask of those that may be readable later,
-/// and above it a mask of the absolute ones.
+/// Adds the arguments in the mask `strings`. Returns a mask of those that may be readable later.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn add_string_arguments(draft: u32, strings: u32) -> u32 {
@@ -156,31 +181,14 @@ extern "C" fn add_string_arguments(draft: u32, strings: u32) -> u32 {
 #[inline(never)]
 extern "C" fn add_string_argument(draft: u32, position: u32) -> u32 {
     let Some(draft) = Draft::at(draft) else { return 0 };
-    let address = argument(draft, opaque(position as usize) % 8);
-    match add_text(draft.index, position, address, strings::USER) {
-        strings::UNREADABLE => (address != 0).into(),
-        strings::ABSOLUTE => 1 << 8,
-        _ => 0,
-    }
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn add_directory(draft: u32, position: u32, at: u32, absolute: u32) -> u32 {
-    let Some(draft) = Draft::at(draft).filter(|_| has(feature::DIRECTORIES)) else { return 0 };
-    let descriptor = match at {
-        0 => paths::NO_DESCRIPTOR,
-        _ => argument(draft, opaque(position as usize - 1) % 8) as i32,
-    };
-    let origin = paths::origin(absolute != 0, descriptor);
-    paths::add_path(draft.index, section::DIRECTORY.into(), position, origin)
+    let address = argument(draft, position);
+    (add_text(draft.index, position, address, strings::USER) == strings::UNREADABLE && address != 0)
+        .into()
 }
 
 struct Entry {
     event: &'static Event,
     registers: u64,
-    /// Which string arguments start with a slash.
-    absolute: Cell<u32>,
 }
 
 impl Source for Entry {
@@ -196,31 +204,26 @@ impl Source for Entry {
         if !has(feature::STRINGS) || read(&self.event.strings) == 0 {
             return;
         }
-        let masks = add_string_arguments(draft.index, read(&self.event.strings).into());
-        if masks as u8 != 0 {
+        if add_string_arguments(draft.index, read(&self.event.strings).into()) != 0 {
             draft.header().flags |= flag::REREAD_DUE;
         }
-        self.absolute.set(masks >> 8);
+    }
+
+    #[inline(always)]
+    fn is_unwanted(&self, draft: Draft) -> bool {
+        files::has_none(draft, self.event)
     }
 
     #[inline(always)]
     fn elaborate(&self, draft: Draft) {
-        if !has(feature::STRINGS) {
-            return;
+        if files::add_on_entry(draft, self.event) {
+            draft.header().flags |= flag::REREAD_DUE;
         }
-        if draft.header().flags & flag::REREAD_DUE != 0
+        if has(feature::STRINGS | feature::DIRECTORIES)
+            && draft.header().flags & flag::REREAD_DUE != 0
             && let Some(mark) = Mark::of(Current::get().global_tid())
         {
             mark.set(mark.get() | REREAD);
-        }
-        if has(feature::DIRECTORIES) {
-            let absolute = self.absolute.get();
-            for position in 0..SYSCALL_ARGS as u32 {
-                if read(&self.event.paths) >> position & 1 != 0 {
-                    let at = u32::from(read(&self.event.paths_at)) >> position & 1;
-                    add_directory(draft.index, position, at, absolute >> position & 1);
-                }
-            }
         }
     }
 }
@@ -248,6 +251,7 @@ impl Source for Exit {
 struct Reread {
     event: &'static Event,
     registers: u64,
+    result: u64,
 }
 
 impl Source for Reread {
@@ -256,5 +260,6 @@ impl Source for Reread {
         copy_arguments(draft, self.registers);
         draft.set_payload_len(SYSCALL_ARGS * size_of::<u64>());
         add_string_arguments(draft.index, read(&self.event.strings).into());
+        files::add_on_exit(draft, self.event, self.result);
     }
 }

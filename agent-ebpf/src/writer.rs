@@ -45,6 +45,12 @@ pub trait Source {
     /// Writes the payload, and then any `TEXT` sections: all that a filter can test.
     fn describe(&self, draft: Draft);
 
+    /// Whether a hit that has been described is filtered, whatever its filter says.
+    #[inline(always)]
+    fn is_unwanted(&self, _: Draft) -> bool {
+        false
+    }
+
     /// Acts on a hit that has passed its filter, even if it is then over its rate limit.
     #[inline(always)]
     fn accept(&self, _: Draft) {}
@@ -89,6 +95,23 @@ pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl 
     atomic_add(member!(cpu, depth), -1);
 }
 
+/// Counts a hit that no record can describe.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn count_unobservable(event: u32) -> u32 {
+    let number = this_cpu();
+    let Some((cpu, counters)) = CPUS.get_ptr_mut(number).zip(counters(number, event as u16)) else {
+        return 0;
+    };
+    atomic_add(member!(cpu, depth), 1);
+    if get(member!(cpu, open)) != 0 {
+        atomic_add(member!(counters, matched.atomic), 1);
+        count_loss(number, event, loss::UNOBSERVABLE as u32, now());
+    }
+    atomic_add(member!(cpu, depth), -1);
+    0
+}
+
 struct Writer {
     context: Context,
     number: u32,
@@ -123,6 +146,9 @@ impl Writer {
         (header.event, header.flags, header.cpu) = (self.event, 0, self.number);
         self.hit.task.identify(header);
         source.describe(draft);
+        if source.is_unwanted(draft) {
+            return self.count(in_batch, |it| member!(it, filtered));
+        }
         if has(feature::FILTER) && filter != 0 {
             match filter::verdict(draft, filter) {
                 Verdict::Accept => {}

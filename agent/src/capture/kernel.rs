@@ -88,6 +88,13 @@ fn layout(
             _ => regs.offset("regs")? + position as u32 * 8,
         };
     }
+    let mut regs_compat_arguments = regs_arguments;
+    if IS_X86 {
+        for (to, name) in regs_compat_arguments.iter_mut().zip(["bx", "cx", "dx", "si", "di", "bp"])
+        {
+            *to = regs.offset(name)?;
+        }
+    }
     let [ip, fp, link] = match IS_X86 {
         true => [regs.offset("ip")?, regs.offset("bp")?, regs.offset("ip")?],
         false => [regs.offset("pc")?, regs.offset("regs")? + 29 * 8, regs.offset("regs")? + 30 * 8],
@@ -151,5 +158,6 @@ fn layout(
         regs_ip: ip,
         regs_syscall: regs.offset(if IS_X86 { "orig_ax" } else { "syscallno" })?,
         regs_arguments,
+        regs_compat_arguments,
     })
 }

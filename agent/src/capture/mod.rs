@@ -3,8 +3,10 @@
 mod budget;
 mod clock;
 mod collector;
+mod compat;
 mod cooling;
 mod cpu;
+mod dcache;
 mod dropped;
 mod error;
 mod heap;
@@ -91,7 +93,8 @@ impl Capture {
         let possible_cpus = cpus::possible()?.last().map_or(1, |last| last + 1);
         let has_watches = planned.iter().any(|it| matches!(it.origin, Origin::Watch(_)));
         let variables = if has_watches { watch::MAX_VARIABLES } else { 1 };
-        let object = Object::load(possible_cpus, events as u32, variables, budget)?;
+        let looks_up = details.contains(&Detail::Path);
+        let object = Object::load(possible_cpus, events as u32, variables, looks_up, budget)?;
         let kernel = Kernel::inspect()?;
         let mut settings = Box::new(Settings::new_zeroed());
         settings.budget = budget::settings(budget);
@@ -111,6 +114,9 @@ impl Capture {
             links: Vec::new(),
             slow_links: SlowToClose::default(),
         };
+        if looks_up {
+            capture.prepare_lookups()?;
+        }
         capture.follow_scope(planned)?;
         Ok(capture)
     }

@@ -40,6 +40,7 @@ impl Object {
         possible_cpus: u32,
         events: u32,
         variables: u32,
+        looks_up: bool,
         budget: &Budget,
     ) -> Result<Self, Error> {
         let mut object = aya_obj::Object::parse(ELF).map_err(io::Error::other)?;
@@ -53,6 +54,7 @@ impl Object {
             definition.set_max_entries(match name.as_str() {
                 "CPUS" | "RINGS" => possible_cpus,
                 "BUFFERS" => possible_cpus * BUFFERS_PER_CPU,
+                "WALKS" if looks_up => possible_cpus * BUFFERS_PER_CPU,
                 "COUNTERS" => possible_cpus * events.max(1),
                 "VARIABLES" => variables,
                 "DOORBELL" => rustix::param::page_size() as u32,

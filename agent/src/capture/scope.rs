@@ -56,8 +56,10 @@ impl Capture {
             Tasks::Command(_) | Tasks::Processes(_) => scope::TASKS,
         };
         let mut settings = self.settings.clone();
-        let rereads = planned.iter().any(PlannedEvent::has_string_arguments);
-        settings.features = if rereads { feature::STRINGS } else { 0 };
+        settings.features &= feature::DIRECTORIES;
+        if settings.features != 0 || planned.iter().any(PlannedEvent::has_string_arguments) {
+            settings.features |= feature::STRINGS;
+        }
         self.hook("tl_new_task", "sched_wakeup_new", &settings)?;
         self.hook("tl_exec", "sched_process_exec", &settings)?;
 

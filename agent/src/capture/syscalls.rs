@@ -2,15 +2,17 @@
 
 use std::os::fd::OwnedFd;
 
+use tripline_common::lookup::form;
+use tripline_common::record::meta;
 use tripline_common::settings::{self, MAX_SYSCALLS, Settings, feature};
 use zerocopy::FromZeros;
 
 use super::ledger::SkipSource;
-use super::{Capture, Error, stack_features};
+use super::{Capture, Error, compat, stack_features};
 use crate::host::tracefs::Tracefs;
 use crate::model::catalog::EventKind;
 use crate::model::filter::Filter;
-use crate::model::plan::{PathBase, PlannedEvent, Syscall};
+use crate::model::plan::{PlannedEvent, Syscall};
 use crate::open::Request;
 
 /// One program instance. It has one event for each call, so a call that is traced under two names
@@ -39,18 +41,9 @@ fn entry(number: u16, call: &Syscall) -> settings::Event {
     let mut entry = settings::Event::new_zeroed();
     (entry.number, entry.traced, entry.arguments) = (number, 1, call.arguments);
     entry.starts_tasks = call.starts_tasks.into();
-    for string in &call.strings {
-        let bit = 1 << string.position;
-        entry.strings |= bit;
-        match string.path {
-            Some(PathBase::WorkingDirectory) => entry.paths |= bit,
-            Some(PathBase::Descriptor { position }) => {
-                debug_assert_eq!(position + 1, string.position);
-                (entry.paths, entry.paths_at) = (entry.paths | bit, entry.paths_at | bit);
-            }
-            None => {}
-        }
-    }
+    entry.strings = call.strings.iter().fold(0, |mask, position| mask | 1 << position);
+    entry.files.iter_mut().zip(&call.files).for_each(|(to, file)| *to = *file);
+    entry.proof = call.proof;
     entry
 }
 
@@ -62,6 +55,8 @@ impl Capture {
         let mut dispatchers: Vec<Dispatcher> = Vec::new();
         let mut rereader = self.settings.clone();
         rereader.features = 0;
+        let looks_up = self.settings.features & feature::DIRECTORIES;
+        let mut hidden = rereader.clone();
         for &(number, event, call) in events {
             let is_exit = matches!(event.ty.kind, EventKind::SyscallExit(_));
             let slot = call.number as usize % MAX_SYSCALLS;
@@ -81,11 +76,20 @@ impl Capture {
             let dispatcher = &mut dispatchers[index];
             let mut entry = entry(number, call);
             entry.filter = event.filter.as_ref().map_or(Ok(0), |it| dispatcher.place(it))?;
+            entry.needs_file = call.needs_file.into();
             dispatcher.settings.syscalls[slot] = entry;
             dispatcher.events.push(number);
             if entry.strings != 0 {
                 dispatcher.settings.features |= feature::STRINGS;
-                rereader.features = feature::STRINGS;
+            }
+            if let Some(call) = &call.hidden_entry {
+                entry = self::entry(meta::HIDDEN_ENTRY, call);
+                hidden.features = feature::STRINGS | looks_up;
+                hidden.syscalls[slot] = entry;
+            }
+            let has_lookup = entry.files.iter().any(|it| it.form() > form::DESCRIPTOR);
+            if entry.strings != 0 || looks_up != 0 && has_lookup {
+                rereader.features = feature::STRINGS | looks_up;
                 rereader.syscalls[slot] = entry;
             }
         }
@@ -93,6 +97,9 @@ impl Capture {
         let raw = !events.is_empty() && !self.kernel.preempts_raw_programs();
         if rereader.features != 0 {
             self.attach_to_calls("reread", "sys_exit", raw, &rereader, None)?;
+        }
+        if hidden.features != 0 {
+            self.attach_to_calls("enter", "sys_enter", raw, &hidden, None)?;
         }
         for Dispatcher { is_exit, settings, filters, placed, events } in dispatchers {
             let (name, tracepoint) =
@@ -112,6 +119,8 @@ impl Capture {
         settings: &Settings,
         filters: Option<&Filter>,
     ) -> Result<OwnedFd, Error> {
+        let settings = &mut Box::new(settings.clone());
+        compat::route(settings);
         if raw {
             let type_id = self.kernel.types()?.tracepoint_type(tracepoint)?;
             let name = format!("tl_{program}_raw");

@@ -1,10 +1,12 @@
 //! Adds to records what only the local host can tell.
 
 pub mod ended;
+mod lookups;
 pub mod paths;
 pub mod pointees;
 pub mod reread;
 pub mod stacks;
+mod unread_links;
 
 use std::io;
 use std::sync::Arc;

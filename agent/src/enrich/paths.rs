@@ -1,16 +1,16 @@
 //! Makes paths of the names that the programs collect, and keeps the system calls on some paths.
 
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 
 use foldhash::HashMap;
-use globset::GlobSet;
-use tripline_common::record::{flag, section, state};
+use tripline_common::record::{flag, meta, section, state};
 
 use super::Filtered;
+use super::lookups::{Lookups, Named, join};
+use crate::host::path_pattern::PathPattern;
 use crate::model::books::Summary;
 use crate::model::catalog::EventKind;
+use crate::model::filter::Verdict;
 use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::record::{Record, RecordWriter, Section};
 use crate::model::stream::{Block, Sink};
@@ -19,142 +19,123 @@ const CONTAINER_ID_LEN: usize = 64;
 /// Threads that end inside a call leave their entries behind.
 const MOST_OPEN_CALLS: usize = 1 << 16;
 
-/// What `--path` does with an event. The numbers are those of system calls.
+/// What `--path` does with an event. A `call` is a system call's number.
 #[derive(Clone, Copy)]
 enum Role {
     Untouched,
-    Entry(u32),
-    /// It shares its entry's fate.
-    Exit(u32),
+    /// It has this many arguments that name files.
+    Entry {
+        call: u32,
+        files: usize,
+    },
+    /// It shares its entry's fate. There is no `call` if that entry is not an event.
+    Exit {
+        call: Option<u32>,
+    },
 }
 
 pub struct Paths {
-    globs: GlobSet,
+    lookups: Lookups,
     roles: Vec<Role>,
-    /// The call that each thread was last seen to enter, if that was kept.
-    kept_calls: HashMap<u32, u32>,
+    /// The call that each thread was last seen to enter, and what became of it.
+    entered: HashMap<u32, (Option<u32>, Verdict)>,
     filtered: Filtered,
-    path: Vec<u8>,
     next: Box<dyn Sink>,
 }
 
 impl Paths {
-    /// With no globs, everything is kept.
+    /// With no patterns, everything is kept.
     pub fn new(
         events: &[PlannedEvent],
-        globs: GlobSet,
+        patterns: Vec<PathPattern>,
         filtered: Filtered,
         next: Box<dyn Sink>,
     ) -> Self {
-        let on_paths: Vec<_> = events.iter().filter_map(PlannedEvent::call_on_paths).collect();
-        let role = |event: &PlannedEvent| match &event.origin {
-            Origin::Syscall(call) if !globs.is_empty() && on_paths.contains(&call.number) => {
-                let is_exit = matches!(event.ty.kind, EventKind::SyscallExit(_));
-                if is_exit { Role::Exit(call.number) } else { Role::Entry(call.number) }
+        let on_files: Vec<_> = events.iter().filter_map(PlannedEvent::call_on_files).collect();
+        let role = |event: &PlannedEvent| match (&event.origin, &event.ty.kind) {
+            (Origin::Syscall(call), _) if !on_files.contains(&call.number) => Role::Untouched,
+            (Origin::Syscall(call), EventKind::SyscallEnter(_)) => {
+                Role::Entry { call: call.number, files: call.files.len() }
+            }
+            (Origin::Syscall(call), _) if !patterns.is_empty() => {
+                Role::Exit { call: call.hidden_entry.is_none().then_some(call.number) }
             }
             _ => Role::Untouched,
         };
         let roles = events.iter().map(role).collect();
-        Self { globs, roles, kept_calls: HashMap::default(), filtered, path: Vec::new(), next }
+        Self { lookups: Lookups::new(patterns), roles, entered: HashMap::default(), filtered, next }
     }
 
-    /// `None` if the record has a path that is not known, and none that matches.
-    fn matches(&mut self, record: &Record) -> Option<bool> {
-        let mut verdict = Some(false);
-        for directory in record.sections().filter(|it| it.kind == section::DIRECTORY) {
-            match resolve(record, directory, &mut self.path) {
-                Resolved::Path if self.globs.is_match(OsStr::from_bytes(&self.path)) => {
-                    return Some(true);
-                }
-                Resolved::Path | Resolved::NoFile => {}
-                Resolved::Unknown => verdict = None,
-            }
+    fn enter(&mut self, tid: u32, call: Option<u32>, files: usize, named: &[Named]) -> Verdict {
+        let verdict = if named.iter().any(|it| it.matches && it.is_certain) {
+            Verdict::Accept
+        } else if named.len() < files || named.iter().any(|it| !it.is_certain) {
+            Verdict::Undecided
+        } else if self.lookups.patterns.is_empty() {
+            Verdict::Accept
+        } else {
+            Verdict::Reject
+        };
+        if self.entered.len() >= MOST_OPEN_CALLS {
+            self.entered.clear();
         }
+        self.entered.insert(tid, (call, verdict));
         verdict
     }
 
-    fn keeps(&mut self, record: &mut Record) -> bool {
+    fn judge(&mut self, record: &Record, named: &[Named]) -> Verdict {
         let tid = record.header.tid;
         match self.roles.get(usize::from(record.header.event)) {
-            Some(&Role::Entry(call)) => {
-                let verdict = self.matches(record);
-                if verdict.is_none() {
-                    record.header.flags |= flag::UNDECIDED;
-                }
-                if self.kept_calls.len() >= MOST_OPEN_CALLS {
-                    self.kept_calls.clear();
-                }
-                match verdict {
-                    Some(false) => self.kept_calls.remove(&tid),
-                    _ => self.kept_calls.insert(tid, call),
-                };
-                verdict != Some(false)
+            Some(&Role::Entry { call, files }) => self.enter(tid, Some(call), files, named),
+            Some(&Role::Exit { call }) => match self.entered.remove(&tid) {
+                Some((entered, verdict)) if entered == call => verdict,
+                // An entry that is an event was filtered, or its loss is marked.
+                _ if call.is_some() => Verdict::Reject,
+                _ => Verdict::Undecided,
+            },
+            _ => Verdict::Accept,
+        }
+    }
+}
+
+/// The root is the only path with a final slash.
+fn path_section(kind: u16, index: u16, path: Option<&[u8]>, is_certain: bool) -> Section<'_> {
+    let state = if is_certain { state::WHOLE } else { state::CUT };
+    match path {
+        None => Section { kind, index, state: state::UNREADABLE, data: b"" },
+        Some(path) => {
+            Section { kind, index, state, data: if path.is_empty() { b"/" } else { path } }
+        }
+    }
+}
+
+fn rewrite(record: &Record, named: &[Named], out: &mut Vec<u8>) {
+    let mut writer = RecordWriter::new(out, record.header, record.payload());
+    let has_text = |it: &Named| record.section(section::TEXT, it.position).is_some();
+    for file in named.iter().filter(|it| it.is_file || has_text(it)) {
+        writer.section(path_section(
+            section::PATH,
+            file.position,
+            file.path.as_deref(),
+            file.is_certain,
+        ));
+    }
+    for old in record.sections() {
+        let kind = match old.kind {
+            section::LOOKUP | section::IN_FILESYSTEM | section::DIRECTORY => continue,
+            section::EXECUTABLE => section::EXE,
+            section::CGROUP_NAMES => section::CGROUP,
+            _ => {
+                writer.section(old);
+                continue;
             }
-            Some(&Role::Exit(call)) => self.kept_calls.remove(&tid) == Some(call),
-            _ => true,
+        };
+        let path = join(old, b"");
+        writer.section(path_section(kind, old.index, path.as_deref(), true));
+        if let Some(id) = path.as_deref().filter(|_| kind == section::CGROUP).and_then(container) {
+            writer.section(Section::whole(section::CONTAINER, 0, id));
         }
     }
-
-    fn rewrite(&mut self, record: &Record, out: &mut Vec<u8>) {
-        let mut writer = RecordWriter::new(out, record.header, record.payload());
-        let path = &mut self.path;
-        for old in record.sections() {
-            let (kind, is_known) = match old.kind {
-                section::DIRECTORY => (section::PATH, resolve(record, old, path) == Resolved::Path),
-                section::EXECUTABLE => (section::EXE, join(old, b"", path)),
-                section::CGROUP_NAMES => (section::CGROUP, join(old, b"", path)),
-                _ => {
-                    writer.section(old);
-                    continue;
-                }
-            };
-            let (state, data) =
-                if is_known { (state::WHOLE, &path[..]) } else { (state::UNREADABLE, &[][..]) };
-            writer.section(Section { kind, index: old.index, state, data });
-            if let Some(id) = container(data).filter(|_| kind == section::CGROUP) {
-                writer.section(Section::whole(section::CONTAINER, 0, id));
-            }
-        }
-    }
-}
-
-#[derive(PartialEq)]
-enum Resolved {
-    Path,
-    /// Its descriptor is closed, or is a pipe or the like.
-    NoFile,
-    Unknown,
-}
-
-fn resolve(record: &Record, directory: Section, path: &mut Vec<u8>) -> Resolved {
-    let pointer = record.payload().chunks(8).nth(directory.index.into()).unwrap_or_default();
-    let text = match record.section(section::TEXT, directory.index) {
-        Some(text) if text.state == state::WHOLE => text.data,
-        // To calls such as `utimensat`, a null path means the descriptor's own file.
-        _ if pointer == [0; 8] => b"",
-        _ => return Resolved::Unknown,
-    };
-    match directory.state {
-        state::UNREADABLE => Resolved::NoFile,
-        _ if join(directory, text, path) => Resolved::Path,
-        _ => Resolved::Unknown,
-    }
-}
-
-/// Joins names that are listed leaf first, and a path below them, without `.` and `..`.
-fn join(names: Section, below: &[u8], path: &mut Vec<u8>) -> bool {
-    path.clear();
-    for name in names.data.rsplit(|&byte| byte == 0).chain(below.split(|&byte| byte == b'/')) {
-        match name {
-            b"" | b"." => {}
-            b".." => path.truncate(memchr::memrchr(b'/', path).unwrap_or(0)),
-            _ => [b"/", name].iter().for_each(|part| path.extend_from_slice(part)),
-        }
-    }
-    if path.is_empty() {
-        path.push(b'/');
-    }
-    names.state == state::WHOLE
 }
 
 /// Docker, containerd, CRI-O and Podman all put the container's id in its cgroup's name.
@@ -165,12 +146,24 @@ fn container(cgroup: &[u8]) -> Option<&[u8]> {
 impl Sink for Paths {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         let mut out = Vec::with_capacity(block.records.len());
+        if self.roles.iter().any(|it| !matches!(it, Role::Untouched)) {
+            self.lookups.mounts.refresh();
+        }
         for mut record in block.records() {
-            if self.keeps(&mut record) {
-                self.rewrite(&record, &mut out);
-            } else {
-                self.filtered.count(record.header.event.into());
+            let named = self.lookups.resolve(&record, block.wall_offset);
+            if record.header.event == meta::HIDDEN_ENTRY {
+                self.enter(record.header.tid, None, 1, &named);
+                continue;
             }
+            match self.judge(&record, &named) {
+                Verdict::Accept => {}
+                Verdict::Undecided => record.header.flags |= flag::UNDECIDED,
+                Verdict::Reject => {
+                    self.filtered.count(record.header.event.into());
+                    continue;
+                }
+            }
+            rewrite(&record, &named, &mut out);
         }
         self.next.write(&Block { records: out.into(), ..block.clone() })
     }

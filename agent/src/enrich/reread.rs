@@ -1,4 +1,4 @@
-//! Fills in the strings that a system call's entry could not read, from its exit.
+//! Adds to a system call's entry what only its exit could read: some strings, and its files.
 
 use std::collections::VecDeque;
 use std::io;
@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use tripline_common::lookup::AT_EXIT;
 use tripline_common::record::{Header, flag, meta, section, state};
 
 use super::Filtered;
@@ -100,6 +101,12 @@ impl Reread {
             let was_unreadable = entry.section(section::TEXT, index)?.state == state::UNREADABLE;
             answer?.section(section::TEXT, index).filter(|_| was_unreadable)
         };
+        // Another thread has rewritten the string, or the answer is a later call's after all.
+        let has_changed = |old: Section| {
+            let new = answer.and_then(|it| it.section(section::TEXT, old.index));
+            new.is_some_and(|new| old.state == state::WHOLE && new.state == old.state && new != old)
+        };
+        let is_in_doubt = entry.sections().filter(|it| it.kind == section::TEXT).any(has_changed);
         let (event, start) = (usize::from(entry.header.event), out.len());
         let write = |flags, out: &mut Vec<u8>| {
             let mut writer =
@@ -107,12 +114,13 @@ impl Reread {
             for old in entry.sections() {
                 writer.section(match (old.kind, text(old.index)) {
                     (section::TEXT, Some(text)) => text,
-                    // The kernel took the path for a relative one.
-                    (section::DIRECTORY, Some(Section { data: [b'/', ..], .. })) => {
-                        Section::whole(old.kind, old.index, b"")
-                    }
+                    (section::LOOKUP, _) if is_in_doubt => Section { state: state::CUT, ..old },
                     _ => old,
                 });
+            }
+            for new in answer.iter().flat_map(Record::sections).filter(|it| it.index & AT_EXIT != 0)
+            {
+                writer.section(new);
             }
         };
         let flags = entry.header.flags & !(flag::REREAD_DUE | flag::UNDECIDED);

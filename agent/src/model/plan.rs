@@ -1,5 +1,7 @@
 //! What to attach, and what to record of each hit.
 
+use tripline_common::lookup::FileArgument;
+
 use super::catalog::EventType;
 use super::filter::Filter;
 use super::sources::{Probe, Sampled, Watch};
@@ -20,10 +22,10 @@ impl PlannedEvent {
         matches!(&self.origin, Origin::Syscall(call) if !call.strings.is_empty())
     }
 
-    /// The call's number, if this is the entry of a system call that takes a path.
-    pub fn call_on_paths(&self) -> Option<u32> {
+    /// The call's number, if it is known to name a file.
+    pub fn call_on_files(&self) -> Option<u32> {
         let Origin::Syscall(call) = &self.origin else { return None };
-        call.strings.iter().any(|it| it.path.is_some()).then_some(call.number)
+        (!call.files.is_empty()).then_some(call.number)
     }
 }
 
@@ -47,27 +49,18 @@ pub struct Syscall {
     pub number: u32,
     /// Zero for an exit.
     pub arguments: u8,
-    /// Empty for an exit.
-    pub strings: Vec<StringArgument>,
+    /// The positions of its string arguments. Empty for an exit.
+    pub strings: Vec<u8>,
+    /// For an exit, these are known only under `--path`.
+    pub files: Vec<FileArgument>,
+    /// One of `lookup::proof`.
+    pub proof: u8,
+    /// Whether the kernel may filter a hit that names no file.
+    pub needs_file: bool,
+    /// For an exit under `--path`: its entry, if that is not an event.
+    pub hidden_entry: Option<Box<Syscall>>,
     /// Whether a new task can begin by returning from it.
     pub starts_tasks: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct StringArgument {
-    pub position: u8,
-    /// Set if the kernel looks it up as a path.
-    pub path: Option<PathBase>,
-}
-
-/// What a relative path starts from.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum PathBase {
-    WorkingDirectory,
-    /// The descriptor in this argument, which may be `AT_FDCWD`.
-    Descriptor {
-        position: u8,
-    },
 }
 
 /// Something that every event carries on request.
@@ -84,6 +77,6 @@ pub enum Detail {
     Parents,
     /// The cgroup, and the container if it names one
     Cgroup,
-    /// The absolute form of each path argument
+    /// The file that each path or descriptor names
     Path,
 }

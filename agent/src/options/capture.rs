@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use globset::{Glob, GlobSet};
 
 use super::{EventArgs, ScopeArgs, Usage, values};
+use crate::host::path_pattern::PathPattern;
 use crate::launch::Child;
 use crate::model::plan::Detail;
 use crate::model::scope::Scope;
@@ -20,9 +20,9 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 pub struct CaptureArgs {
     #[command(flatten)]
     pub events: EventArgs,
-    /// Keep the system calls on these absolute paths; without -e, trace all that take a path
-    #[arg(long, value_name = "GLOB", value_parser = values::path_glob)]
-    pub path: Vec<Glob>,
+    /// Keep the system calls on these files, however named; without -e, trace all that name one
+    #[arg(long, value_name = "GLOB")]
+    pub path: Vec<PathPattern>,
     /// Add these to every event
     #[arg(long, value_name = "DETAIL", value_delimiter = ',')]
     pub with: Vec<Detail>,
@@ -94,7 +94,7 @@ impl CaptureArgs {
                 CallGraph::Off
             }),
             rate: self.freq.map(Rate::Frequency).or(self.count.map(Rate::Period)),
-            paths: GlobSet::new(&self.path)?,
+            paths: self.path.clone(),
             ring_size: self.ring_size.map(|size| size as usize),
             queue_size: self.queue_size.unwrap_or(session::DEFAULT_QUEUE_SIZE).max(1) as usize,
             queue_debug: self.queue_debug,

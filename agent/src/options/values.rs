@@ -65,15 +65,6 @@ pub fn unit(text: &str) -> Result<String, String> {
     }
 }
 
-pub fn path_glob(text: &str) -> Result<globset::Glob, String> {
-    if !text.starts_with(['/', '*']) {
-        return Err("paths are matched in absolute form, so start it with / or *".into());
-    }
-    // Paths are matched without a final slash.
-    let glob = text.strip_suffix('/').filter(|it| !it.is_empty()).unwrap_or(text);
-    globset::Glob::new(glob).map_err(|error| error.kind().to_string())
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -4,6 +4,7 @@ pub mod ending;
 mod entry;
 mod gauges;
 pub mod import;
+mod paths;
 mod plan;
 mod probes;
 mod pump;
@@ -19,7 +20,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 pub use gauges::{Gauges, Pulse};
-use globset::GlobSet;
 pub use pump::Stream;
 
 use crate::aggregate::{Plan, Wanted};
@@ -30,6 +30,7 @@ use crate::enrich::pointees::Pointees;
 use crate::enrich::reread::Reread;
 use crate::enrich::stacks::{Sideband, Stacks};
 use crate::enrich::{Filtered, Mapped};
+use crate::host::path_pattern::PathPattern;
 use crate::merge::Merger;
 use crate::model::budget::Budget;
 use crate::model::catalog::Catalog;
@@ -53,7 +54,7 @@ pub struct Request {
     pub call_graph: CallGraph,
     pub rate: Option<Rate>,
     /// If there are any, system calls on other paths are filtered.
-    pub paths: GlobSet,
+    pub paths: Vec<PathPattern>,
     pub ring_size: Option<usize>,
     pub queue_size: usize,
     pub queue_debug: u8,
@@ -139,7 +140,9 @@ impl Session {
         if self.request.details.iter().any(has_names) {
             next = Box::new(Paths::new(events, self.request.paths.clone(), by_path, next));
         }
-        if events.iter().any(PlannedEvent::has_string_arguments) {
+        if self.request.details.contains(&Detail::Path)
+            || events.iter().any(PlannedEvent::has_string_arguments)
+        {
             next = Box::new(Reread::new(
                 events.iter().map(|it| it.filter.clone()).collect(),
                 by_string,

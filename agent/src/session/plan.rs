@@ -1,6 +1,6 @@
 //! From the events and filters that a request spells to what a capture attaches.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -47,7 +47,7 @@ pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
         expression.check_applies(events.iter().map(|event| &event.ty))?;
     }
     if !request.paths.is_empty() {
-        keep_calls_on_paths(&mut events)?;
+        super::paths::narrow(&mut events)?;
     }
     Ok(events)
 }
@@ -82,20 +82,6 @@ fn plan_watch(
 fn planned(request: &Request, spec: &EventSpec, (ty, origin): (EventType, Origin)) -> PlannedEvent {
     let call_graph = spec.call_graph.unwrap_or(request.call_graph);
     PlannedEvent { ty, origin, filter: None, call_graph, optional: false }
-}
-
-/// Of a glob's system calls, `--path` leaves those that take a path.
-fn keep_calls_on_paths(events: &mut Vec<PlannedEvent>) -> Result<()> {
-    let on_paths: HashSet<_> = events.iter().filter_map(PlannedEvent::call_on_paths).collect();
-    ensure!(
-        !on_paths.is_empty(),
-        "--path needs the entry of a system call that takes a path, such as syscalls:sys_enter_openat"
-    );
-    events.retain(|event| match &event.origin {
-        Origin::Syscall(call) => !event.optional || on_paths.contains(&call.number),
-        _ => !event.optional || event.ty.kind.tracepoint().is_none_or(|it| it.system != "syscalls"),
-    });
-    Ok(())
 }
 
 struct Resolver<'a> {

@@ -2,6 +2,7 @@
 
 mod constants;
 mod fields;
+mod files;
 mod syscall;
 
 use globset::{Glob, GlobMatcher};
@@ -129,7 +130,9 @@ fn describe(system: &str, format: &Format, text: &str) -> Resolved {
     let tracepoint =
         Tracepoint { system: system.into(), name: format.name.into(), format: text.into() };
     let fields = match system {
-        "syscalls" => format.fields.iter().filter_map(syscall::in_place).collect(),
+        "syscalls" => {
+            format.fields.iter().filter_map(|it| syscall::in_place(format.name, it)).collect()
+        }
         _ => format.fields.iter().filter_map(|it| fields::field(it, format.print)).collect(),
     };
     let mut event = EventType {

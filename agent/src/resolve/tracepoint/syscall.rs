@@ -2,11 +2,11 @@
 
 use syscalls::Sysno;
 
-use super::{Resolved, fields};
+use super::{Resolved, fields, files};
 use crate::host::tracefs::format::{Declaration, Format, Shape};
 use crate::model::c_type;
 use crate::model::catalog::{EventKind, Field, Place, TRACEPOINT_PREFIX, Type};
-use crate::model::plan::{PathBase, StringArgument, Syscall};
+use crate::model::plan::Syscall;
 
 const NUMBER_FIELD: &str = "__syscall_nr";
 
@@ -25,19 +25,24 @@ pub fn describe(format: &Format, text: &str) -> Resolved {
     resolved.event.kind = kind(tracepoint.clone());
 
     let arguments: Vec<_> = format.fields.iter().filter(|it| it.name != NUMBER_FIELD).collect();
-    let strings: Vec<_> =
-        (0..arguments.len()).filter_map(|position| string(call, &arguments, position)).collect();
+    let is_string = |it| files::is_path(call, it) || is_name(call, it);
+    let strings: Vec<u8> =
+        (0..).zip(&arguments).filter(|&(_, it)| is_string(it)).map(|(at, _)| at).collect();
     resolved.event.fields =
-        (0..).zip(&arguments).map(|(position, it)| register(it, 8 * position)).collect();
-    for string in &strings {
-        let field = &mut resolved.event.fields[usize::from(string.position)];
-        (field.place, field.ty) = (Place::Text { index: string.position.into() }, Type::Text);
+        (0..).zip(&arguments).map(|(position, it)| register(call, it, 8 * position)).collect();
+    for &position in &strings {
+        let field = &mut resolved.event.fields[usize::from(position)];
+        (field.place, field.ty) = (Place::Text { index: u16::from(position) }, Type::Text);
     }
     resolved.fixed_len = 8 * arguments.len() as u16;
     resolved.syscall = Some(Syscall {
         number,
         arguments: if entered.is_some() { arguments.len() as u8 } else { 0 },
         strings,
+        files: files::of_call(call, &arguments),
+        proof: files::proof(call),
+        hidden_entry: None,
+        needs_file: false,
         // A program that the kernel starts by itself returns from call 0.
         starts_tasks: number == 0 || matches!(call, "clone" | "clone3" | "fork" | "vfork"),
     });
@@ -45,25 +50,41 @@ pub fn describe(format: &Format, text: &str) -> Resolved {
 }
 
 /// A field where the kernel's own entry has it.
-pub fn in_place(declared: &Declaration) -> Option<Field> {
+pub fn in_place(tracepoint: &str, declared: &Declaration) -> Option<Field> {
     match declared.shape {
         _ if declared.name == NUMBER_FIELD => None,
         Shape::Scalar => {
-            Some(register(declared, declared.offset.checked_sub(TRACEPOINT_PREFIX as u16)?))
+            let call = tracepoint.trim_start_matches("sys_enter_");
+            Some(register(call, declared, declared.offset.checked_sub(TRACEPOINT_PREFIX as u16)?))
         }
         _ => fields::field(declared, ""),
     }
 }
 
 /// The format calls every register 8 bytes and unsigned; only the C type's bytes mean anything.
-fn register(declared: &Declaration, offset: u16) -> Field {
-    let (size, signed) = c_type::integer(declared.c_type).unwrap_or((8, false));
+fn register(call: &str, declared: &Declaration, offset: u16) -> Field {
+    let declared_as = c_type::integer(declared.c_type).unwrap_or((8, false));
+    let (size, signed) = if is_int_to_callers(call, declared) { (4, true) } else { declared_as };
     let ty = match declared.name {
         "ret" => Type::SyscallResult,
         _ if c_type::is_pointer(declared.c_type) => Type::Pointer,
         _ => Type::Int { signed },
     };
     Field { name: declared.name.into(), place: Place::Fixed { offset, size }, ty }
+}
+
+/// The kernel declares these unsigned, but callers pass -1 for "none" or "as it is".
+fn is_int_to_callers(call: &str, declared: &Declaration) -> bool {
+    let takes_no_id =
+        call.contains("chown") || call.starts_with("setre") || call.starts_with("setfs");
+    match c_type::unqualified(declared.c_type) {
+        it if c_type::is_pointer(it) => false,
+        "uid_t" | "gid_t" => takes_no_id,
+        // Callers of `close_range` write the highest descriptor as `~0U`.
+        _ => {
+            declared.name.ends_with("fd") && declared.name != "max_fd" || declared.name == "fildes"
+        }
+    }
 }
 
 /// tracefs names a call after the function that implements it.
@@ -83,30 +104,26 @@ fn number(call: &str) -> Option<u32> {
     public.parse::<Sysno>().ok()?.id().try_into().ok()
 }
 
-/// Buffers are `char *` too, so strings are known by name.
-fn string(call: &str, arguments: &[&Declaration], position: usize) -> Option<StringArgument> {
-    let argument = arguments[position];
-    if c_type::unqualified(argument.c_type) != "char *" {
-        return None;
-    }
-    let is_path = match (call, argument.name) {
-        // These take a length, and need no NUL.
-        ("sethostname" | "setdomainname", _) => return None,
-        // A link's content is stored, not looked up.
-        ("symlink" | "symlinkat", "oldname") => false,
-        ("acct" | "umount" | "name_to_handle_at", "name") => true,
-        (_, "filename" | "pathname" | "path" | "oldname" | "newname" | "from_pathname") => true,
-        (_, "to_pathname" | "new_root" | "put_old" | "special" | "specialfile") => true,
-        (_, "dir_name" | "library") => true,
-        (_, "name" | "uname" | "u_name" | "name_user" | "uargs" | "dev_name" | "type") => false,
-        (_, "_type" | "_description" | "_callout_info" | "_key" | "_fs_name") => false,
-        _ => return None,
-    };
-    let base = match position.checked_sub(1) {
-        Some(before) if arguments[before].name.ends_with("dfd") || call == "execveat" => {
-            PathBase::Descriptor { position: before as u8 }
-        }
-        _ => PathBase::WorkingDirectory,
-    };
-    Some(StringArgument { position: position as u8, path: is_path.then_some(base) })
+/// Whether an argument is a string other than a path. Buffers are `char *` too, so strings are
+/// known by name.
+fn is_name(call: &str, argument: &Declaration) -> bool {
+    // These take a length, and need no NUL.
+    !matches!(call, "sethostname" | "setdomainname")
+        && c_type::unqualified(argument.c_type) == "char *"
+        && matches!(
+            argument.name,
+            "name"
+                | "uname"
+                | "u_name"
+                | "name_user"
+                | "uargs"
+                | "dev_name"
+                | "type"
+                | "oldname"
+                | "_type"
+                | "_description"
+                | "_callout_info"
+                | "_key"
+                | "_fs_name"
+        )
 }

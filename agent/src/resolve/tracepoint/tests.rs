@@ -1,9 +1,10 @@
 //! Against the running kernel's tracefs.
 
+use tripline_common::lookup::form;
+
 use super::*;
 use crate::model::c_type;
 use crate::model::catalog::{Place, Type};
-use crate::model::plan::PathBase;
 
 fn one(system: &str, name: &str) -> Resolved {
     read(&Tracefs::find().unwrap(), system, name).unwrap().unwrap()
@@ -52,16 +53,16 @@ fn arguments_have_their_c_types() {
 
 #[test]
 fn paths_know_their_directory() {
-    let paths = |call: &str| -> Vec<_> {
-        let strings = one("syscalls", &format!("sys_enter_{call}")).syscall.unwrap().strings;
-        strings.iter().map(|it| (it.position, it.path)).collect()
+    let files = |call: &str| -> Vec<_> {
+        let files = one("syscalls", &format!("sys_enter_{call}")).syscall.unwrap().files;
+        files.iter().map(|it| (it.position(), it.form())).collect()
     };
-    let at = |position| Some(PathBase::Descriptor { position });
-    assert_eq!(paths("renameat2"), [(1, at(0)), (3, at(2))]);
-    assert_eq!(paths("symlinkat"), [(0, None), (2, at(1))]);
-    assert_eq!(paths("execveat"), [(1, at(0))]);
-    assert_eq!(paths("inotify_add_watch"), [(1, Some(PathBase::WorkingDirectory))]);
-    assert_eq!(paths("write"), []);
+    assert_eq!(files("renameat2"), [(1, form::PATH_AT), (3, form::PATH_AT)]);
+    assert_eq!(files("symlinkat"), [(2, form::PATH_AT)]);
+    assert_eq!(files("execveat"), [(1, form::PATH_AT)]);
+    assert_eq!(files("inotify_add_watch"), [(1, form::PATH)]);
+    assert_eq!(files("splice"), [(0, form::DESCRIPTOR), (2, form::DESCRIPTOR)]);
+    assert_eq!(files("listen"), []);
 }
 
 #[test]

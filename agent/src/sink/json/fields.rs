@@ -98,7 +98,8 @@ impl Fields {
         let mut paths = (record.sections().filter(|it| it.kind == section::PATH))
             .filter_map(|path| {
                 let place = Place::Text { index: path.index };
-                Some((self.members.iter().find(|it| it.field.place == place)?, path))
+                let text = self.members.iter().find(|it| it.field.place == place);
+                Some((text.or(self.members.get(usize::from(path.index)))?, path))
             })
             .peekable();
         if paths.peek().is_some() {

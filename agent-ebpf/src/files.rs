@@ -1,0 +1,141 @@
+//! The files that a system call's arguments name.
+
+use aya_ebpf::helpers::generated::bpf_probe_read_user;
+use tripline_common::lookup::{AT_EXIT, FileArgument, form, how, outcome, proof, rule};
+use tripline_common::settings::{Event, feature};
+
+use crate::draft::Draft;
+use crate::lookup::{add_file_at, is_file, look_up};
+use crate::paths::{self, AT_FDCWD};
+use crate::settings::{has, read};
+use crate::syscall::argument;
+use crate::task::Current;
+
+const ENOENT: i64 = 2;
+const EACCES: i64 = 13;
+const ENOTDIR: i64 = 20;
+/// `O_CREAT | O_EXCL`, which follows no link in the last place.
+const CREATE_NEW: u64 = 0o300;
+const RESOLVE_IN_ROOT: u64 = 0x10;
+
+/// For a call that has just been entered. Returns whether its exit should look again.
+#[inline(always)]
+pub fn add_on_entry(draft: Draft, event: &'static Event) -> bool {
+    let proof = read(&event.proof).into();
+    let add = |file: &'static FileArgument| add_file(draft.index, read(file).0.into(), proof, 0, 0);
+    has(feature::DIRECTORIES) && add(&event.files[0]) | add(&event.files[1]) != 0
+}
+
+/// The kernel has now cached the names that it needed, and has shown whether they were there.
+#[inline(always)]
+pub fn add_on_exit(draft: Draft, event: &'static Event, result: u64) {
+    if has(feature::DIRECTORIES) {
+        add_file_again(
+            draft.index,
+            read(&event.files[0]).0.into(),
+            read(&event.proof).into(),
+            result,
+        );
+        add_file_again(draft.index, read(&event.files[1]).0.into(), 0, result);
+    }
+}
+
+/// Whether the call is wanted only for files, and has only descriptors of other things.
+#[inline(always)]
+pub fn has_none(draft: Draft, event: &'static Event) -> bool {
+    let may_be = |file: &'static FileArgument| may_be_file(draft.index, read(file).0.into());
+    has(feature::DIRECTORIES)
+        && read(&event.needs_file) != 0
+        && may_be(&event.files[0]) | may_be(&event.files[1]) == 0
+}
+
+#[inline(always)]
+fn flags(draft: Draft, file: FileArgument) -> u64 {
+    match file.flags_position() {
+        FileArgument::NO_FLAGS => 0,
+        position => argument(draft, position),
+    }
+}
+
+/// The `struct path` of a descriptor argument, unless the call ignores it.
+#[inline(always)]
+fn described(draft: Draft, file: FileArgument) -> u64 {
+    let descriptor = argument(draft, file.position()) as i32;
+    let is_used = file.holds(flags(draft, file));
+    if is_used { paths::of_descriptor(Current::get().0, descriptor) } else { 0 }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn may_be_file(draft: u32, file: u32) -> u32 {
+    let Some(draft) = Draft::at(draft).filter(|_| has(feature::DIRECTORIES)) else { return 0 };
+    let file = FileArgument(file as u16);
+    match file.form() {
+        form::DESCRIPTOR => is_file(paths::place(described(draft, file))).into(),
+        other => other,
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_file_again(draft: u32, file: u32, proof: u32, result: u64) -> u32 {
+    let argument = FileArgument(file as u16);
+    if !has(feature::DIRECTORIES) || argument.form() <= form::DESCRIPTOR {
+        return 0;
+    }
+    let (task, result) = (Current::get().0, result as i64);
+    let index = argument.position() | u32::from(AT_EXIT);
+    let path = match proof as u8 {
+        _ if result < 0 && argument.form() == form::HANDLE => 0,
+        _ if result < 0 || proof as u8 == proof::NONE => {
+            let failed = if matches!(-result, ENOENT | EACCES | ENOTDIR) { how::FAILED } else { 0 };
+            return add_file(draft, file, proof, AT_EXIT.into(), failed);
+        }
+        proof::DESCRIPTOR => paths::of_descriptor(task, result as i32),
+        proof::WORKING_DIRECTORY => paths::of_task(task, setting!(kernel.fs_pwd)),
+        _ => paths::of_task(task, setting!(kernel.fs_root)),
+    };
+    // Another thread may have closed the descriptor already.
+    let is_gone = result >= 0 && paths::place(path)[1] == 0;
+    add_file_at(draft, index, path, if is_gone { outcome::UNREADABLE } else { outcome::OPENED })
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_file(draft: u32, file: u32, proof: u32, at_exit: u32, mut how: u32) -> u32 {
+    let Some(draft) = Draft::at(draft).filter(|_| has(feature::DIRECTORIES)) else { return 0 };
+    let file = FileArgument(file as u16);
+    let (position, index) = (file.position(), file.position() | at_exit);
+    let mut flags = flags(draft, file);
+    match file.form() {
+        form::NONE => return 0,
+        form::DESCRIPTOR => {
+            return add_file_at(draft.index, index, described(draft, file), outcome::FOUND);
+        }
+        form::HANDLE => return add_file_at(draft.index, index, 0, outcome::UNREADABLE) | 1,
+        form::SOCKET => {
+            let len = (argument(draft, position + 1) as u32).min(u8::MAX.into());
+            how |= how::SOCKET | len << how::LEN_SHIFT;
+        }
+        form::PATH_HOW => {
+            let mut words = [0u64; 3];
+            // SAFETY: the length is that of `words`.
+            if unsafe { bpf_probe_read_user(words.as_mut_ptr().cast(), 24, flags as _) } != 0 {
+                return add_file_at(draft.index, index, 0, outcome::UNREADABLE) | 1;
+            }
+            flags = words[0];
+            how |= if words[2] & RESOLVE_IN_ROOT != 0 { how::IN_ROOT } else { 0 };
+        }
+        _ => {}
+    }
+    if file.rule() != rule::NEVER
+        && (proof as u8 != proof::DESCRIPTOR || flags & CREATE_NEW != CREATE_NEW)
+    {
+        how |= if file.holds(flags) { how::FOLLOW } else { how::FOLLOW_WITH_SLASH };
+    }
+    let directory = match file.form() {
+        form::PATH_AT | form::PATH_HOW => argument(draft, position.wrapping_sub(1)) as u32,
+        _ => AT_FDCWD as u32,
+    };
+    look_up(draft.index, index, directory, argument(draft, position), how)
+}

@@ -1,0 +1,399 @@
+//! Looks a path up as the kernel's `link_path_walk` does, but only in its cache of names.
+
+use aya_ebpf::helpers::generated::{
+    bpf_probe_read_kernel, bpf_probe_read_kernel_str, bpf_probe_read_user, bpf_probe_read_user_str,
+};
+use tripline_common::lookup::{Answer, PATH_MAX, TEXT_LEN, Walk, how, note, outcome};
+use tripline_common::record::{section, state};
+use tripline_common::settings::feature;
+
+use crate::asm::opaque;
+use crate::dcache::{NameHash, find_child, find_mount};
+use crate::draft::Draft;
+use crate::links::follow_link;
+use crate::maps::WALKS;
+use crate::memory::{get, member, peek, set};
+use crate::paths::{self, AT_FDCWD, MORE};
+use crate::settings::has;
+use crate::task::Current;
+
+const MAX_STEPS: u32 = 256;
+const MAX_STACKED_MOUNTS: u32 = 16;
+const MAX_FINAL_SLASHES: u32 = 4;
+const TEXT_END: usize = TEXT_LEN - 1;
+/// A step has stopped at a link.
+const AT_LINK: u32 = MORE - 1;
+
+const TYPE_BITS: u32 = 0o170000;
+const DIRECTORY: u32 = 0o040000;
+pub const LINK: u32 = 0o120000;
+/// `MNT_NS_INTERNAL`: the namespace of the mounts that hold pipes, sockets and the like.
+const INTERNAL: u64 = -22i64 as u64;
+
+#[derive(Clone, Copy)]
+pub struct Lookup(pub *mut Walk);
+
+/// Reads or sets a word of a [`Lookup`].
+macro_rules! word {
+    ($lookup:ident . $path:ident $([$index:literal])?) => {
+        $crate::memory::get($crate::memory::member!($lookup.0, $path $([$index])?))
+    };
+    ($lookup:ident . $path:ident $([$index:literal])? = $value:expr) => {
+        $crate::memory::set($crate::memory::member!($lookup.0, $path $([$index])?), $value)
+    };
+}
+pub(crate) use word;
+
+impl Lookup {
+    #[inline(always)]
+    pub fn of(draft: u32) -> Option<Self> {
+        has(feature::DIRECTORIES).then(|| WALKS.get_ptr_mut(draft))?.map(Self)
+    }
+
+    #[inline(always)]
+    pub fn text(self, offset: u64) -> *mut u8 {
+        member!(self.0, text).cast::<u8>().wrapping_add(opaque(offset as usize) % TEXT_LEN)
+    }
+
+    #[inline(always)]
+    pub fn byte(self, offset: u64) -> u8 {
+        // SAFETY: it is inside the text.
+        unsafe { self.text(offset).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn place(self) -> [u64; 2] {
+        [word!(self.place[0]), word!(self.place[1])]
+    }
+
+    #[inline(always)]
+    pub fn root(self) -> [u64; 2] {
+        [word!(self.root[0]), word!(self.root[1])]
+    }
+
+    #[inline(always)]
+    pub fn move_to(self, place: [u64; 2]) {
+        word!(self.place[0] = place[0]);
+        word!(self.place[1] = place[1]);
+    }
+
+    #[inline(always)]
+    pub fn spare(self) -> *mut u8 {
+        member!(self.0, spare).cast()
+    }
+
+    /// Copies a string to the spare text, and returns its length.
+    #[inline(always)]
+    pub fn fetch(self, address: u64, in_kernel: bool) -> Option<usize> {
+        let (to, room) = (self.spare().cast(), PATH_MAX as u32 + 1);
+        // SAFETY: the spare text has that room.
+        let copied = unsafe {
+            match in_kernel {
+                true => bpf_probe_read_kernel_str(to, room, address as _),
+                false => bpf_probe_read_user_str(to, room, address as _),
+            }
+        };
+        (copied > 0).then(|| copied as usize - 1)
+    }
+
+    /// Puts the start of the spare text before an offset, and goes on from there.
+    #[inline(always)]
+    pub fn prepend(self, len: usize, before: u64) {
+        let next = before.wrapping_sub(len as u64);
+        word!(self.next = next);
+        let len = opaque(len) % PATH_MAX;
+        // SAFETY: a path fits after any offset.
+        unsafe { bpf_probe_read_kernel(self.text(next).cast(), len as u32, self.spare().cast()) };
+    }
+
+    /// A rename or a removal changes a dentry's `d_seq`.
+    #[inline(always)]
+    fn pass(self, dentry: u64) {
+        let mut route = NameHash::under(word!(self.route));
+        route.add(dentry);
+        word!(self.route = route.finish(peek::<u32>(dentry, setting!(lookup.dentry_seq)).into()));
+    }
+
+    #[inline(always)]
+    fn begin(self, index: u32, how: u32) {
+        word!(self.index = index.into());
+        word!(self.how = how.into());
+        word!(self.next = TEXT_END as u64);
+        word!(self.links = 0);
+        word!(self.route = 0);
+    }
+
+    /// Copies the path of a Unix socket to the spare text. Any other address has an empty one.
+    #[inline(always)]
+    fn fetch_socket(self, address: u64, len: u32) -> Option<usize> {
+        const AF_UNIX: u16 = 1;
+        const MAX_LEN: usize = 110;
+        let (copy, len) = (self.text(0), opaque(len as usize).min(MAX_LEN));
+        // SAFETY: the text has room for an address and a NUL.
+        unsafe {
+            if bpf_probe_read_user(copy.cast(), len as u32, address as _) != 0 {
+                return None;
+            }
+            copy.add(len).write(0);
+            if len <= 2 || copy.cast::<u16>().read() != AF_UNIX {
+                return Some(0);
+            }
+            self.fetch(copy.add(2) as u64, true)
+        }
+    }
+}
+
+#[inline(always)]
+pub fn file_type(inode: u64) -> u32 {
+    peek::<u32>(inode, setting!(lookup.inode_mode)) & TYPE_BITS
+}
+
+/// Whether this mount and dentry are of something that has a name.
+#[inline(always)]
+pub fn is_file([mount, dentry]: [u64; 2]) -> bool {
+    dentry != 0 && peek::<u64>(mount, setting!(lookup.mount_ns)) != INTERNAL
+}
+
+/// Adds the sections for the `struct path` at `path`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn add_file_at(draft: u32, index: u32, path: u64, outcome: u32) -> u32 {
+    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    lookup.begin(index, 0);
+    lookup.move_to(paths::place(path));
+    add_answer(draft, outcome)
+}
+
+/// Adds the sections for the path at `address`. Returns zero if no other task can change the answer.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn look_up(draft: u32, index: u32, descriptor: u32, address: u64, how: u32) -> u32 {
+    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    lookup.begin(index, how);
+    let started = start_lookup(draft, descriptor, address);
+    if started != MORE {
+        add_answer(draft, started);
+        // Only a call's result tells whether an empty path was meant as the working directory.
+        let is_open = descriptor as i32 == AT_FDCWD && started == outcome::FOUND;
+        return (is_open || started == outcome::UNREADABLE).into();
+    }
+    let end = (0..MAX_STEPS).map(|_| take_name(draft)).find(|&it| it != MORE);
+    add_answer(draft, end.unwrap_or(outcome::UNFINISHED));
+    1
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn start_lookup(draft: u32, descriptor: u32, address: u64) -> u32 {
+    let Some(lookup) = Lookup::of(draft) else { return outcome::UNREADABLE };
+    let (task, how) = (Current::get().0, word!(lookup.how) as u32);
+    let is_in_directory = descriptor as i32 != AT_FDCWD;
+    let fetched = match address {
+        // To calls such as `utimensat`, a null path means the descriptor's own file.
+        0 if is_in_directory => Some(0),
+        0 => return outcome::NO_FILE,
+        _ if how & how::SOCKET != 0 => lookup.fetch_socket(address, how >> how::LEN_SHIFT),
+        _ => lookup.fetch(address, how & how::IN_KERNEL_MEMORY != 0),
+    };
+    let Some(mut len) = fetched else { return outcome::UNREADABLE };
+    if len >= PATH_MAX || len == 0 && how & (how::SOCKET | how::FAILED) != 0 {
+        return outcome::NO_FILE;
+    }
+    lookup.move_to(paths::place(match is_in_directory {
+        true => paths::of_descriptor(task, descriptor as i32),
+        false => paths::of_task(task, setting!(kernel.fs_pwd)),
+    }));
+    if len == 0 {
+        return outcome::FOUND;
+    }
+    let how = how | how::HAS_NAMES;
+    word!(lookup.how = how.into());
+    let root = match how & how::IN_ROOT {
+        0 => paths::place(paths::of_task(task, setting!(kernel.fs_root))),
+        _ => lookup.place(),
+    };
+    word!(lookup.root[0] = root[0]);
+    word!(lookup.root[1] = root[1]);
+    for _ in 0..MAX_FINAL_SLASHES {
+        // SAFETY: it is inside the spare text.
+        if len == 1 || unsafe { lookup.spare().add(opaque(len - 1) % PATH_MAX).read() } != b'/' {
+            break;
+        }
+        len -= 1;
+        word!(
+            lookup.how =
+                (how | if how & how::FOLLOW_WITH_SLASH != 0 { how::FOLLOW } else { 0 }).into()
+        );
+    }
+    lookup.prepend(len, TEXT_END as u64);
+    if lookup.byte(word!(lookup.next)) == b'/' {
+        lookup.move_to(root);
+    }
+    if is_file(lookup.place()) { MORE } else { outcome::NO_FILE }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn take_name(draft: u32) -> u32 {
+    match lookup_step(draft) {
+        AT_LINK => follow_link(draft),
+        other => other,
+    }
+}
+
+/// The length of the next name, above its hash.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn hash_name(draft: u32) -> u64 {
+    const ONES: u64 = u64::MAX / 0xff;
+    const WORDS: u64 = 256 / 8;
+    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    // The lowest set bit of this is the top bit of the first zero byte.
+    let zeroes = |word: u64| word.wrapping_sub(ONES) & !word & ONES << 7;
+    let (mut hash, name) =
+        (NameHash::under(word!(lookup.place[1])), lookup.text(word!(lookup.next)));
+    for words in 0..WORDS {
+        let word = get(name.wrapping_add(8 * words as usize).cast());
+        let ends = zeroes(word) | zeroes(word ^ (ONES * u64::from(b'/')));
+        if ends != 0 {
+            let tail = (ends.wrapping_sub(1) & !ends) >> 7;
+            let len = 8 * words + ((tail & ONES).wrapping_mul(ONES) >> 56);
+            return len << 32 | hash.finish(word & tail);
+        }
+        hash.add(word);
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn lookup_step(draft: u32) -> u32 {
+    let Some(lookup) = Lookup::of(draft) else { return outcome::UNREADABLE };
+    let next = word!(lookup.next) + u64::from(lookup.byte(word!(lookup.next)) == b'/');
+    word!(lookup.next = next);
+    match lookup.byte(next) {
+        0 => return outcome::FOUND,
+        b'/' => return MORE,
+        _ => {}
+    }
+    let hash_len = hash_name(draft);
+    let (len, how) = (hash_len >> 32, word!(lookup.how) as u32);
+    if (1..=2).contains(&len) && lookup.byte(next) == b'.' && lookup.byte(next + len - 1) == b'.' {
+        if len == 1 || go_up(draft) != 0 {
+            word!(lookup.next = next + len);
+        }
+        return MORE;
+    }
+    let is_last = lookup.byte(next + len) == 0;
+    // A name that is too long has no length here, and stops the kernel too.
+    if len == 0 || is_last && how & how::FOLLOW == 0 {
+        return outcome::FOUND;
+    }
+    if setting!(lookup.dentries.address) == 0 {
+        return outcome::UNFINISHED;
+    }
+    let child = find_child(word!(lookup.place[1]), hash_len);
+    if child == 0 {
+        // Some filesystems, such as tmpfs, do not remember that a name is missing.
+        return if how & how::FAILED != 0 { outcome::FOUND } else { outcome::UNFINISHED };
+    }
+    let kind = file_type(peek(child, setting!(lookup.dentry_inode)));
+    if kind == 0 {
+        return outcome::FOUND;
+    }
+    if kind == LINK || !is_last {
+        lookup.pass(child);
+    }
+    if kind == LINK {
+        word!(lookup.link = child);
+        word!(lookup.link_end = next + len);
+        return AT_LINK;
+    }
+    word!(lookup.place[1] = child);
+    word!(lookup.next = next + len);
+    enter_mounts(draft);
+    if kind == DIRECTORY { MORE } else { outcome::FOUND }
+}
+
+/// As the kernel's `follow_dotdot`. Returns zero if it has only left a mount so far.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn go_up(draft: u32) -> u32 {
+    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    let ([mount, dentry], root) = (lookup.place(), lookup.root());
+    if mount != root[0] || dentry != root[1] {
+        let parent = peek(mount, setting!(kernel.mount_parent));
+        if dentry != peek(mount, setting!(kernel.mount_root)) {
+            word!(lookup.place[1] = peek(dentry, setting!(kernel.dentry_parent)));
+        } else if parent != mount {
+            lookup.move_to([parent, peek(mount, setting!(kernel.mount_mountpoint))]);
+            return 0;
+        }
+    }
+    enter_mounts(draft);
+    1
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn enter_mounts(draft: u32) -> u32 {
+    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    for _ in 0..MAX_STACKED_MOUNTS {
+        let mount = find_mount(word!(lookup.place[0]), word!(lookup.place[1]));
+        if mount == 0 {
+            break;
+        }
+        lookup.move_to([mount, peek(mount, setting!(kernel.mount_root))]);
+    }
+    0
+}
+
+/// Adds the sections that say how far a lookup has come.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn add_answer(draft: u32, outcome: u32) -> u32 {
+    let Some((lookup, draft)) = Lookup::of(draft).zip(Draft::at(draft)) else { return 0 };
+    let index = word!(lookup.index) as u16;
+    let Some(room) = draft.begin_section(section::LOOKUP, index) else { return 0 };
+    let answer = room.cast::<Answer>();
+    let is_nowhere = outcome < outcome::NO_FILE && !is_file(lookup.place());
+    let outcome = if is_nowhere { outcome::NO_FILE } else { outcome };
+    let rest = TEXT_END.wrapping_sub(word!(lookup.next) as usize);
+    let len = opaque(rest).min(PATH_MAX);
+    let sb = peek(word!(lookup.place[1]), setting!(lookup.dentry_sb));
+    set(member!(answer, route), word!(lookup.route));
+    set(member!(answer, dentry), word!(lookup.place[1]));
+    // SAFETY: the section has room for an answer and a path.
+    unsafe {
+        (*answer).device = peek(sb, setting!(lookup.sb_dev));
+        (*answer).outcome = outcome as u16;
+        (*answer).notes = lookup_notes(draft.index) as u16;
+        let text = lookup.text(word!(lookup.next));
+        bpf_probe_read_kernel(answer.add(1).cast(), len as u32, text.cast());
+    }
+    draft.advance(size_of::<Answer>() + len);
+    draft.finish_section(if len < rest { state::CUT } else { state::WHOLE });
+    if outcome < outcome::NO_FILE {
+        paths::add_names_in_filesystem(draft.index, index.into(), word!(lookup.place[1]));
+        let [mount, dentry] = lookup.place();
+        paths::add_place(draft.index, section::DIRECTORY.into(), index.into(), mount, dentry);
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn lookup_notes(draft: u32) -> u32 {
+    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    let proxy = peek(Current::get().0, setting!(lookup.task_nsproxy));
+    let own: u64 = peek(proxy, setting!(lookup.nsproxy_mnt_ns));
+    let is_foreign = own != peek(word!(lookup.place[0]), setting!(lookup.mount_ns));
+    let has_agent_root = word!(lookup.root[0]) == setting!(lookup.agent_root[0])
+        && word!(lookup.root[1]) == setting!(lookup.agent_root[1]);
+    let notes = u16::from(is_foreign) * note::FOREIGN
+        + u16::from(word!(lookup.links) != 0) * note::PASSED_LINKS
+        + u16::from(has_agent_root) * note::AGENT_ROOT
+        + u16::from(word!(lookup.how) as u32 & how::FOLLOW != 0) * note::FOLLOWS
+        + u16::from(word!(lookup.how) as u32 & how::HAS_NAMES == 0) * note::EMPTY;
+    notes.into()
+}
