@@ -10,6 +10,7 @@ use super::samplers::Sampler;
 use super::watch::Variables;
 use super::{Capture, Error, shared};
 use crate::host::memory::Memory;
+use crate::host::threads::Lineage;
 use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::sources::{Trigger, Watch, Whereabouts};
 use crate::model::variable::Route;
@@ -94,7 +95,7 @@ impl HeapWatch {
     fn arm(&mut self, sampler: &mut Sampler, pid: u32, object: u64) -> bool {
         let armed = Memory::of(pid).map_err(Error::from).and_then(|memory| {
             let address = self.route.follow(object, |at, bytes| memory.read(at, bytes))?;
-            self.variables.arm(sampler, &self.request, pid, address, self.serial)
+            self.variables.arm(sampler, &self.request, Lineage::alone(pid), address, self.serial)
         });
         if let Err(error) = &armed
             && Memory::of(pid).is_ok()

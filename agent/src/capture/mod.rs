@@ -13,6 +13,7 @@ mod heap;
 mod keeper;
 mod kernel;
 mod ledger;
+mod marks;
 mod namer;
 mod object;
 mod passage;

@@ -8,7 +8,6 @@ use super::withheld::{CgroupCount, Reach};
 use super::{Capture, Error};
 use crate::host::setuid;
 use crate::model::plan::PlannedEvent;
-use crate::model::scope::Tasks;
 use crate::model::sources::Sampled;
 use crate::open::abi;
 
@@ -42,9 +41,7 @@ impl Capture {
         } else {
             let inherit = self.scope.inherit.into();
             let request = [sampled.request.clone().with(|attr| attr.set_inherit(inherit))];
-            let is_threads = matches!(self.scope.tasks, Tasks::Threads(_));
-            let coverage = if is_threads { Coverage::Thread } else { Coverage::Process };
-            self.scope.ids().iter().try_for_each(|&id| sampler.open(&request, coverage(id)))?;
+            Coverage::of_tasks(&self.scope).try_for_each(|it| sampler.open(&request, it))?;
             sampler.fall_back_to(on_cpus.to_vec(), Coverage::Cpus(cpus));
             self.notice_dropped_events(number)?;
         }

@@ -5,8 +5,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 
 use super::Error;
+use crate::host::cpus;
 use crate::host::hotplug::Life;
-use crate::host::{cpus, threads};
+use crate::host::threads::Lineage;
+use crate::model::scope::{Scope, Tasks};
 use crate::open::{self, Event, Request, Target};
 
 /// How often to start again when threads appear while events are being opened.
@@ -15,7 +17,7 @@ const ATTEMPTS: usize = 8;
 #[derive(Clone, Debug)]
 pub enum Coverage {
     /// All its threads.
-    Process(u32),
+    Process(Lineage),
     Thread(u32),
     /// Those of them that are online, or with `None` any.
     Cpus(Option<Vec<u32>>),
@@ -24,12 +26,17 @@ pub enum Coverage {
 type Place = (Target, Option<Life>);
 
 impl Coverage {
+    /// One for each process or thread in the scope.
+    pub fn of_tasks(scope: &Scope) -> impl Iterator<Item = Self> {
+        scope.ids().iter().map(|&id| match scope.tasks {
+            Tasks::Threads(_) => Self::Thread(id),
+            _ => Self::Process(Lineage::of(id, scope)),
+        })
+    }
+
     fn places(&self) -> Result<Vec<Place>, Error> {
         let tids = match self {
-            Self::Process(pid) => match threads::of_process(*pid) {
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound => vec![],
-                tids => tids?,
-            },
+            Self::Process(lineage) => lineage.threads()?,
             Self::Thread(tid) => vec![*tid],
             Self::Cpus(wanted) => {
                 let mut cpus = cpus::online()?;

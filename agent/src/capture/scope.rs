@@ -1,22 +1,18 @@
 //! Tells the programs whose hits are wanted.
 
-use std::collections::HashSet;
 use std::fs;
 use std::io::IsTerminal;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering::SeqCst;
 use std::{io, mem, process};
 
-use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use tripline_common::settings::{feature, scope};
 use tripline_common::shared::{Translation, task};
 
+use super::marks::{Marks, Translator};
 use super::{Capture, Error, shared, tracepoint};
 use crate::host::{cgroup_path, consumers, threads};
 use crate::model::plan::PlannedEvent;
 use crate::model::scope::Tasks;
-use crate::sys::mapping::Mapping;
 
 /// The inode that the kernel gives its initial PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -28,7 +24,7 @@ pub const SUBJECT_HOOKS: [(&str, u32); 4] =
 impl Capture {
     /// Attaches the hooks that pass marks on to new tasks, and only then marks those that exist.
     pub(super) fn follow_scope(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
-        let translator = self.enter_namespace()?;
+        let marks = self.marks()?;
         let session = &mut self.settings.session;
         session.inherit = self.scope.inherit.into();
         session.scope = match &self.scope.tasks {
@@ -63,25 +59,42 @@ impl Capture {
         self.hook("tl_new_task", "sched_wakeup_new", &settings)?;
         self.hook("tl_exec", "sched_process_exec", &settings)?;
 
-        let table = shared::map::<u8>(&self.object, "TASKS", task::LIMIT)?;
-        let marks = Marks { table, translator };
         match &self.scope.tasks {
             &Tasks::Command(pid) => marks.set_thread(pid, task::LAUNCHING)?,
             Tasks::Threads(tids) => {
                 tids.iter().try_for_each(|&tid| marks.set_thread(tid, task::TRACED))?;
             }
             Tasks::Processes(pids) => {
-                pids.iter().try_for_each(|&pid| marks.set_process(pid, task::TRACED))?;
+                let inherit = self.scope.inherit;
+                let newcomers = || if inherit { threads::descendants(pids, &[]) } else { vec![] };
+                marks.set_processes(|| [pids.clone(), newcomers()].concat(), task::TRACED)?;
+                // Under `-p $$`, the rest of the shell's pipeline is among the descendants.
+                let is_descendant =
+                    |pid| threads::parent(pid).is_some_and(|it| marks.is_traced(it) == Some(true));
+                if inherit && (pids.len() > 1 || !newcomers().is_empty()) {
+                    ignore_consumers(&marks, is_descendant);
+                }
             }
             Tasks::All | Tasks::Cgroup(_) => {}
         }
         if self.settings.session.scope == scope::ALL {
-            ignore_consumers(&marks);
+            ignore_consumers(&marks, |_| true);
             if io::stdout().is_terminal() {
                 self.hook("tl_waking", "sched_waking", &settings)?;
             }
         }
-        marks.set_process(process::id(), task::IGNORED)
+        marks.set_processes(|| vec![process::id()], task::IGNORED)
+    }
+
+    /// The table of marks, if the scope is some processes and whatever they start.
+    pub fn inherited_marks(&mut self) -> Result<Option<Marks>, Error> {
+        let is_inherited = self.scope.inherit && self.settings.session.scope == scope::TASKS;
+        is_inherited.then(|| self.marks()).transpose()
+    }
+
+    fn marks(&mut self) -> Result<Marks, Error> {
+        let table = shared::map::<u8>(&self.object, "TASKS", task::LIMIT)?;
+        Ok(Marks { table, translator: self.enter_namespace()? })
     }
 
     /// In a cgroup's scope, marks are kept only for the sake of events about other tasks.
@@ -120,64 +133,12 @@ impl Capture {
 }
 
 /// Their reading of the output would be events, which would be more output, without end.
-fn ignore_consumers(marks: &Marks) {
+fn ignore_consumers(marks: &Marks, is_meant: impl Fn(u32) -> bool) {
     let mut consumers = consumers::of_own_output();
-    consumers.retain(|&pid, _| marks.set_process(pid, task::IGNORED).is_ok());
+    consumers.retain(|&pid, _| is_meant(pid));
+    let _ = marks.set_processes(|| consumers.keys().copied().collect(), task::IGNORED);
     if !consumers.is_empty() {
         let names: Vec<_> = consumers.iter().map(|(pid, name)| format!("{name} ({pid})")).collect();
         log::info!("not tracing what reads this output: {}", names.join(", "));
-    }
-}
-
-/// Finds the id that the initial PID namespace has for one of ours.
-struct Translator {
-    _link: OwnedFd,
-    answer: Mapping,
-}
-
-impl Translator {
-    fn global_id(&self, tid: u32) -> Option<u32> {
-        // The wait reaps nothing, and usually fails. Its tracepoint fires all the same.
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let _ = waitid(WaitId::Pid(Pid::from_raw(tid as i32)?), options);
-        Some(self.take(mem::offset_of!(Translation, global_id)) as u32).filter(|&id| id != 0)
-    }
-
-    fn take(&self, offset: usize) -> u64 {
-        self.answer.word(offset).swap(0, SeqCst)
-    }
-}
-
-struct Marks {
-    table: Mapping,
-    translator: Option<Translator>,
-}
-
-impl Marks {
-    fn set_thread(&self, tid: u32, mark: u8) -> Result<(), Error> {
-        let global = self.translator.as_ref().map_or(Some(tid), |it| it.global_id(tid));
-        let global = global.filter(|&id| id < task::LIMIT).ok_or(Error::NoThread(tid))?;
-        self.table.byte(global as usize).store(mark, SeqCst);
-        Ok(())
-    }
-
-    /// A thread that is not marked yet can start others, so this looks until it finds no new one.
-    fn set_process(&self, pid: u32, mark: u8) -> Result<(), Error> {
-        const MAX_PASSES: usize = 16;
-        let mut seen = HashSet::new();
-        for _ in 0..MAX_PASSES {
-            let tids = match threads::of_process(pid) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound && !seen.is_empty() => break,
-                tids => tids?,
-            };
-            for &tid in &tids {
-                // It may have ended since the listing.
-                let _ = self.set_thread(tid, mark);
-            }
-            if tids.into_iter().filter(|&tid| seen.insert(tid)).count() == 0 {
-                break;
-            }
-        }
-        Ok(())
     }
 }

@@ -15,7 +15,7 @@ use super::samplers::{Coverage, Sampler};
 use super::withheld::Reach;
 use super::{Capture, Clock, Error, dropped};
 use crate::host::memory::Memory;
-use crate::host::threads;
+use crate::host::threads::{self, Lineage};
 use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::scope::Tasks;
 use crate::model::sources::{Watch, Whereabouts};
@@ -46,7 +46,7 @@ impl Variables {
         &mut self,
         sampler: &mut Sampler,
         whole: &Request,
-        pid: u32,
+        lineage: Lineage,
         address: u64,
         serial: u64,
     ) -> Result<(), Error> {
@@ -54,9 +54,15 @@ impl Variables {
             attr.set_inherit(1);
             attr.set_remove_on_exec(self.ends_at_exec.into());
         });
-        sampler.open(&requests(&whole, address)?, Coverage::Process(pid))?;
-        let variable = Variable { serial, ..read(&whole, pid, address)? };
-        self.set(sampler.number, pid, variable, aya_obj::generated::BPF_ANY)?;
+        sampler.open(&requests(&whole, address)?, Coverage::Process(lineage.clone()))?;
+        let variable = Variable { serial, ..read(&whole, lineage.pid, address)? };
+        self.set(sampler.number, lineage.pid, variable, aya_obj::generated::BPF_ANY)?;
+        // From here on, `tl_watch_fork` makes each child's entry.
+        for pid in lineage.newcomers() {
+            if let Ok(variable) = read(&whole, pid, address) {
+                self.set(sampler.number, pid, variable, aya_obj::generated::BPF_ANY)?;
+            }
+        }
         sampler.enable()
     }
 
@@ -172,7 +178,14 @@ impl Capture {
         match &watch.whereabouts {
             Whereabouts::Processes(places) => {
                 for &(pid, address) in places {
-                    self.variables()?.arm(&mut sampler, &watch.request, pid, address, 0)?;
+                    let lineage = Lineage::of(pid, &self.scope).only_forks();
+                    match self.variables()?.arm(&mut sampler, &watch.request, lineage, address, 0) {
+                        // A worker may exit, or run another program, at any time.
+                        Err(error @ Error::Unreadable { .. }) if pid != places[0].0 => {
+                            log::debug!("process {pid} has left: {error}");
+                        }
+                        armed => armed?,
+                    }
                 }
             }
             Whereabouts::Heap { route, .. } => {
@@ -191,7 +204,7 @@ impl Capture {
                 self.notice_dropped_events(number)?;
                 let request = [inherited(watch)];
                 for pid in threads::processes_of(self.scope.ids()) {
-                    sampler.open(&request, Coverage::Process(pid))?;
+                    sampler.open(&request, Coverage::Process(Lineage::of(pid, &self.scope)))?;
                     if !matches!(self.scope.tasks, Tasks::Command(_)) {
                         self.seed(number, watch, pid)?;
                     }
@@ -251,7 +264,7 @@ impl Capture {
         {
             kept.blind_since = Some(since);
             kept.sampler.close();
-            kept.sampler.open(&[inherited(watch)], Coverage::Process(pid))?;
+            kept.sampler.open(&[inherited(watch)], Coverage::Process(Lineage::alone(pid)))?;
             kept.sampler.enable()?;
         }
         Ok(())

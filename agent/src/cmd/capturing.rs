@@ -18,7 +18,7 @@ use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
 use crate::options::CaptureArgs;
 use crate::session::ending::{self, Ending, Signals, Targets, or_never};
-use crate::session::{Session, Stream};
+use crate::session::{Session, Stream, survivors};
 
 /// After a signal, how long an output may take nothing before it is given up.
 const BLOCKED_OUTPUT: Duration = Duration::from_secs(5);
@@ -64,7 +64,7 @@ pub fn run(
         let (sink, mut output) = make_sink(&session.catalog, session.collector.stopper.clone())?;
         // An old file is given up only once the command has started.
         let early = output.take_if(|it| child.is_none() || it.is_stream()).map(|mut it| it.begin());
-        let (mut stream, capture) = session.stream(sink)?;
+        let (mut stream, mut capture) = session.stream(sink)?;
         if let Some(name) = args.unit.as_ref().filter(|name| unit::cgroup(name).is_none()) {
             log::warn!("no unit {name} is running, so nothing is traced until it starts; `systemctl show -p Id {name}` gives an alias's real name");
         }
@@ -80,7 +80,7 @@ pub fn run(
         let mut finished = begun.and_then(Result::err).map(Err);
         let survivors = || match delivery.waiting.no_wait {
             true => Ok(Vec::new()),
-            false => Ok(Vec::new()),
+            false => survivors::find(&mut capture),
         };
         tokio::select! {
             biased;

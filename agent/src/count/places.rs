@@ -23,23 +23,11 @@ pub(super) fn of(scope: &Scope, leader: &Member) -> Result<Vec<Place>, Error> {
         Tasks::Command(pid) => tasks(vec![*pid]),
         Tasks::Threads(tids) => tasks(tids.clone()),
         Tasks::Processes(pids) => {
-            let mut tids = Vec::new();
-            for &pid in pids {
-                match threads::of_process(pid) {
-                    Ok(threads) => tids.extend(threads),
-                    // Left for the kernel to refuse, so that it is explained like any refusal.
-                    Err(_) => {
-                        return Ok(vec![Place {
-                            target: Target::Task(pid),
-                            cpu: None,
-                            starts_at_exec: false,
-                            may_vanish: false,
-                        }]);
-                    }
-                }
-            }
+            let mut tids =
+                Vec::from_iter(pids.iter().flat_map(|&it| threads::of_process(it)).flatten());
+            // With none left, the kernel refuses the first, and that is explained like any refusal.
+            tids.extend(pids.first().filter(|_| tids.is_empty()));
             tids.sort_unstable();
-            tids.dedup();
             tasks(tids)
         }
     };

@@ -8,7 +8,7 @@ pub struct Memory(File);
 
 impl Memory {
     pub fn of(pid: u32) -> io::Result<Self> {
-        File::open(format!("/proc/{pid}/mem")).map(Self)
+        File::open(format!("/proc/{}/mem", super::threads::live(pid))).map(Self)
     }
 
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> io::Result<()> {

@@ -3,6 +3,55 @@
 use std::collections::HashSet;
 use std::{fs, io};
 
+use crate::model::scope::{Scope, Tasks};
+
+/// A process in scope, with the descendants that it has started since the scope was listed. They
+/// are too young to be in that list, and too old to inherit the events that are opened on it now.
+#[derive(Clone, Debug)]
+pub struct Lineage {
+    pub pid: u32,
+    /// The scope's list, or `None` if descendants are not wanted.
+    listed: Option<Vec<u32>>,
+    only_forks: bool,
+}
+
+impl Lineage {
+    pub fn alone(pid: u32) -> Self {
+        Self { pid, listed: None, only_forks: false }
+    }
+
+    pub fn of(pid: u32, scope: &Scope) -> Self {
+        let has_descendants = scope.inherit && matches!(scope.tasks, Tasks::Processes(_));
+        Self { listed: has_descendants.then(|| scope.ids().into()), ..Self::alone(pid) }
+    }
+
+    /// Leaves out those that have run another program since, and so have other addresses.
+    pub fn only_forks(self) -> Self {
+        Self { only_forks: true, ..self }
+    }
+
+    /// Without the process itself.
+    pub fn newcomers(&self) -> Vec<u32> {
+        let mut found = self.listed.as_ref().map_or(Vec::new(), |it| descendants(&[self.pid], it));
+        let layout = |pid| fs::read(format!("/proc/{}/auxv", live(pid))).ok();
+        found.retain(|&it| !self.only_forks || layout(it) == layout(self.pid));
+        found
+    }
+
+    /// In rising order, and empty once they have all gone.
+    pub fn threads(&self) -> io::Result<Vec<u32>> {
+        let mut tids = Vec::new();
+        for pid in self.newcomers().into_iter().chain([self.pid]) {
+            match of_process(pid) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                threads => tids.extend(threads?),
+            }
+        }
+        tids.sort_unstable();
+        Ok(tids)
+    }
+}
+
 /// Their ids, in rising order. A process that has gone gives `NotFound`.
 pub fn of_process(pid: u32) -> io::Result<Vec<u32>> {
     let entries =
@@ -60,7 +109,11 @@ fn children(pid: u32) -> Vec<u32> {
 /// Each process, with its parent.
 fn parents() -> Vec<(u32, u32)> {
     let all = processes().into_iter().flatten();
-    all.filter_map(|pid| Some((pid, status(pid, "PPid:")?))).collect()
+    all.filter_map(|pid| Some((pid, parent(pid)?))).collect()
+}
+
+pub fn parent(pid: u32) -> Option<u32> {
+    status(pid, "PPid:")
 }
 
 /// Every process, read as the iterator advances.
@@ -74,10 +127,11 @@ fn status(tid: u32, key: &str) -> Option<u32> {
     status.lines().find_map(|line| line.strip_prefix(key))?.trim().parse().ok()
 }
 
-/// The processes that these threads belong to, in rising order.
+/// The processes that these threads belong to, each once.
 pub fn processes_of(tids: &[u32]) -> Vec<u32> {
     let process = |&tid: &u32| status(tid, "Tgid:");
-    Vec::from_iter(std::collections::BTreeSet::from_iter(tids.iter().filter_map(process)))
+    let mut seen = HashSet::new();
+    tids.iter().filter_map(process).filter(|&pid| seen.insert(pid)).collect()
 }
 
 /// Starts a thread that must keep up with the kernel. At normal priority it would lose a fifth of

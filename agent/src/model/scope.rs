@@ -23,7 +23,8 @@ pub enum Tasks {
     All,
     /// A launched command that is still held. It is in scope from its `execve` on.
     Command(u32),
-    /// With all their threads. Sorted, without repeats.
+    /// With all their threads, without repeats. Those that were named come first, and then the
+    /// descendants that they had at the start, any of which may have gone since.
     Processes(Vec<u32>),
     /// Sorted, without repeats.
     Threads(Vec<u32>),
@@ -37,7 +38,7 @@ impl Scope {
         matches!(self.tasks, Tasks::All | Tasks::Cgroup(_))
     }
 
-    /// The processes or threads that it names.
+    /// The processes or threads that are in it at the start.
     pub fn ids(&self) -> &[u32] {
         match &self.tasks {
             Tasks::Command(pid) => std::slice::from_ref(pid),

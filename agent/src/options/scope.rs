@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::value_parser;
 
 use super::values;
-use crate::host::{cgroup_path, cpus};
+use crate::host::{cgroup_path, cpus, threads};
 use crate::launch::{self, Child, Inherited};
 use crate::model::scope::{Scope, Tasks};
 
@@ -17,7 +17,7 @@ pub type CpuList = Vec<u32>;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, next_help_heading = "Scope")]
 pub struct ScopeArgs {
-    /// These processes, with all their threads and later children
+    /// These processes, with all their threads and descendants
     #[arg(short, long, value_name = "PID", value_delimiter = ',', value_parser = task_id, group = "tasks")]
     pub pid: Vec<u32>,
     /// These threads alone
@@ -32,7 +32,7 @@ pub struct ScopeArgs {
     /// Only these CPUs: 0,2-3
     #[arg(short = 'C', long = "cpu", value_name = "CPUS", value_parser = cpus::parse_list)]
     pub cpus: Option<CpuList>,
-    /// Leave out children that start later
+    /// Leave out child processes, and threads that start later
     #[arg(long)]
     pub no_inherit: bool,
     /// Stop after this long: 500ms, 10s
@@ -67,15 +67,19 @@ impl ScopeArgs {
             Vec::from_iter(std::collections::BTreeSet::from_iter(ids.iter().copied()))
         };
         let whole_cpus = self.all || self.cpus.is_some();
+        let inherit = !self.no_inherit && self.tid.is_empty();
         let tasks = match (&self.cgroup, launched) {
-            _ if !self.pid.is_empty() => Tasks::Processes(sorted(&self.pid)),
+            _ if !self.pid.is_empty() => {
+                let mut pids = sorted(&self.pid);
+                pids.extend(if inherit { threads::descendants(&pids, &[]) } else { Vec::new() });
+                Tasks::Processes(pids)
+            }
             _ if !self.tid.is_empty() => Tasks::Threads(sorted(&self.tid)),
             (Some(path), _) => Tasks::Cgroup(path.clone()),
             (None, Some(child)) if !whole_cpus => Tasks::Command(child.pid()),
             _ => Tasks::All,
         };
         let is_default = tasks == Tasks::All && !whole_cpus;
-        let inherit = !self.no_inherit && self.tid.is_empty();
         let command = launched.filter(|_| matches!(tasks, Tasks::Command(_)));
         let program = command.map(|it| it.program().into());
         Scope { tasks, unit: None, cpus: self.cpus.clone(), inherit, is_default, program }

@@ -36,7 +36,7 @@ fn a_command_is_the_scope_only_when_nothing_else_is() {
     let tasks = |line| parse(line).unwrap().scope.scope(Some(&child)).tasks;
     assert_eq!(tasks("-- x"), Tasks::Command(child.pid()));
     assert_eq!(tasks("-C 0 -- x"), Tasks::All);
-    assert_eq!(tasks("-p 7,3 -p 7 -- x"), Tasks::Processes(vec![3, 7]));
+    assert_eq!(tasks("--no-inherit -p 7,3 -p 7 -- x"), Tasks::Processes(vec![3, 7]));
     assert!(parse("").unwrap().scope.scope(None).is_default);
     assert!(parse("-a -p 1").is_err());
 }

@@ -1,6 +1,7 @@
 //! From `mem:…` to the hardware slots that cover it.
 
 use super::variable::{self, KERNEL, Located, Process, Wanted};
+use crate::host::threads;
 use crate::model::spec::{Access, EventSpec, Location, Watch};
 use crate::model::variable::{Route, TooWide, Value, slots};
 use crate::open::Request;
@@ -43,6 +44,40 @@ pub fn locate(spec: &EventSpec, watch: &Watch, pid: Option<u32>) -> Result<Locat
         false => variable::locate_in_kernel(&wanted)?,
     };
     Ok(Located { address, value: resized(value, watch)? })
+}
+
+/// Where each of these processes has a variable. A scope takes in descendants that run other
+/// programs, so this fails only if none has it, with the first one's error.
+pub fn locate_in_each(
+    spec: &EventSpec,
+    watch: &Watch,
+    pids: &[u32],
+) -> Result<Vec<(u32, Located)>, Error> {
+    let (label, mut found, mut failures) = (spec.label(), Vec::new(), Vec::new());
+    for &pid in pids {
+        match locate(spec, watch, Some(pid)) {
+            Ok(at) => found.push((pid, at)),
+            Err(error) => failures.push((pid, error)),
+        }
+    }
+    if found.is_empty() {
+        return Err(failures.into_iter().next().map_or(Error::NoProcess, |(_, error)| error));
+    }
+    let mut without = Vec::new();
+    for (pid, error) in failures.into_iter().filter(|it| threads::is_alive(threads::live(it.0))) {
+        match error {
+            Error::Variable(
+                variable::Error::NotFound { .. } | variable::Error::NoSuchModule { .. },
+            ) => {
+                without.push(pid.to_string());
+            }
+            error => log::warn!("{label} is not watched in process {pid}: {error}"),
+        }
+    }
+    if !without.is_empty() {
+        log::info!("{label} is not watched in processes that lack it: {}", without.join(", "));
+    }
+    Ok(found)
 }
 
 /// A value cut or stretched to the length that the watch gives.

@@ -33,10 +33,12 @@ impl Prepared {
         let counters =
             (!options.counter.is_empty()).then(|| Counters::open(&options.counter, &scope));
         let counters = counters.transpose()?.map(Arc::new);
+        let mut pids = options.capture.scope.pid.clone();
         if !owners.is_empty() {
-            scope.tasks = Tasks::Processes(owners.iter().map(|&(pid, _)| pid).collect());
+            pids = owners.iter().map(|&(pid, _)| pid).collect();
+            scope.tasks = Tasks::Processes(pids.clone());
         }
-        let targets = Targets::find(&scope.tasks)?;
+        let targets = Targets::named(&pids, &options.capture.scope.tid)?;
         let has_events = !options.capture.selections()?.is_empty();
         let armed = has_events.then(|| Armed::new(name, config, scope, heartbeat)).transpose()?;
         Ok(Self { armed, counters, targets })

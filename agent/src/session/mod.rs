@@ -11,6 +11,7 @@ mod pump;
 pub mod refusal;
 mod signals;
 mod stacks;
+pub mod survivors;
 mod targets;
 mod watches;
 

@@ -9,7 +9,6 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 
 use crate::host::threads;
-use crate::model::scope::Tasks;
 use crate::sys::readiness::{is_readable, readable};
 
 /// A thread has no pidfd before Linux 6.9.
@@ -30,14 +29,6 @@ impl Targets {
         }
         let processes = pids.iter().map(|&pid| process(pid)).collect::<Result<_>>()?;
         Ok(Self { processes, threads: tids.into() })
-    }
-
-    pub fn find(tasks: &Tasks) -> Result<Self> {
-        match tasks {
-            Tasks::Processes(pids) => Self::named(pids, &[]),
-            Tasks::Threads(tids) => Self::named(&[], tids),
-            _ => Ok(Self::default()),
-        }
     }
 
     pub fn is_empty(&self) -> bool {

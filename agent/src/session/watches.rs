@@ -67,15 +67,20 @@ pub fn plan(
 }
 
 fn in_processes(spec: &EventSpec, watch: &Watch, pids: &[u32]) -> Result<(Whereabouts, Value)> {
-    let (mut places, mut value) = (vec![], None);
-    for &pid in pids {
-        let found = watch::locate(spec, watch, Some(pid))?;
-        log::debug!("process {pid} has {} at {:#x}", spec.label(), found.address);
-        places.push((pid, found.address));
-        let first = value.get_or_insert_with(|| found.value.clone());
-        ensure!(*first == found.value, "processes {} and {pid} give it different types", pids[0]);
+    let (label, mut places) = (spec.label(), Vec::new());
+    let found = watch::locate_in_each(spec, watch, pids)?;
+    let (first, value) = (found[0].0, found[0].1.value.clone());
+    for (pid, at) in found {
+        log::debug!("process {pid} has {label} at {:#x}", at.address);
+        if at.value == value {
+            places.push((pid, at.address));
+        } else {
+            log::warn!(
+                "{label} is not watched in process {pid}: it has another type than in {first}"
+            );
+        }
     }
-    Ok((Whereabouts::Processes(places), value.ok_or(watch::Error::NoProcess)?))
+    Ok((Whereabouts::Processes(places), value))
 }
 
 /// `mem:retval->len:w/arm=made,disarm=freed.arg0/`

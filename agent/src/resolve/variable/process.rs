@@ -7,6 +7,7 @@ use crate::host::elf::debug::Binary;
 use crate::host::elf::symbols::{Kind, Symbol, Symbols, binding_of};
 use crate::host::mapped::{self, Mapping, Root};
 use crate::host::memory::Memory;
+use crate::host::threads;
 use crate::model::variable::Route;
 use crate::resolve::symbol::{self, Listed};
 
@@ -22,6 +23,8 @@ struct Module {
 
 pub struct Process {
     pid: u32,
+    /// A thread of it that has not exited.
+    tid: u32,
     memory: Memory,
     root: Option<Root>,
     /// The first piece of code of each loaded file, the executable's first.
@@ -30,15 +33,15 @@ pub struct Process {
 
 impl Process {
     pub fn open(pid: u32) -> Result<Self, Error> {
-        let denied = |cause| Error::Process { pid, cause };
+        let (tid, denied) = (threads::live(pid), |cause| Error::Process { pid, cause });
         let memory = Memory::of(pid).map_err(denied)?;
-        let executable = std::fs::read_link(format!("/proc/{pid}/exe")).map_err(denied)?;
+        let executable = std::fs::read_link(format!("/proc/{tid}/exe")).map_err(denied)?;
         let executable = mapped::path_of(executable.as_os_str().as_encoded_bytes());
-        let mut code = mapped::mappings(pid).map_err(denied)?;
+        let mut code = mapped::mappings(tid).map_err(denied)?;
         code.retain(|it| it.executable && it.inode != 0);
         code.dedup_by_key(|it| (it.device, it.inode));
         code.sort_by_key(|it| it.path != executable);
-        Ok(Self { pid, memory, root: Root::of(pid).ok(), code })
+        Ok(Self { pid, tid, memory, root: Root::of(tid).ok(), code })
     }
 
     pub fn locate(&self, wanted: &Wanted) -> Result<Located, Error> {
@@ -134,7 +137,7 @@ impl Process {
 
     fn load(&self, mapping: &Mapping) -> Result<Module, Error> {
         let file =
-            mapping.open(self.pid, self.root.as_ref()).map_err(crate::host::elf::Error::Io)?;
+            mapping.open(self.tid, self.root.as_ref()).map_err(crate::host::elf::Error::Io)?;
         let binary = Binary::open(file.into(), &mapping.path, self.root.as_ref())?;
         let name = mapping.path.file_name().unwrap_or_default().to_string_lossy();
         Ok(Module {

@@ -1,0 +1,41 @@
+//! Finds the processes in a capture's scope that outlive the ones that it started from.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::ending::Survivor;
+use crate::capture::Capture;
+use crate::host::threads;
+use crate::sys::readiness::is_readable;
+
+/// The search is repeated when these have ended, so a limit only saves descriptors.
+const MOST: usize = 8;
+const MAX_PASSES: usize = 16;
+
+/// Asks the programs' own table, which knows a daemon whose parents have all gone.
+pub fn find(capture: &mut Capture) -> Result<Vec<Survivor>> {
+    let Some(marks) = capture.inherited_marks()? else { return Ok(Vec::new()) };
+    let (mut survivors, mut ended) = (Vec::new(), HashSet::new());
+    for _ in 0..MAX_PASSES {
+        let known = ended.len();
+        for pid in threads::processes()?.filter(|&pid| marks.is_traced(pid) != Some(false)) {
+            let pidfd = Pid::from_raw(pid as i32).map(|it| pidfd_open(it, PidfdFlags::empty()));
+            match pidfd {
+                Some(Ok(pidfd)) if !is_readable(&pidfd) && marks.is_traced(pid) == Some(true) => {
+                    survivors.push(Survivor { pid: Some(pid), ended: pidfd });
+                }
+                _ => _ = ended.insert(pid),
+            }
+            if survivors.len() == MOST {
+                break;
+            }
+        }
+        // One that ended during the pass may have started another that the listing missed.
+        if !survivors.is_empty() || ended.len() == known {
+            break;
+        }
+    }
+    Ok(survivors)
+}
