@@ -3,19 +3,22 @@
 mod derived;
 mod places;
 pub mod print;
+mod revive;
 pub mod tally;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::io;
 use std::os::fd::OwnedFd;
 
 use places::Place;
+pub use revive::Missed;
 use rustix::io::Errno;
+use strum::EnumCount;
 
-use crate::host::cpus;
+use crate::host::cgroup_path;
 use crate::host::hotplug::Life;
 use crate::model::scope::{Scope, Tasks};
 use crate::open::{self, Event, OpenError, Request, Target, abi};
@@ -52,6 +55,8 @@ pub struct Reading {
     pub enabled: u64,
     /// Nanoseconds for which it did.
     pub running: u64,
+    /// For each [`Missed`], how often that was noticed.
+    pub missed: [u64; Missed::COUNT],
 }
 
 impl std::ops::AddAssign for Reading {
@@ -59,6 +64,7 @@ impl std::ops::AddAssign for Reading {
         self.value = self.value.wrapping_add(other.value);
         self.enabled = self.enabled.saturating_add(other.enabled);
         self.running = self.running.saturating_add(other.running);
+        self.missed.iter_mut().zip(other.missed).for_each(|(sum, more)| *sum += more);
     }
 }
 
@@ -70,6 +76,8 @@ struct Opened {
     origin: usize,
     place: Place,
     life: Option<Life>,
+    /// The process that it was opened on after the start.
+    added_for: Option<u32>,
     /// With their rows, leader first.
     events: Vec<(usize, Event)>,
     /// A task's event that is tied to a CPU is "enabled" while the task runs on any other too.
@@ -82,8 +90,12 @@ pub struct Counters {
     groups: Vec<Opened>,
     /// What to open on a CPU that comes online. [`Opened::origin`] indexes it.
     origins: Vec<(Vec<Member>, Scope)>,
-    /// What the groups that died with their CPU had counted.
+    /// What the groups that have been closed had counted.
     retired: Readings,
+    /// The id of the cgroup that they count in.
+    cgroup: Option<u64>,
+    /// By row.
+    missed: BTreeMap<usize, [u64; Missed::COUNT]>,
 }
 
 impl Counters {
@@ -94,6 +106,9 @@ impl Counters {
     /// Opens as much of a group as it can, and returns the rows that it could not.
     pub fn add(&mut self, mut members: Vec<Member>, scope: &Scope) -> Vec<(usize, Error)> {
         let mut failures = Vec::new();
+        if let Tasks::Cgroup(path) = &scope.tasks {
+            self.cgroup = self.cgroup.or_else(|| cgroup_path::id(path));
+        }
         while !members.is_empty() {
             match open_everywhere(&members, scope) {
                 Ok(opened) => {
@@ -125,6 +140,9 @@ impl Counters {
     pub fn read(&self) -> io::Result<Readings> {
         let mut readings = self.retired.clone();
         self.groups.iter().try_for_each(|group| group.add_to(&mut readings))?;
+        for ((row, _), reading) in &mut readings {
+            reading.missed = self.missed.get(row).copied().unwrap_or_default();
+        }
         Ok(readings)
     }
 
@@ -134,46 +152,6 @@ impl Counters {
         let taken =
             self.groups.extract_if(.., |it| self.origins[it.origin].0.iter().all(is_of_type));
         taken.flat_map(|group| group.events).map(|(_, event)| event.into()).collect()
-    }
-
-    /// While counting: resumes on the CPUs that have come online since, and says so.
-    pub fn revive(&mut self) -> io::Result<()> {
-        // A task's events outlive a CPU.
-        if !self.origins.iter().all(|(_, scope)| scope.is_per_cpu()) {
-            return Ok(());
-        }
-        let lives: BTreeMap<_, _> =
-            cpus::online()?.into_iter().map(|it| (it, Life::of(it))).collect();
-        let mut alive = BTreeSet::new();
-        let is_dead = |group: &mut Opened| {
-            let Some(life) = group.life else { return false };
-            let is_dead = lives.get(&life.cpu).is_some_and(|&now| now != life);
-            alive.extend((!is_dead).then_some((group.origin, life.cpu)));
-            is_dead
-        };
-        for dead in self.groups.extract_if(.., is_dead) {
-            dead.add_to(&mut self.retired)?;
-        }
-        let mut revived = BTreeSet::new();
-        for (origin, (members, scope)) in self.origins.iter().enumerate() {
-            for place in places::of(scope, &members[0]).unwrap_or_default() {
-                let is_bare =
-                    |cpu: &u32| lives.contains_key(cpu) && !alive.contains(&(origin, *cpu));
-                // One that cannot be opened yet is tried at the next call.
-                if let Some(cpu) = place.cpu.filter(is_bare)
-                    && let Ok(opened) = open_in(&place, members, scope, false)
-                {
-                    opened.switches().try_for_each(Event::enable)?;
-                    self.groups.push(Opened { origin, ..opened });
-                    revived.insert(cpu);
-                }
-            }
-        }
-        if !revived.is_empty() {
-            let list = cpus::format_list(&Vec::from_iter(revived));
-            log::warn!("CPU {list} came online, and was not counted until now");
-        }
-        Ok(())
     }
 }
 
@@ -185,7 +163,8 @@ impl Opened {
             if let Some(presence) = &self.presence {
                 enabled = presence.read::<3>()?[2].max(running);
             }
-            *readings.entry((*row, cpu)).or_default() += Reading { value, enabled, running };
+            *readings.entry((*row, cpu)).or_default() +=
+                Reading { value, enabled, running, ..Reading::default() };
         }
         Ok(())
     }
@@ -272,5 +251,5 @@ fn open_in(
     });
     let presence = presence.transpose().map_err(|error| (0, error.into()))?;
     let events = members.iter().map(|member| member.row).zip(events).collect();
-    Ok(Opened { origin: 0, life, place: place.clone(), events, presence })
+    Ok(Opened { origin: 0, life, added_for: None, place: place.clone(), events, presence })
 }

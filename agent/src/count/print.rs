@@ -92,8 +92,12 @@ fn remarks(line: &Line) -> String {
         Ok(count) => count,
         Err(reason) => return format!("# {reason}"),
     };
-    let figure =
-        line.figure.as_ref().map(|Figure { value, unit }| format!("# {value:8.3} {unit:22}"));
+    let figure = match line.incomplete() {
+        Some(reason) => Some(format!("# incomplete: {reason}")),
+        None => {
+            line.figure.as_ref().map(|Figure { value, unit }| format!("# {value:8.3} {unit:22}"))
+        }
+    };
     let spread = count.spread().map(|spread| format!("( +- {spread:5.2}% )"));
     let share = (line.share() < 100.0).then(|| format!("({:.2}%)", line.share()));
     [figure, spread, share].into_iter().flatten().collect::<Vec<_>>().join("  ")
@@ -105,6 +109,9 @@ fn cells(line: &Line, is_repeated: bool) -> Vec<String> {
     cells.extend(is_repeated.then(|| format!("{:.2}%", spread.unwrap_or(0.0))));
     cells.extend([line.reading.running.to_string(), format!("{:.2}", line.share())]);
     cells.extend(match (&line.figure, line.count) {
+        (_, Ok(_)) if let Some(reason) = line.incomplete() => {
+            [String::new(), format!("incomplete: {reason}")]
+        }
         (Some(Figure { value, unit }), _) => [format!("{value:.3}"), unit.to_string()],
         (None, count) => [String::new(), count.err().unwrap_or_default().to_owned()],
     });
@@ -120,6 +127,8 @@ struct Object<'a> {
     running: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    incomplete: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     raw: Option<u64>,
     #[serde(skip_serializing_if = "str::is_empty")]
@@ -146,6 +155,7 @@ fn json(line: &Line, interval: Option<f64>, elapsed: Mean) -> String {
         enabled: line.reading.enabled,
         running: line.reading.running,
         reason: line.count.err(),
+        incomplete: line.incomplete(),
         raw: count.map(|_| line.reading.value),
         unit: &line.row.unit,
         cpu: line.cpu,

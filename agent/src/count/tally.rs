@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use strum::IntoEnumIterator;
+
 pub use super::derived::Figure;
-use super::{Reading, Readings, derived};
+use super::{Missed, Reading, Readings, derived};
 use crate::open::abi::perf_event_attr;
 
 /// An event as it is shown.
@@ -59,7 +61,16 @@ pub struct Line<'a> {
     pub figure: Option<Figure>,
 }
 
+fn incomplete(reading: &Reading) -> Option<&'static str> {
+    Missed::iter().find(|&cause| reading.missed[cause as usize] > 0).map(Missed::reason)
+}
+
 impl Line<'_> {
+    /// Why its count may be short.
+    pub fn incomplete(&self) -> Option<&'static str> {
+        incomplete(&self.reading)
+    }
+
     /// The percentage of its time that it had a counter.
     pub fn share(&self) -> f64 {
         let Reading { enabled, running, .. } = self.reading;
@@ -85,7 +96,7 @@ impl Tally {
         for (key, &reading) in readings {
             let (mean, sum) = self.cells.entry(*key).or_default();
             *sum += reading;
-            let Reading { value, enabled, running } = reading;
+            let Reading { value, enabled, running, .. } = reading;
             if running > 0 {
                 let scaled =
                     u128::from(value) * u128::from(enabled.max(running)) / u128::from(running);
@@ -110,6 +121,7 @@ impl Tally {
                 let is_pinned = row.attr.is_some_and(|attr| attr.pinned() == 1);
                 let count = match sum {
                     _ if mean.count > 0 => Ok(mean),
+                    _ if let Some(reason) = incomplete(&sum) => Err(reason),
                     Reading { enabled: 0, .. } if !is_pinned => Err("nothing in scope ran"),
                     _ => Err(
                         "it never got a counter: they were taken, or it ran on another kind of core",
@@ -117,7 +129,7 @@ impl Tally {
                 };
                 let (value, enabled, running) =
                     (sum.value / runs, sum.enabled / runs, sum.running / runs);
-                lines.push(line(cpu, count, Reading { value, enabled, running }));
+                lines.push(line(cpu, count, Reading { value, enabled, running, ..sum }));
             }
         }
         derived::fill(&mut lines, self.elapsed.value);
@@ -144,6 +156,7 @@ pub fn between(before: &Readings, now: &Readings, rows: &[Row]) -> Readings {
         }
         reading.enabled = reading.enabled.saturating_sub(before.enabled);
         reading.running = reading.running.saturating_sub(before.running);
+        reading.missed.iter_mut().zip(before.missed).for_each(|(now, before)| *now -= before);
     }
     change
 }

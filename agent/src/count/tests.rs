@@ -14,7 +14,7 @@ fn printed(style: Style, rows: &[Row], runs: &[&[[u64; 3]]]) -> String {
     let mut tally = Tally::default();
     for run in runs {
         let reading = |(row, &[value, enabled, running]): (usize, &[u64; 3])| {
-            ((row, None), Reading { value, enabled, running })
+            ((row, None), Reading { value, enabled, running, ..Reading::default() })
         };
         tally
             .add(&Readings::from_iter(run.iter().enumerate().map(reading)), Duration::from_secs(1));

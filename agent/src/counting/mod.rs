@@ -1,21 +1,23 @@
 //! Opens events of every kind as counters, for `stat`, `doctor` and the service.
 
-mod hotplug;
+mod execs;
+mod lookout;
 mod resolve;
 mod survivors;
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, ensure};
-pub use hotplug::Lookout;
+pub use lookout::Lookout;
 use resolve::{Resolved, Resolver, slots};
 use rustix::process::Signal;
 pub use survivors::Survivors;
 
 use crate::count::tally::Row;
-use crate::count::{Counters, Member};
+use crate::count::{Counters, Member, Missed};
 use crate::filter::Expression;
 use crate::host::pmu::{Pmu, Pmus};
+use crate::host::setuid;
 use crate::launch::Child;
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{EventSpec, Grouping, Source, Watch};
@@ -32,6 +34,8 @@ pub struct Counting {
     pub failures: BTreeMap<usize, anyhow::Error>,
     /// Watches that wait for the launched command's libraries to be loaded.
     variables: Vec<(usize, EventSpec, Watch)>,
+    /// The row of each open watch on a named variable, and the process that has it.
+    variable_rows: Vec<(usize, u32)>,
     uses_of_name: HashMap<String, usize>,
 }
 
@@ -58,25 +62,55 @@ impl Counting {
         !self.variables.is_empty()
     }
 
-    /// Releases the command and opens the watches on its variables. It stays at its entry point
-    /// until the result is dropped.
-    pub fn release(&mut self, child: &mut Child, scope: &Scope) -> Result<Option<Tracee>> {
-        if !self.has_variables() {
-            return Ok(child.release().map(|()| None)?);
-        }
-        let mut tracee =
-            Tracee::seize(child.pid()).context("cannot stop the command to find its variables")?;
+    /// Releases the command, and opens what cannot be opened before its exec: the watches on its
+    /// variables, and all of a setuid program's counters. It stays there until the result is dropped.
+    pub fn release(
+        &mut self,
+        child: &mut Child,
+        scope: &Scope,
+        lookout: Option<&mut Lookout>,
+    ) -> Result<Option<Tracee>> {
+        let mut execs = lookout.and_then(|it| it.execs.as_mut());
+        let is_setuid = scope.program.as_deref().is_some_and(setuid::may_drop_events);
+        let can_hold = !is_setuid || setuid::survives_ptrace();
+        ensure!(
+            can_hold || !self.has_variables(),
+            "finding a setuid program's variables needs CAP_SYS_PTRACE, or it would run without its privileges"
+        );
+        let seized =
+            (self.has_variables() || is_setuid && can_hold).then(|| Tracee::seize(child.pid()));
+        let mut tracee = match seized {
+            Some(Ok(tracee)) => tracee,
+            Some(Err(error)) if self.has_variables() => {
+                return Err(error).context("cannot stop the command to find its variables");
+            }
+            _ => return Ok(child.release().map(|()| None)?),
+        };
         child.release()?;
-        let arrived = tracee.run_to_entry().inspect_err(|_| child.signal(Signal::KILL));
+        let mut arrived = tracee.run_to_exec();
+        execs.iter_mut().for_each(|it| it.tend(self, Some(child.pid())));
+        if !self.has_variables() {
+            return Ok(None);
+        }
+        if matches!(arrived, Ok(true)) {
+            arrived = tracee.run_to_entry();
+        }
+        let arrived = arrived.inspect_err(|_| child.signal(Signal::KILL));
         ensure!(
             arrived.context("cannot stop the command at its entry point")?,
             "the command ended before its entry point"
         );
+        execs.iter_mut().for_each(|it| it.tend(self, None));
         let scope = Scope { tasks: Tasks::Processes(vec![child.pid()]), ..scope.clone() };
         for (row, spec, watch) in std::mem::take(&mut self.variables) {
             self.open_variable(row, &spec, &watch, &scope);
         }
         Ok(Some(tracee))
+    }
+
+    /// The process has called exec, after which its variables' addresses mean nothing.
+    fn end_variables_of(&mut self, pid: u32) {
+        self.counters.mark(Missed::Exec, |row| self.variable_rows.contains(&(row, pid)));
     }
 
     fn open_group(
@@ -158,6 +192,14 @@ impl Counting {
                 Ok(requests) => requests,
                 Err(error) => return drop(self.failures.insert(row, error)),
             };
+            if requests.len() > 1 && !self.variable_rows.iter().any(|it| it.0 == row) {
+                log::warn!(
+                    "{} takes {} watch slots, and an access counts once for each that it touches",
+                    spec.label(),
+                    requests.len()
+                );
+            }
+            self.variable_rows.push((row, id));
             let member = |request: Request| {
                 let request = if can_end_at_exec { request.with(ends_at_exec) } else { request };
                 Member { row, request, cpus: None, filter: None }

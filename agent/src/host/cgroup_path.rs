@@ -34,6 +34,15 @@ pub fn id(directory: &Path) -> Option<u64> {
     directory.metadata().ok().map(|it| it.ino())
 }
 
+/// False only if no task is in the cgroup and none has used CPU time there.
+pub fn may_have_run(directory: &Path) -> bool {
+    let has_line = |file, line| {
+        std::fs::read_to_string(directory.join(file))
+            .is_ok_and(|it| it.lines().any(|it| it == line))
+    };
+    !(has_line("cgroup.events", "populated 0") && has_line("cpu.stat", "usage_usec 0"))
+}
+
 fn is_cgroup(path: &Path) -> bool {
     let kind = rustix::fs::statfs(path).map(|it| it.f_type);
     path.is_dir() && kind.is_ok_and(|kind| kind as u64 == libc::CGROUP2_SUPER_MAGIC as u64)

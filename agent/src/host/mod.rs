@@ -16,6 +16,7 @@ pub mod path_pattern;
 pub mod pmu;
 pub mod policy;
 pub mod setuid;
+pub mod starts;
 pub mod threads;
 pub mod tracefs;
 pub mod unit;

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{Access, Mode};
 use rustix::process::{getegid, geteuid, getgid, getuid};
+use rustix::thread::{CapabilitySet, capabilities};
 
 /// Whether that may happen when the agent's child runs this program. `begin_new_exec` removes them
 /// from a task that is not dumpable: one that gains ids or capabilities, or cannot read its program.
@@ -20,4 +21,9 @@ pub fn may_drop_events(program: &Path) -> bool {
     (user, group) != (getuid().as_raw(), getgid().as_raw())
         || user != 0 && has_capabilities()
         || rustix::fs::access(program, Access::READ_OK).is_err()
+}
+
+/// Whether such a program still gains its privileges while the agent holds it under `ptrace`.
+pub fn survives_ptrace() -> bool {
+    capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE))
 }

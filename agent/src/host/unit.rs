@@ -1,12 +1,7 @@
 //! Where a systemd unit's processes are.
 
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
-
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use rustix::io::Errno;
 
 use super::cgroup_path;
 
@@ -16,7 +11,7 @@ pub fn cgroup(name: &str) -> Option<PathBuf> {
 }
 
 /// Only slices lie above a unit's cgroup. Each is visited before its children are listed.
-fn find_in_slices<T>(mut visit: impl FnMut(&Path) -> Option<T>) -> Option<T> {
+pub(super) fn find_in_slices<T>(mut visit: impl FnMut(&Path) -> Option<T>) -> Option<T> {
     let mut slices = vec![cgroup_path::find("/".as_ref()).ok()?];
     while let Some(slice) = slices.pop() {
         if let Some(found) = visit(&slice) {
@@ -25,43 +20,6 @@ fn find_in_slices<T>(mut visit: impl FnMut(&Path) -> Option<T>) -> Option<T> {
         slices.extend(children(&slice).filter(|it| it.extension() == Some("slice".as_ref())));
     }
     None
-}
-
-/// Tells of a unit's new cgroup, which systemd makes before it starts the unit's first process.
-pub struct Starts {
-    pub inotify: OwnedFd,
-    name: String,
-}
-
-impl Starts {
-    pub fn listen(name: &str) -> io::Result<Self> {
-        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        let this = Self { inotify, name: name.into() };
-        this.watch_slices().map(|()| this)
-    }
-
-    fn watch_slices(&self) -> io::Result<()> {
-        let failure = find_in_slices(|slice| {
-            let added = inotify::add_watch(&self.inotify, slice, WatchFlags::CREATE);
-            added.err().filter(|&errno| errno != Errno::NOENT)
-        });
-        failure.map_or(Ok(()), |errno| Err(errno.into()))
-    }
-
-    /// Whether the unit may have started since the last call.
-    pub fn take(&self) -> io::Result<bool> {
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let (mut events, mut may_have) = (inotify::Reader::new(&self.inotify, &mut buffer), false);
-        while let Ok(event) = events.next() {
-            // An event without a name says that a slice is gone, or that events were dropped.
-            let name = event.file_name().map(|it| it.to_bytes());
-            may_have |= name.is_none_or(|it| it == self.name.as_bytes() || it.ends_with(b".slice"));
-        }
-        if may_have {
-            self.watch_slices()?;
-        }
-        Ok(may_have)
-    }
 }
 
 fn children(cgroup: &Path) -> impl Iterator<Item = PathBuf> + use<> {

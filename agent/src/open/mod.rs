@@ -2,6 +2,7 @@
 //! request, so that `diagnose` can repeat it.
 
 mod dump;
+pub mod task_records;
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};

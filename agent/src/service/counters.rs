@@ -1,17 +1,17 @@
 //! A capture's `counter`s, added up across the lives of its unit.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use crate::count::Readings;
 use crate::count::tally::{self, Row};
-use crate::count::{self, Readings};
 use crate::counting::{Counting, Lookout};
 use crate::host::pmu::Pmus;
-use crate::host::unit;
+use crate::host::starts::Starts;
+use crate::host::{cgroup_path, unit};
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{EventSpec, Selection};
 use crate::options::EventArgs;
@@ -25,11 +25,10 @@ pub struct Counters {
 
 #[derive(Default)]
 struct State {
-    open: count::Counters,
-    /// The id of the unit's cgroup that they count in.
-    cgroup: Option<u64>,
+    open: Counting,
+    /// The unit's cgroup that they count in.
+    cgroup: Option<PathBuf>,
     last: Readings,
-    rows: Vec<Row>,
     totals: Vec<f64>,
 }
 
@@ -51,19 +50,18 @@ impl Counters {
 
     fn open_in(&self, tasks: Tasks, keep: bool) -> Result<()> {
         let scope = Scope { tasks, ..self.scope.clone() };
-        let Counting { rows, counters, mut failures, .. } =
-            Counting::open(&self.events, &scope, &Pmus::host())?;
-        if let Some((_, error)) = failures.pop_first() {
+        let mut counting = Counting::open(&self.events, &scope, &Pmus::host())?;
+        if let Some((_, error)) = counting.failures.pop_first() {
             return Err(error);
         }
-        if keep {
-            counters.enable()?;
+        match keep {
+            true => counting.counters.enable()?,
+            false => counting.counters = Default::default(),
         }
         let state = &mut *self.state();
         state.add_up()?;
-        state.totals.resize(rows.len(), 0.0);
-        state.open = if keep { counters } else { count::Counters::default() };
-        (state.rows, state.last) = (rows, Readings::new());
+        state.totals.resize(counting.rows.len(), 0.0);
+        (state.open, state.last) = (counting, Readings::new());
         Ok(())
     }
 
@@ -71,10 +69,10 @@ impl Counters {
     pub async fn follow_unit(&self) -> Result<()> {
         const FAILURE: &str = "cannot watch the cgroups for the unit's starts";
         let Some(name) = &self.scope.unit else { return std::future::pending().await };
-        let starts = unit::Starts::listen(name).context(FAILURE)?;
+        let starts = Starts::of_unit(name).context(FAILURE)?;
         loop {
             self.move_to_unit()?;
-            while !starts.take().context(FAILURE)? {
+            while starts.take().context(FAILURE)?.is_none() {
                 readable(&starts.inotify).await;
             }
         }
@@ -83,25 +81,24 @@ impl Counters {
     /// Does nothing unless the unit has a new cgroup.
     fn move_to_unit(&self) -> Result<()> {
         let Some(cgroup) = self.scope.unit.as_deref().and_then(unit::cgroup) else { return Ok(()) };
-        let identify = || fs::metadata(&cgroup).ok().map(|it| it.ino());
-        let id = identify();
-        if id.is_none() || self.state().cgroup == id {
-            return Ok(());
+        if self.state().cgroup.as_ref() == Some(&cgroup) {
+            return Ok(self.state().open.counters.revive().map(drop)?);
         }
+        let id = cgroup_path::id(&cgroup);
         match self.open_in(Tasks::Cgroup(cgroup.clone()), true) {
-            Ok(()) => self.state().cgroup = id,
-            Err(error) if identify() == id => return Err(error),
+            Ok(()) => self.state().cgroup = Some(cgroup),
+            Err(error) if id.is_some() && cgroup_path::id(&cgroup) == id => return Err(error),
             // The unit has stopped meanwhile.
             Err(_) => {}
         }
         Ok(())
     }
 
-    /// Resumes on each CPU that comes online, for as long as it is polled.
+    /// Resumes wherever the kernel has ended them, as on a CPU that comes online, for as long as it is polled.
     pub async fn follow_cpus(&self, heartbeat: Duration) -> Result<()> {
-        let mut lookout = Lookout::new(&self.scope, heartbeat);
+        let mut lookout = Lookout::new(&self.state().open, &self.scope, heartbeat);
         loop {
-            self.state().open.revive()?;
+            lookout.tend(&mut self.state().open, false)?;
             lookout.next().await;
         }
     }
@@ -111,6 +108,7 @@ impl Counters {
         let state = &mut *self.state();
         state.add_up()?;
         Ok(state
+            .open
             .rows
             .iter()
             .zip(&state.totals)
@@ -122,10 +120,10 @@ impl Counters {
 impl State {
     /// Each interval is scaled by itself: scaling the whole could make a total fall.
     fn add_up(&mut self) -> Result<()> {
-        let now = self.open.read()?;
-        let levels = self.rows.iter().zip(&mut self.totals).filter(|(row, _)| row.is_snapshot);
+        let now = self.open.counters.read()?;
+        let levels = self.open.rows.iter().zip(&mut self.totals).filter(|(row, _)| row.is_snapshot);
         levels.for_each(|(_, total)| *total = 0.0);
-        for ((row, _), change) in tally::between(&self.last, &now, &self.rows) {
+        for ((row, _), change) in tally::between(&self.last, &now, &self.open.rows) {
             let share = change.enabled as f64 / change.running as f64;
             self.totals[row] +=
                 change.value as f64 * if share.is_finite() { share.max(1.0) } else { 1.0 };

@@ -34,6 +34,18 @@ impl Tracee {
         Ok(Self { pid, planted: None, _thread: PhantomData })
     }
 
+    /// Lets it go as far as the end of its `execve`. Returns false if it ended on the way.
+    pub fn run_to_exec(&mut self) -> io::Result<bool> {
+        while let Some(status) = next_stop(self.pid)? {
+            match status >> 8 {
+                libc::PTRACE_EVENT_EXEC => return Ok(true),
+                0 => request(libc::PTRACE_CONT, self.pid, status)?,
+                _ => request(libc::PTRACE_CONT, self.pid, 0)?,
+            }
+        }
+        Ok(false)
+    }
+
     /// Returns false if it ended on the way. Its exit status is left for its parent to collect.
     pub fn run_to_entry(&mut self) -> io::Result<bool> {
         while let Some(status) = next_stop(self.pid)? {

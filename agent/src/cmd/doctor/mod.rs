@@ -134,7 +134,7 @@ fn events(mut args: Args, inherited: &Inherited) -> Result<Vec<Check>> {
     }
     let mut counting = Counting::open(&args.events, &scope, &Pmus::host())?;
     if let Some(child) = command.as_mut().filter(|_| counting.has_variables()) {
-        let _at_entry = counting.release(child, &scope)?;
+        let _at_entry = counting.release(child, &scope, None)?;
         child.signal(Signal::KILL);
     }
     drop(std::mem::take(&mut counting.counters));

@@ -28,6 +28,11 @@ use crate::open::abi;
 use crate::session::ending::{Ending, Signals, Targets};
 use crate::sys::closer::SlowToClose;
 
+/// How often to look for counters that the kernel has ended. On CPUs most are announced; on tasks
+/// a wakeup for each exec would add to the switches that are being counted.
+const LOOK_AT_CPUS: Duration = Duration::from_secs(1);
+const LOOK_AT_TASKS: Duration = Duration::from_millis(50);
+
 struct Stat<'a> {
     args: &'a Args,
     has_default_events: bool,
@@ -126,7 +131,6 @@ fn subject(args: &Args, scope: &Scope) -> String {
 impl Stat<'_> {
     async fn once(&mut self, child: &mut Option<Child>, signals: &Signals) -> Result<Run> {
         let scope = self.args.scope.scope(child.as_ref());
-        let mut lookout = Lookout::new(&scope, Duration::from_secs(1));
         let mut counting = Counting::open(&self.args.events, &scope, &self.pmus)?;
         self.settle_failures(&mut counting)?;
         let targets = Targets::named(&self.args.scope.pid, &self.args.scope.tid)?;
@@ -135,10 +139,12 @@ impl Stat<'_> {
             false => Survivors::follow(&scope),
         };
         let mut out = self.output.writer()?;
+        let every = if scope.is_per_cpu() { LOOK_AT_CPUS } else { LOOK_AT_TASKS };
+        let mut lookout = Lookout::new(&counting, &scope, every);
         let began = Instant::now();
         counting.counters.enable()?;
         if let Some(child) = child
-            && let Some(_at_entry) = counting.release(child, &scope)?
+            && let Some(_at_entry) = counting.release(child, &scope, Some(&mut lookout))?
         {
             self.settle_failures(&mut counting).inspect_err(|_| child.signal(Signal::KILL))?;
             counting.counters.enable()?;
@@ -161,13 +167,13 @@ impl Stat<'_> {
                 tokio::select! {
                     biased;
                     () = &mut reached => break,
-                    () = lookout.next() => counting.counters.revive()?,
+                    () = lookout.next() => lookout.tend(&mut counting, false)?,
                     Some(_) = async { Some(ticks.as_mut()?.tick().await) } => {
                         previous = self.print_interval(&mut out, &counting, &previous, began.elapsed())?;
                     }
                 }
             }
-            counting.counters.revive()?;
+            lookout.tend(&mut counting, true)?;
             counting.counters.disable()?;
             let elapsed = began.elapsed();
             if ticks.is_some() {
@@ -232,7 +238,7 @@ impl Stat<'_> {
     fn shown(&self, readings: &Readings, rows: &[Row]) -> Readings {
         let sums = tally::over_cpus(readings);
         let by_cpu = readings.iter().filter(|((_, cpu), _)| cpu.is_some());
-        for (&(row, cpu), Reading { value, enabled, running }) in by_cpu.chain(&sums) {
+        for (&(row, cpu), Reading { value, enabled, running, .. }) in by_cpu.chain(&sums) {
             let cpu = || cpu.map_or(String::new(), |cpu| format!(" {cpu}:"));
             log::debug!("{}:{} {value} {enabled} {running}", rows[row].name, cpu());
         }
