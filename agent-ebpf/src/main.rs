@@ -37,6 +37,7 @@ mod scope;
 mod stack;
 mod strings;
 mod syscall;
+mod tail_call;
 mod task;
 mod tracepoint;
 mod watch;

@@ -8,6 +8,7 @@ use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuHashMap, PerfEventByteArr
 use tripline_common::budget::{Histogram, Series, Step};
 use tripline_common::filter::{Test, Transitions};
 use tripline_common::lookup::{Sample, Walk};
+use tripline_common::probe::{CallKey, Landings, TailCall};
 use tripline_common::shared::{Buffer, Counters, Cpu, Naming, Translation, task};
 use tripline_common::watch::{Held, Key, MAX_HEAP_WATCHES, Variable};
 
@@ -54,6 +55,11 @@ pub static TRANSITIONS: Array<Transitions> = Array::with_max_entries(0, 0);
 pub static VARIABLES: HashMap<Key, Variable> = HashMap::with_max_entries(0, 0);
 #[map]
 pub static HELD: Array<Held> = Array::with_max_entries(MAX_HEAP_WATCHES as u32, BPF_F_MMAPABLE);
+/// Calls that never return are the least recently used.
+#[map]
+pub static TAIL_CALLS: LruHashMap<CallKey, TailCall> = LruHashMap::with_max_entries(0, 0);
+#[map]
+pub static LANDINGS: Array<Landings> = Array::with_max_entries(0, BPF_F_MMAPABLE);
 
 /// A map as a helper takes it.
 #[inline(always)]

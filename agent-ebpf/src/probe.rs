@@ -11,7 +11,7 @@ use crate::scope::Hit;
 use crate::settings::{SETTINGS, read};
 use crate::strings::{self, add_text};
 use crate::writer::{self, Source};
-use crate::{Context, heap, watch};
+use crate::{Context, heap, tail_call, watch};
 
 /// The general registers end within this many bytes of the program counter's start.
 const REGISTERS_REACH: u32 = 32;
@@ -20,7 +20,9 @@ const REGISTERS_REACH: u32 = 32;
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "kprobe")]
 extern "C" fn tl_probe(context: Context) -> u32 {
-    if let Some(hit) = Hit::of_current_task() {
+    if let Some(hit) = Hit::of_current_task()
+        && tail_call::is_reported(context)
+    {
         writer::write(context, hit, setting!(event.number), setting!(event.filter), &Call(context));
     }
     0
@@ -84,8 +86,7 @@ impl Source for Call {
             (member!(draft.buffer, excerpt), setting!(kernel.regs_ip) + REGISTERS_REACH);
         // SAFETY: the excerpt has room for the registers.
         unsafe { bpf_probe_read_kernel(excerpt.cast(), len, self.0) };
-        let stack_pointer = draft.excerpt_word(setting!(kernel.regs_unwinding[1]) as usize);
-        set(draft.payload().cast(), stack_pointer.wrapping_sub(setting!(probe.popped)));
+        set(draft.payload().cast(), tail_call::frame(|offset| draft.excerpt_word(offset as usize)));
         let copied = |&position: &u32| copy_operand(draft.index, position) != 0;
         let count = (0..setting!(probe.readable)).take_while(copied).count();
         draft.set_payload_len(ARGUMENTS_OFFSET + count * size_of::<u64>());

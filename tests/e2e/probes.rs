@@ -76,7 +76,7 @@ fn a_probe_reports_only_the_traced_process() {
 #[test]
 fn a_probe_that_cannot_work_is_explained() {
     for (program, probe, explanation) in [
-        ("calls_go", "uretprobe:APP:price", "would crash this Go program"),
+        ("calls_go", "uretprobe:APP:price/return=kernel/", "would crash this Go program"),
         ("calls", "uprobe:APP:prise", "did you mean `price`?"),
         ("calls", "uprobe:APP:price/arg0=text/", "takes one of u8"),
         ("calls", "uretprobe:APP:price/arg0=str/", "its fields are: retval"),

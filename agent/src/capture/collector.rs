@@ -161,6 +161,7 @@ impl Collector {
     /// Takes over the care of the capture's watches and sampled events.
     pub fn keep(&mut self, capture: &mut Capture) {
         self.keeper.kept.append(&mut capture.kept);
+        self.keeper.probes.append(&mut capture.kept_probes);
     }
 
     /// Delivers what has arrived, gaps included. While a ring has a backlog, or the caller is

@@ -6,6 +6,7 @@ use tripline_common::shared::Counters;
 
 use super::cooling::Cooling;
 use super::heap::HeapWatch;
+use super::kept_probe::KeptProbe;
 use super::passage::Passage;
 use super::samplers::Sampler;
 use super::shared::Shared;
@@ -91,13 +92,14 @@ impl Kept {
 
 pub struct Keeper {
     pub kept: Vec<Kept>,
+    pub probes: Vec<KeptProbe>,
     /// The last two times that it looked at the events, the earlier first.
     polled: [u64; 2],
 }
 
 impl Keeper {
     pub fn new(now: u64) -> Self {
-        Self { kept: Vec::new(), polled: [now; 2] }
+        Self { kept: Vec::new(), probes: Vec::new(), polled: [now; 2] }
     }
 
     /// When a watch is next to be armed again.
@@ -113,11 +115,23 @@ impl Keeper {
         is_last: bool,
     ) -> Vec<Gap> {
         let mut gaps = vec![];
-        if self.kept.is_empty() {
+        if self.kept.is_empty() && self.probes.is_empty() {
             return gaps;
         }
         let started = now();
         let is_due = is_last || started >= self.polled[1] + POLL_INTERVAL;
+        for probe in &mut self.probes {
+            if let Some((from, cause)) = probe.tend(shared, is_due.then_some(self.polled[1])) {
+                gaps.push(Gap {
+                    from,
+                    ts: now(),
+                    cpu: None,
+                    event: probe.number,
+                    count: None,
+                    cause,
+                });
+            }
+        }
         for kept in &mut self.kept {
             let event = kept.sampler.number;
             let mut report = |from, cpu, count, cause| {

@@ -11,12 +11,15 @@ mod dropped;
 mod error;
 mod heap;
 mod keeper;
+mod kept_probe;
 mod kernel;
+mod landings;
 mod ledger;
 mod marks;
 mod namer;
 mod object;
 mod passage;
+mod placement;
 mod probe;
 mod recipe;
 mod rings;
@@ -41,6 +44,7 @@ pub use clock::Clock;
 pub use collector::{Collector, Stopper};
 pub use error::Error;
 use keeper::Kept;
+use kept_probe::KeptProbe;
 use kernel::Kernel;
 use ledger::SkipSource;
 use object::Object;
@@ -72,8 +76,9 @@ pub struct Capture {
     /// Those that attached, by number.
     events: Vec<PlannedEvent>,
     skip_sources: Vec<SkipSource>,
-    /// Watches and sampled events, until the collector takes them.
+    /// Watches, sampled events and probes, until the collector takes them.
     kept: Vec<Kept>,
+    kept_probes: Vec<KeptProbe>,
     /// Holds each program in place.
     links: Vec<OwnedFd>,
     slow_links: SlowToClose,
@@ -95,7 +100,7 @@ impl Capture {
         let has_watches = planned.iter().any(|it| matches!(it.origin, Origin::Watch(_)));
         let variables = if has_watches { watch::MAX_VARIABLES } else { 1 };
         let looks_up = details.contains(&Detail::Path);
-        let object = Object::load(possible_cpus, events as u32, variables, looks_up, budget)?;
+        let object = Object::load(possible_cpus, planned, variables, looks_up, budget)?;
         let kernel = Kernel::inspect()?;
         let mut settings = Box::new(Settings::new_zeroed());
         settings.budget = budget::settings(budget);
@@ -112,6 +117,7 @@ impl Capture {
             events: Vec::new(),
             skip_sources: Vec::new(),
             kept: Vec::new(),
+            kept_probes: Vec::new(),
             links: Vec::new(),
             slow_links: SlowToClose::default(),
         };
@@ -137,7 +143,7 @@ impl Capture {
                     Ok(())
                 }
                 Origin::Watch(watch) => self.attach_watch(event, number, watch, planned),
-                Origin::Probe(probe) => self.attach_probe(event, number, probe, planned),
+                Origin::Probe(_) => Ok(()),
                 Origin::Sampled(sampled) => self.attach_sampled(event, number, sampled),
             };
             match attached {
@@ -146,6 +152,7 @@ impl Capture {
                 Err(error) => return Err(error),
             }
         }
+        self.attach_probes(planned)?;
         self.attach_syscalls(&syscalls)?;
         error::pass_over(refused, self.events.is_empty())
     }

@@ -16,6 +16,7 @@ use zerocopy::IntoBytes;
 use super::{Error, KernelLog};
 use crate::model::budget::Budget;
 use crate::model::filter::Filter;
+use crate::model::plan::PlannedEvent;
 use crate::model::record::until_nul;
 use crate::sys::bpf;
 
@@ -38,11 +39,12 @@ pub struct Object {
 impl Object {
     pub fn load(
         possible_cpus: u32,
-        events: u32,
+        planned: &[PlannedEvent],
         variables: u32,
         looks_up: bool,
         budget: &Budget,
     ) -> Result<Self, Error> {
+        let events = planned.len() as u32;
         let mut object = aya_obj::Object::parse(ELF).map_err(io::Error::other)?;
         let log_level = [if log::log_enabled!(log::Level::Debug) { u8::MAX } else { 0 }];
         (object.patch_map_data([("AYA_LOG_LEVEL", (&log_level[..], true))].into()))
@@ -58,7 +60,9 @@ impl Object {
                 "COUNTERS" => possible_cpus * events.max(1),
                 "VARIABLES" => variables,
                 "DOORBELL" => rustix::param::page_size() as u32,
-                _ => definition.max_entries().max(1),
+                _ => {
+                    super::probe::map_len(name, planned).unwrap_or(definition.max_entries().max(1))
+                }
             });
             maps.insert(name.clone(), create(name, definition.clone(), definition.data())?);
         }

@@ -97,9 +97,12 @@ impl<'a> Resolver<'a> {
             "{label} cannot follow new threads and children: add --no-inherit, or use --cgroup or -a"
         );
         ensure!(self.scope.is_per_cpu() || !self.scope.inherit, Usage(cannot));
-        let probe = probe::resolve(spec, self.scope.ids().first().copied());
-        let probe = probe.with_context(|| format!("cannot probe {label}"))?;
-        Ok(probe.into_iter().flat_map(|it| it.sites).map(|it| it.request).collect())
+        let counters = || {
+            let probe = probe::resolve(spec, Some(self.scope))?.context("it is no probe")?;
+            probe.announce(label);
+            anyhow::Ok(probe.counters()?)
+        };
+        counters().with_context(|| format!("cannot probe {label}"))
     }
 
     fn tracepoints(

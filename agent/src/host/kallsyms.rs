@@ -70,11 +70,15 @@ impl Kallsyms {
     }
 
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = KernelSymbol<'a>> {
+        self.starting_with(name).filter(move |it| it.name == name)
+    }
+
+    pub fn starting_with<'a>(&'a self, name: &'a str) -> impl Iterator<Item = KernelSymbol<'a>> {
         let starts_with_name = move |&at: &usize| {
             self.text.get(self.index[at].1 + 2..).is_some_and(|rest| rest.starts_with(name))
         };
         let candidates = (0..self.index.len()).filter(starts_with_name);
-        candidates.filter_map(|at| self.symbol(at)).filter(move |it| it.name == name)
+        candidates.filter_map(|at| self.symbol(at))
     }
 
     fn symbol(&self, at: usize) -> Option<KernelSymbol<'_>> {

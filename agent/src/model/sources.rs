@@ -1,5 +1,8 @@
 //! Watches, probes and sampled events, resolved.
 
+use std::fs::File;
+use std::sync::Arc;
+
 use tripline_common::probe::Probe as ProbeSettings;
 
 use super::request::Request;
@@ -35,9 +38,27 @@ pub struct Trigger {
     pub field: u8,
 }
 
+/// In a probe's `config`: the bit that asks for the kernel's return probe, and where the offset of
+/// a USDT semaphore starts.
+pub const KERNEL_RETURN: u64 = 1;
+pub const SEMAPHORE_SHIFT: u32 = 32;
+
 #[derive(Clone, Debug)]
 pub struct Probe {
+    /// In the order in which they are placed.
     pub sites: Vec<(Request, ProbeSettings)>,
+    /// For a function whose tail calls can be seen to return only in its callers.
+    pub landings: Option<Landings>,
+    /// `None` in the kernel.
+    pub file: Option<Arc<File>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Landings {
+    pub like: Request,
+    pub settings: ProbeSettings,
+    /// Makes a request like that one for a return address in a process.
+    pub find: fn(&Request, u32, u64) -> Option<Request>,
 }
 
 #[derive(Clone, Debug)]

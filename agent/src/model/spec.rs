@@ -27,6 +27,11 @@ impl EventSpec {
         self.name.as_deref().unwrap_or(&self.text)
     }
 
+    /// The term that says how a uprobe's function is seen to return.
+    pub fn return_term(&self) -> Option<&Term> {
+        self.terms.iter().find(|it| it.key == "return")
+    }
+
     /// The name of one tracepoint that this event's glob matched.
     pub fn label_of_match(&self, system: &str, name: &str) -> String {
         match (&self.name, &self.source) {

@@ -109,11 +109,11 @@ fn usage(error: impl ToString) -> Usage {
     Usage(error.to_string())
 }
 
-/// Without the entry's terms, which speak of its arguments.
+/// Without the entry's terms that speak of its arguments.
 fn return_probe(entry: &EventSpec) -> Option<EventSpec> {
     let mut probe = entry.clone();
     probe.name = entry.name.as_ref().map(|name| format!("{name}.return"));
-    probe.terms.clear();
+    probe.terms = entry.return_term().into_iter().cloned().collect();
     probe.text = entry.text.replacen("probe:", "retprobe:", 1);
     match &mut probe.source {
         Source::Uprobe { is_return, .. } | Source::Kprobe { is_return, .. } => *is_return = true,

@@ -7,8 +7,8 @@ use crate::host::pmu::Pmus;
 use crate::host::policy;
 use crate::model::catalog::{EventKind, EventType, Field, Place, Type};
 use crate::model::plan::Origin;
-use crate::model::sources::{Probe, Sampled};
-use crate::model::spec::{EventSpec, Rate};
+use crate::model::sources::Sampled;
+use crate::model::spec::{EventSpec, Rate, Source};
 use crate::resolve::counter::{self, Counter};
 use crate::resolve::probe;
 
@@ -16,11 +16,22 @@ use crate::resolve::probe;
 const DEFAULT_FREQUENCY: u64 = 4000;
 
 pub fn probe(request: &Request, spec: &EventSpec) -> Result<(EventType, Origin)> {
-    let probe =
-        probe::resolve(spec, request.scope.ids().first().copied())?.context("it is no probe")?;
+    let probe = probe::resolve(spec, Some(&request.scope))?.context("it is no probe")?;
+    if !has_entry_probe(request, spec) {
+        probe.announce(spec.label());
+    }
     let ty = EventType { name: spec.label().into(), kind: probe.kind(), fields: probe.fields() };
-    let sites = probe.sites.iter().map(|site| (site.request.clone(), site.settings())).collect();
-    Ok((ty, Origin::Probe(Probe { sites })))
+    Ok((ty, Origin::Probe(probe.source())))
+}
+
+/// Whether this is a return probe whose function's entry is probed too, and says it all.
+fn has_entry_probe(request: &Request, spec: &EventSpec) -> bool {
+    let mut entry = spec.source.clone();
+    let (Source::Uprobe { is_return, .. } | Source::Kprobe { is_return, .. }) = &mut entry else {
+        return false;
+    };
+    std::mem::take(is_return)
+        && request.selections.iter().flat_map(|it| &it.events).any(|it| it.source == entry)
 }
 
 /// One event, or one for each kind of core.

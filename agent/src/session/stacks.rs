@@ -5,9 +5,9 @@ use anyhow::Result;
 use crate::capture::{Capture, Clock};
 use crate::enrich::stacks::{KernelNames, Sideband, Stacks};
 use crate::host::threads;
-use crate::model::catalog::EventKind;
 use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::scope::Scope;
+use crate::model::sources::KERNEL_RETURN;
 use crate::model::spec::{Access, CallGraph};
 
 /// Starts to follow the scope's memory mappings, if any event has a frame.
@@ -40,6 +40,9 @@ fn fires_after(event: &PlannedEvent) -> bool {
             cfg!(target_arch = "x86_64") && watch.request.attr.bp_type != Access::Execute as u32
         }
         Origin::Syscall(_) => true,
-        _ => matches!(event.ty.kind, EventKind::Probe { is_return: true, .. }),
+        Origin::Probe(probe) => {
+            probe.sites.iter().any(|(it, _)| it.attr.config & KERNEL_RETURN != 0)
+        }
+        _ => false,
     }
 }

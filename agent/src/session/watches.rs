@@ -115,7 +115,7 @@ fn on_heap(
 fn trigger(request: &Request, name: &str, field: Option<&str>) -> Result<(Trigger, Probe)> {
     let mut specs = request.selections.iter().flat_map(|it| &it.events);
     let named = specs.find(|it| it.label() == name);
-    let probe = named.map(|it| probe::resolve(it, request.scope.ids().first().copied()));
+    let probe = named.map(|it| probe::resolve(it, Some(&request.scope)));
     let probe =
         probe.transpose()?.flatten().filter(|it| it.is_in_user_space()).with_context(|| {
             format!(

@@ -1,5 +1,6 @@
 //! The kernel's list of tracepoints and their layouts.
 
+pub mod dynamic;
 pub mod format;
 
 use std::fs::File;
@@ -66,15 +67,17 @@ impl Tracefs {
     fn mount_detached() -> rustix::io::Result<Self> {
         let context = rustix::mount::fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
         rustix::mount::fsconfig_create(&context)?;
-        let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;
-        let root = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, read_only)?;
+        let attributes = MountAttrFlags::empty();
+        let root = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
         log::debug!("tracefs is not mounted: using a private mount");
         Ok(Self { root })
     }
 
-    /// Sorted.
+    /// Sorted, and without the one that holds agents' own probes.
     pub fn systems(&self) -> Result<Vec<String>, Error> {
-        self.directories("events")
+        let mut systems = self.directories("events")?;
+        systems.retain(|it| it != dynamic::SYSTEM);
+        Ok(systems)
     }
 
     /// Sorted, and empty for an unknown system.
@@ -102,6 +105,12 @@ impl Tracefs {
             File::from(file).take(u64::MAX).read_to_end(&mut bytes)?;
             Ok(String::from_utf8_lossy(&bytes).into_owned())
         })
+    }
+
+    /// Opens a file of commands. To truncate one would remove every tool's definitions.
+    fn append(&self, path: &str) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.root, path, flags, Mode::empty())?.into())
     }
 
     fn directories(&self, path: &str) -> Result<Vec<String>, Error> {

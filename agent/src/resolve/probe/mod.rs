@@ -1,28 +1,40 @@
 //! From `uprobe:…`, `usdt:…` and `kprobe:…` to what to open, and where the arguments are.
 
+mod arguments;
+mod callers;
+mod code;
+mod function;
+mod instruction;
+mod locate;
+mod notices;
 pub mod operand;
+mod returns;
 mod usdt;
 mod user;
 
 use std::ffi::CString;
+use std::path::PathBuf;
 
-use operand::{Arch, Operand};
-use tripline_common::probe::{self as shared, ARGUMENTS_OFFSET, MAX_ARGUMENTS};
+use arguments::{Argument, TYPES};
+use operand::Arch;
+use tripline_common::probe::{self as shared, ARGUMENTS_OFFSET, Role};
 use user::Probed;
 use zerocopy::FromZeros;
 
 use super::symbol::Listed;
-use super::variable::{self, Registers, Signature, Wanted};
+use super::variable::{self, DebugInfo, Signature, Wanted};
 use crate::host::elf;
+use crate::host::elf::symbols::Symbol;
 use crate::host::kallsyms::Kallsyms;
 use crate::host::pmu::Pmus;
 use crate::model::catalog::{EventKind, Field, Place, Type};
+use crate::model::scope::Scope;
+use crate::model::sources::{self, KERNEL_RETURN};
 use crate::model::spec::{EventSpec, Function, Source};
-use crate::model::variable::{Route, Value};
+use crate::model::variable::Route;
 use crate::open::Request;
 
-const RESULT: &str = "retval";
-const TYPES: &str = "u8, u16, u32, u64, s8, s16, s32, s64, bool, ptr and str";
+const BY_KERNEL: &str = "the term return=kernel uses the kernel's return probe, which aborts a program that unwinds through it";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -32,8 +44,25 @@ pub enum Error {
     Elf(#[from] elf::Error),
     #[error("only 64-bit programs can be probed")]
     Not64Bit,
-    #[error("a return probe would crash this Go program, whose stacks move: use uprobe")]
+    #[error("`{0}` may mean ./{0} or {path}: write the path", path = .1.display())]
+    AmbiguousFile(String, PathBuf),
+    #[error("the kernel's return probe would crash this Go program, whose stacks move")]
     GoReturn,
+    #[error("`return=` takes only `kernel`")]
+    NoSuchReturn,
+    #[error("the offset is inside an instruction: one starts at +{start}, and the next at +{next}")]
+    InsideInstruction { start: u64, next: u64 },
+    #[error("the kernel cannot probe the instruction there; the next is at +{next}")]
+    Unprobeable { next: u64 },
+    #[error("the kernel cannot probe the instruction at {0:#x}, by which calls end; {BY_KERNEL}")]
+    UnprobeableExit(u64),
+    #[error("the file's instructions cannot be told apart at {0:#x}")]
+    Undecodable(u64),
+    #[error(
+        "only a trace can count the returns of a function with conditional tail calls, or of one \
+         that never returns: use `trace --format summary`"
+    )]
+    Uncountable,
     #[error("there is no function `{0}`{1}")]
     NoSuchFunction(String, Listed),
     #[error("`{0}` is ambiguous; name one of these:{1}")]
@@ -60,62 +89,43 @@ pub enum Error {
     NoSuchType(String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Argument {
-    /// `None` when it is where a program cannot read it.
-    pub operand: Option<Operand>,
-    /// The bytes of the operand that count.
-    pub size: u8,
-    /// `Text` is the string that the operand points at.
-    pub ty: Type,
-}
-
 /// One instruction to probe.
 #[derive(Clone, Debug)]
-pub struct Site {
-    pub request: Request,
-    pub arguments: Vec<Argument>,
+struct Site {
+    request: Request,
+    role: Role,
+    arguments: Vec<Argument>,
 }
 
+#[derive(Default)]
 pub struct Probe {
     /// The same for an entry probe and its return probe.
-    pub function: String,
-    pub is_return: bool,
+    function: String,
+    is_return: bool,
     /// Whether it is at a function's entry or return.
     has_frame: bool,
-    /// Several only for USDT.
-    pub sites: Vec<Site>,
-    /// A user-space probe's file, and its address there.
-    probed: Option<(Probed, u64)>,
-}
-
-impl Site {
-    pub fn settings(&self) -> shared::Probe {
-        let mut settings = shared::Probe::new_zeroed();
-        // The kernel's return probes run after x86's `ret` has popped the return address.
-        let has_returned = self.request.attr.config & 1 != 0;
-        settings.popped = if has_returned && cfg!(target_arch = "x86_64") { 8 } else { 0 };
-        for (position, Argument { operand, size, ty }) in self.arguments.iter().enumerate() {
-            settings.strings |= u32::from(*ty == Type::Text) << position;
-            let Some(operand) = operand.filter(|_| settings.readable as usize == position) else {
-                continue;
-            };
-            settings.readable += 1;
-            settings.operands[position] = shared::Operand {
-                constant: operand.constant,
-                base: operand.base.map_or(0, |it| it + 1),
-                index: operand.index.map_or(0, |(it, _)| it + 1),
-                scale: operand.index.map_or(0, |(_, it)| it),
-                is_in_memory: operand.is_in_memory.into(),
-                size: (*size).into(),
-                is_signed: (*ty == Type::Int { signed: true }).into(),
-            };
-        }
-        settings
-    }
+    is_go: bool,
+    sites: Vec<Site>,
+    /// Each field, with the widest type that any site gives it.
+    arguments: Vec<Argument>,
+    /// What a site that is found while it runs is like.
+    landing: Option<Site>,
+    has_conditional_tail_call: bool,
+    loops_to_entry: bool,
+    /// Whether its fields are whatever the registers hold.
+    is_untyped: bool,
+    kernel_clones: Vec<String>,
+    /// A user-space probe's file, and its function there.
+    probed: Option<Probed>,
+    symbol: Option<Symbol>,
+    signature: Option<Signature<DebugInfo>>,
 }
 
 impl Probe {
+    fn new(function: String, is_return: bool) -> Self {
+        Self { function, is_return, ..Self::default() }
+    }
+
     pub fn kind(&self) -> EventKind {
         let (function, is_return) = (self.function.clone(), self.is_return);
         EventKind::Probe { function, is_return, frame: self.has_frame.then_some(0) }
@@ -125,41 +135,88 @@ impl Probe {
         self.probed.is_some()
     }
 
-    /// Where its sites disagree, a field has the widest of their types.
     pub fn fields(&self) -> Vec<Field> {
-        let field = |(position, name): (usize, String)| {
-            let arguments = self.sites.iter().filter_map(|it| it.arguments.get(position));
-            let Argument { size, ty, .. } = arguments.max_by_key(|it| it.size)?;
-            let place = match ty {
+        let field = |(position, argument): (usize, &Argument)| {
+            let offset = (ARGUMENTS_OFFSET + position * 8) as u16;
+            let place = match argument.ty {
                 Type::Text => Place::Text { index: position as u16 },
-                _ => Place::Fixed {
-                    offset: (ARGUMENTS_OFFSET + position * 8) as u16,
-                    size: (*size).into(),
-                },
+                _ => Place::Fixed { offset, size: argument.size.into() },
             };
-            Some(Field { name, place, ty: ty.clone() })
+            Field { name: argument.name(), place, ty: argument.ty.clone() }
         };
-        self.field_names().into_iter().enumerate().filter_map(field).collect()
+        self.arguments.iter().enumerate().map(field).collect()
+    }
+
+    pub fn field_names(&self) -> Vec<String> {
+        self.arguments.iter().map(Argument::name).collect()
     }
 
     /// The route from the object that one of its fields points at.
     pub fn route(&self, field: usize, wanted: &Wanted) -> Result<Route, variable::Error> {
-        let signature =
-            self.probed.as_ref().and_then(|(probed, address)| probed.signature(*address));
+        let of_marker = || self.probed.as_ref()?.signature(u64::MAX, false);
+        let loaded = self.signature.is_none().then(of_marker).flatten();
         let lack = "the probed file has no debug information: give a length and offset= instead";
+        let signature = self.signature.as_ref().or(loaded.as_ref());
         let signature = signature.ok_or_else(|| variable::Error::Untyped(lack.into()))?;
-        signature.route((!self.is_return).then_some(field), wanted)
+        signature.route(self.arguments.get(field).and_then(|it| it.number), wanted)
     }
 
-    pub fn field_names(&self) -> Vec<String> {
-        let count = self.sites.iter().map(|it| it.arguments.len()).max().unwrap_or(0);
-        let name = |position| if self.is_return { RESULT.into() } else { format!("arg{position}") };
-        (0..count).map(name).collect()
+    /// What a capture attaches.
+    pub fn source(&self) -> sources::Probe {
+        let site = |site: &Site| (site.request.clone(), self.settings(site));
+        let landings = self.landing.as_ref().map(site).map(|(like, settings)| sources::Landings {
+            like,
+            settings,
+            find: function::landing_at,
+        });
+        let file = self.probed.as_ref().map(|it| it.file.clone());
+        sources::Probe { sites: self.sites.iter().map(site).collect(), landings, file }
+    }
+
+    /// Events whose counts add up to its hits. With no program to follow it, a tail call counts
+    /// when it is made.
+    pub fn counters(&self) -> Result<Vec<Request>, Error> {
+        let ends_a_call =
+            |it: &&Site| matches!(it.role, Role::Hit | Role::Return | Role::Jump | Role::Escape);
+        let requests =
+            Vec::from_iter(self.sites.iter().filter(ends_a_call).map(|it| it.request.clone()));
+        if self.has_conditional_tail_call || requests.is_empty() {
+            return Err(Error::Uncountable);
+        }
+        Ok(requests)
+    }
+
+    fn settings(&self, site: &Site) -> shared::Probe {
+        let mut settings = shared::Probe::new_zeroed();
+        settings.role = site.role;
+        if site.role == Role::Landing || site.request.attr.config & KERNEL_RETURN != 0 {
+            settings.popped = Arch::HOST.return_address_len().into();
+        }
+        if self.is_go {
+            settings.goroutine = u16::from(Arch::HOST.goroutine()) + 1;
+        }
+        arguments::describe(&site.arguments, &mut settings);
+        settings
+    }
+
+    fn apply_terms(&mut self, spec: &EventSpec) -> Result<(), Error> {
+        let names = self.field_names();
+        let is_function = matches!(spec.source, Source::Uprobe { .. });
+        for term in spec.terms.iter().filter(|&it| !is_function || Some(it) != spec.return_term()) {
+            if !names.contains(&term.key) {
+                let known = if names.is_empty() { "none".into() } else { names.join(", ") };
+                return Err(Error::NoSuchField(term.key.clone(), known));
+            }
+            let sites = self.sites.iter_mut().chain(&mut self.landing);
+            let mut lists = sites.map(|it| &mut it.arguments).chain([&mut self.arguments]);
+            lists.try_for_each(|it| arguments::retype(term, it))?;
+        }
+        Ok(())
     }
 }
 
-/// `None` when the event is not a probe. Paths are looked up as `pid` sees them.
-pub fn resolve(spec: &EventSpec, pid: Option<u32>) -> Result<Option<Probe>, Error> {
+/// `None` when the event is not a probe. Paths are looked up as the scope's processes see them.
+pub fn resolve(spec: &EventSpec, scope: Option<&Scope>) -> Result<Option<Probe>, Error> {
     let mut probe = match &spec.source {
         Source::Uprobe { function, is_return: true, .. }
         | Source::Kprobe { function, is_return: true }
@@ -168,127 +225,63 @@ pub fn resolve(spec: &EventSpec, pid: Option<u32>) -> Result<Option<Probe>, Erro
             return Err(Error::ReturnOffset);
         }
         Source::Uprobe { path, function, is_return } => {
-            uprobe(spec, Probed::open(path, pid)?, function, *is_return)?
+            function::resolve(spec, scope, Probed::open(path, scope)?, function, *is_return)?
         }
         Source::Usdt { path, provider, name } => {
-            let probed = Probed::open(path, pid)?;
-            let (function, sites) =
-                (format!("{provider}:{name}"), probed.usdt_sites(spec, provider, name)?);
-            Probe {
-                function,
-                is_return: false,
-                has_frame: false,
-                sites,
-                probed: Some((probed, u64::MAX)),
-            }
+            marker(spec, Probed::open(path, scope)?, provider, name)?
         }
         Source::Kprobe { function, is_return } => kprobe(spec, function, *is_return)?,
         _ => return Ok(None),
     };
-    apply_terms(spec, &mut probe)?;
+    probe.apply_terms(spec)?;
     Ok(Some(probe))
 }
 
-fn uprobe(
-    spec: &EventSpec,
-    probed: Probed,
-    function: &Function,
-    is_return: bool,
-) -> Result<Probe, Error> {
-    let symbol = probed.function(function, is_return)?;
-    // A Go function's name starts with its package's; one without is C that was linked in.
-    let is_go = probed.is_go() && function.symbol.contains('.');
-    let signature =
-        (function.offset == 0 && !is_go).then(|| probed.signature(symbol.address)).flatten();
-    let arguments = arguments(spec, is_return, is_go, signature.map(|it| it.registers()));
-    let address = symbol.address.wrapping_add(function.offset);
-    let sites = vec![probed.site(spec, address, is_return.into(), arguments)?];
-    let has_frame = function.offset == 0;
-    let function = format!("{}:{}", probed.path.display(), function.symbol);
-    Ok(Probe { function, is_return, has_frame, sites, probed: Some((probed, address)) })
+fn marker(spec: &EventSpec, probed: Probed, provider: &str, name: &str) -> Result<Probe, Error> {
+    let sites = probed.usdt_sites(spec, provider, name)?;
+    let widest = |position: usize| {
+        sites.iter().filter_map(|it| it.arguments.get(position)).max_by_key(|it| it.size).cloned()
+    };
+    let arguments = (0..).map_while(widest).collect();
+    Ok(Probe {
+        sites,
+        arguments,
+        probed: Some(probed),
+        ..Probe::new(format!("{provider}:{name}"), false)
+    })
 }
 
 fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<Probe, Error> {
     let Function { symbol, offset } = function;
-    let request = request(spec, "kprobe", is_return.into(), symbol, *offset)?;
+    let request = request(spec, "kprobe", u64::from(is_return) * KERNEL_RETURN)?;
+    let request = Request {
+        probe_text: CString::new(&**symbol).ok(),
+        ..request.with(|it| it.config2 = *offset)
+    };
     let table = Kallsyms::load("/proc".as_ref()).unwrap_or_default();
     if !table.is_empty() && !table.named(symbol).any(|it| it.is_code) {
         let hint = "it may have been inlined, or be in a module that is not loaded";
         return Err(Error::NoSuchFunction(symbol.clone(), Listed(vec![hint.into()])));
     }
-    let signature = (*offset == 0).then(|| Signature::in_kernel(symbol)).flatten();
-    let arguments = arguments(spec, is_return, false, signature.map(|it| it.registers()));
-    let sites = vec![Site { request, arguments }];
-    Ok(Probe { function: symbol.clone(), is_return, has_frame: *offset == 0, sites, probed: None })
+    let passing = match *offset > 0 || function::is_clone(symbol.as_bytes()) {
+        true => arguments::only_on_request(),
+        false => Signature::in_kernel(symbol).map(|it| it.passing).unwrap_or_default(),
+    };
+    let arguments = arguments::of_function(spec, is_return, false, &passing);
+    Ok(Probe {
+        has_frame: *offset == 0,
+        sites: vec![Site { request, role: Role::Hit, arguments: arguments.clone() }],
+        arguments,
+        is_untyped: !passing.is_known,
+        kernel_clones: notices::clones_among(
+            symbol.as_bytes(),
+            table.starting_with(symbol).map(|it| it.name.as_bytes()),
+        ),
+        ..Probe::new(symbol.clone(), is_return)
+    })
 }
 
-fn request(
-    spec: &EventSpec,
-    pmu: &'static str,
-    config: u64,
-    text: &str,
-    offset: u64,
-) -> Result<Request, Error> {
+fn request(spec: &EventSpec, pmu: &'static str, config: u64) -> Result<Request, Error> {
     let type_ = Pmus::host().named(pmu).ok_or(Error::Unsupported(pmu))?.type_;
-    let request = Request::new(spec.label(), type_, config).with(|it| it.config2 = offset);
-    Ok(Request { probe_text: CString::new(text).ok(), ..request })
-}
-
-/// A function's arguments or its result, typed by its signature as far as that is known.
-fn arguments(
-    spec: &EventSpec,
-    is_return: bool,
-    is_go: bool,
-    known: Option<Registers>,
-) -> Vec<Argument> {
-    let known = known.unwrap_or_default();
-    let argument = |operand, value: Option<Value>| {
-        let typed = value.and_then(|it| Some((it.size as u8, it.ty?)));
-        let (size, ty) = typed.unwrap_or((8, Type::Int { signed: true }));
-        Argument { operand: Some(operand), size, ty }
-    };
-    if is_return {
-        return vec![argument(Arch::HOST.result(), known.result)];
-    }
-    let is_wanted = |position: usize| {
-        let is_typed = spec.terms.iter().any(|it| it.key == format!("arg{position}"));
-        is_typed || position < known.arguments.len() || !known.is_complete
-    };
-    let count = (0..MAX_ARGUMENTS).rfind(|&it| is_wanted(it)).map_or(0, |last| last + 1);
-    let registers = Arch::HOST.arguments(is_go).take(count).enumerate();
-    registers
-        .map(|(position, operand)| argument(operand, known.arguments.get(position).cloned()))
-        .collect()
-}
-
-fn apply_terms(spec: &EventSpec, probe: &mut Probe) -> Result<(), Error> {
-    let names = probe.field_names();
-    for term in &spec.terms {
-        let position = names.iter().position(|it| *it == term.key);
-        let position =
-            position.ok_or_else(|| Error::NoSuchField(term.key.clone(), names.join(", ")))?;
-        let (size, ty) = term
-            .value
-            .as_deref()
-            .and_then(named_type)
-            .ok_or_else(|| Error::NoSuchType(term.key.clone()))?;
-        for argument in probe.sites.iter_mut().filter_map(|it| it.arguments.get_mut(position)) {
-            (argument.size, argument.ty) = (size, ty.clone());
-        }
-    }
-    Ok(())
-}
-
-fn named_type(name: &str) -> Option<(u8, Type)> {
-    match name {
-        "str" => Some((8, Type::Text)),
-        "ptr" => Some((8, Type::Pointer)),
-        "bool" => Some((1, Type::Bool)),
-        _ => {
-            let bits: u8 = name.strip_prefix(['u', 's'])?.parse().ok()?;
-            [8, 16, 32, 64]
-                .contains(&bits)
-                .then(|| (bits / 8, Type::Int { signed: name.starts_with('s') }))
-        }
-    }
+    Ok(Request::new(spec.label(), type_, config))
 }

@@ -12,7 +12,7 @@ pub struct Operand {
     pub is_in_memory: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Arch {
     X86_64,
     Aarch64,
@@ -29,6 +29,32 @@ impl Arch {
             Self::Aarch64 => &[0, 1, 2, 3, 4, 5, 6, 7],
         };
         registers.iter().map(|&it| Operand::register(it))
+    }
+
+    /// The position among those of the register that DWARF gives this number.
+    pub fn argument_in(self, dwarf_register: u16) -> Option<u8> {
+        let position = match self {
+            Self::X86_64 => [5, 4, 1, 2, 8, 9].iter().position(|&it| it == dwarf_register)?,
+            Self::Aarch64 => Some(dwarf_register.into()).filter(|&it| it < 8)?,
+        };
+        Some(position as u8)
+    }
+
+    /// How much of the stack a call takes.
+    pub fn return_address_len(self) -> u8 {
+        if self == Self::X86_64 { 8 } else { 0 }
+    }
+
+    /// The word at this distance from a function's first argument on the stack.
+    pub fn on_stack(self, offset: u64) -> Operand {
+        let constant = (offset as i64).wrapping_add(self.return_address_len().into());
+        let stack_pointer = if self == Self::X86_64 { 19 } else { 31 };
+        Operand { constant, is_in_memory: true, ..Operand::register(stack_pointer) }
+    }
+
+    /// The position in `pt_regs` of the register in which Go keeps the current goroutine.
+    pub fn goroutine(self) -> u8 {
+        if self == Self::X86_64 { 1 } else { 28 }
     }
 
     pub fn result(self) -> Operand {

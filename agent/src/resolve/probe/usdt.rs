@@ -1,7 +1,10 @@
 //! The notes that `sys/sdt.h` leaves in a file for each of its probes.
 
+use tripline_common::probe::MAX_ARGUMENTS;
+
+use super::Error;
+use super::arguments::Argument;
 use super::operand::{Arch, Operand};
-use super::{Argument, Error, MAX_ARGUMENTS};
 use crate::host::elf::Elf;
 use crate::host::elf::symbols::Symbols;
 use crate::model::catalog::Type;
@@ -47,7 +50,7 @@ impl Note {
                 _ => texts.push(word.into()),
             }
         }
-        let argument = |text: &String| {
+        let argument = |(number, text): (usize, &String)| {
             let (size, operand) = text.split_once('@').unwrap_or(("8", text));
             let ty = match size.ends_with('f') {
                 true => Type::Float,
@@ -56,9 +59,9 @@ impl Note {
             let size =
                 size.trim_matches(['-', 'f']).parse().ok().filter(|it| [1, 2, 4, 8].contains(it));
             let operand: Option<Operand> = size.and(Arch::HOST.parse(operand, distance));
-            Argument { operand, size: size.unwrap_or(8), ty }
+            Argument { number: Some(number), operand, size: size.unwrap_or(8), ty }
         };
-        texts.iter().take(MAX_ARGUMENTS).map(argument).collect()
+        texts.iter().take(MAX_ARGUMENTS).enumerate().map(argument).collect()
     }
 }
 

@@ -16,7 +16,7 @@ pub type Entry = gimli::DebuggingInformationEntry<Reader>;
 type Unit = gimli::Unit<Reader>;
 
 /// An entry: its unit's index, and its offset there.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ref(usize, UnitOffset);
 
 struct Header {
@@ -185,6 +185,34 @@ impl DebugInfo {
         Ok(unit)
     }
 
+    pub fn file_and_unit(&self, at: Ref) -> Result<(&gimli::Dwarf<Reader>, Rc<Unit>), Error> {
+        Ok((self.file(at.0), self.unit(at.0)?))
+    }
+
+    /// The entry of the unit that another is in.
+    pub fn root(&self, Ref(index, _): Ref) -> Result<Ref, Error> {
+        Ok(Ref(index, self.unit(index)?.entries_raw(None)?.next_offset()))
+    }
+
+    /// Every unit, or only this entry's if together they are longer than `limit`.
+    pub fn units_from(&self, Ref(own, _): Ref, limit: usize) -> std::ops::Range<usize> {
+        let len = gimli::Reader::len(self.dwarf.debug_info.reader());
+        if len <= limit { 0..self.headers.len() } else { own..own + 1 }
+    }
+
+    /// What an attribute refers to in each of a unit's entries with this tag.
+    pub fn references_in(&self, index: usize, tag: DwTag, name: DwAt) -> Result<Vec<Ref>, Error> {
+        self.meter.refuel();
+        // A search of the whole file would otherwise keep every unit.
+        self.units.borrow_mut().clear();
+        let mut found = vec![];
+        let visit = |_: &Unit, entry: &Entry| {
+            found.extend(self.reference(Ref(index, entry.offset()), entry, name).ok().flatten());
+        };
+        self.scan(index, |it| it == tag, visit)?;
+        Ok(found)
+    }
+
     pub fn entry(&self, Ref(index, offset): Ref) -> Result<Entry, Error> {
         Ok(self.unit(index)?.entry(offset)?)
     }
@@ -203,8 +231,12 @@ impl DebugInfo {
         Ok(children)
     }
 
-    pub fn name(&self, Ref(index, _): Ref, entry: &Entry) -> Option<String> {
-        let name = entry.attr_value(gimli::DW_AT_name)?;
+    pub fn name(&self, at: Ref, entry: &Entry) -> Option<String> {
+        self.text(at, entry, gimli::DW_AT_name)
+    }
+
+    pub fn text(&self, Ref(index, _): Ref, entry: &Entry, attribute: DwAt) -> Option<String> {
+        let name = entry.attr_value(attribute)?;
         let name = self.file(index).attr_string(&*self.unit(index).ok()?, name).ok()?;
         Some(gimli::Reader::to_string_lossy(&name).ok()?.into_owned())
     }

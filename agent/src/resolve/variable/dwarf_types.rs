@@ -9,7 +9,7 @@ use crate::model::catalog::Type;
 
 /// A type, less this many leading dimensions if it is an array.
 #[derive(Clone, Copy)]
-pub struct Id(Ref, usize);
+pub struct Id(pub Ref, usize);
 
 impl From<Ref> for Id {
     fn from(at: Ref) -> Self {
@@ -89,7 +89,7 @@ impl DebugInfo {
     }
 
     /// A type without its typedefs and qualifiers; `None` for `void`.
-    fn bare(&self, mut at: Ref) -> Result<Option<(Ref, Entry)>, Error> {
+    pub fn bare(&self, mut at: Ref) -> Result<Option<(Ref, Entry)>, Error> {
         const TRANSPARENT: [DwTag; 5] = [
             DW_TAG_typedef,
             DW_TAG_const_type,
@@ -111,7 +111,7 @@ impl DebugInfo {
     }
 
     /// The same, and defined: a source file may know only a structure's name.
-    fn complete(&self, at: Ref) -> Result<(Ref, Entry), Error> {
+    pub fn complete(&self, at: Ref) -> Result<(Ref, Entry), Error> {
         let (at, entry) = self.bare(at)?.ok_or(Error::DanglingType)?;
         if !entry.has_attr(DW_AT_declaration) {
             return Ok((at, entry));

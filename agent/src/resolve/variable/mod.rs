@@ -1,17 +1,20 @@
 //! From a name such as `server->conns[2].len` to an address and a type.
 
+mod abi;
 mod btf_types;
 mod dwarf;
+mod dwarf_functions;
 mod dwarf_types;
 mod kernel;
 mod process;
 mod route;
 mod signature;
 
+pub use abi::Location;
 pub use dwarf::DebugInfo;
 pub use kernel::locate as locate_in_kernel;
 pub use process::Process;
-pub use signature::{Registers, Signature};
+pub use signature::{Passing, Returned, Signature};
 
 use super::symbol::Listed;
 use crate::host::elf;

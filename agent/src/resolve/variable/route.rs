@@ -163,7 +163,7 @@ fn unwrapped<T: Types>(types: &T, ty: T::Id) -> Result<Shape<T::Id>, Error> {
     Ok(shape)
 }
 
-fn size<T: Types>(types: &T, mut ty: T::Id) -> Result<u64, Error> {
+pub fn size<T: Types>(types: &T, mut ty: T::Id) -> Result<u64, Error> {
     let mut count = 1u64;
     for _ in 0..MAX_DEPTH {
         match types.shape(ty)? {
