@@ -65,7 +65,8 @@ fn stack_pointer() -> usize {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Loading {
-    /// For a holder that lasts, and must not keep the file open or see it change.
+    /// For a holder that lasts, and must not keep the file open or see it change. It names frames,
+    /// so it gets no locations of variables.
     AtOnce,
     OnDemand,
 }
@@ -80,8 +81,8 @@ pub fn load(
     let load = |elf: &Elf| {
         let mut dwarf = gimli::Dwarf::load(|id| {
             use SectionId::*;
-            let unused =
-                matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames);
+            let unused = matches!(id, DebugMacinfo | DebugMacro | DebugNames)
+                || matches!(id, DebugLoc | DebugLocLists) && loading == Loading::AtOnce;
             let room = MAX_DEBUG_LEN.min(elf.room).saturating_sub(meter.size() as u64);
             match elf.section(id.name()).filter(|_| !unused) {
                 None => Ok(meter.reader(vec![])),
