@@ -6,7 +6,8 @@ use std::rc::Rc;
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
-use tripline_tests::{Run, tripline};
+use tripline_tests::lseek::EVENT;
+use tripline_tests::{Run, Stream, tripline};
 
 #[derive(Debug)]
 struct Call {
@@ -133,4 +134,59 @@ fn a_filter_before_any_event_applies_where_its_fields_are() {
         .run()
         .exits_with(125)
         .says("no event has");
+}
+
+#[test]
+fn masks_and_patterns_mean_the_same_to_a_trace_and_a_counter() {
+    let directory = tempfile::tempdir().unwrap();
+    let program = directory.path().join("7z.b");
+    std::fs::copy(tripline_tests::workload_path(), &program).unwrap();
+    for (filter, expected) in [
+        ("fd == 1000 && whence & 3 == 0", 16),
+        ("fd & 0x3eb == 0x3e9", 16),
+        ("fd >= 1000 && (fd & 3) != 1", 32),
+        ("fd == 1000 && comm ~ 7z*", 16),
+        ("fd == 1000 && comm ~ *.{a,b}", 16),
+        ("fd == 1000 && comm ~ !*.{a,b}", 0),
+    ] {
+        let capture = format!(
+            "--format json -e {EVENT} --filter '{filter}' -- {} lseek --count 16 --threads 3",
+            program.display()
+        );
+        let trace = tripline(&format!("trace {capture}")).run().trace();
+        let counted = Stream::parse(&tripline(&format!("stat {capture}")).run().success().stdout);
+        assert_eq!(trace.events(EVENT).len(), expected, "{filter}");
+        assert_eq!(counted.of_type("count")[0]["value"], expected, "{filter}");
+    }
+}
+
+#[test]
+fn what_could_never_match_is_refused_with_its_cause() {
+    for (arguments, cause) in [
+        ("-e syscalls:sys_enter_read --filter 'count < 0'", "never below 0"),
+        ("-e syscalls:sys_enter_openat --filter 'flags & 0'", "never true"),
+        ("-e syscalls:sys_exit_openat --filter 'ret == ENOENT'", "-ENOENT"),
+        ("-e sched:sched_process_exec --filter 'filename == *.sh'", "takes ~"),
+        ("-e sched:sched_switch --filter 'comm == a' --filter 'comm == b'", "|| allows either"),
+        ("-e sched:sched_switch -d 5M", "m for minutes"),
+    ] {
+        for command in ["trace", "stat"] {
+            let refused = tripline(&format!("{command} {arguments} -- true")).run();
+            assert!(!refused.says(cause).status.success());
+        }
+    }
+}
+
+#[test]
+fn a_counter_reads_the_sign_of_an_argument() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "-3 0 a\n-2 0 a\n-2 0 a\n1000 0 a\n1001 0 a\n").unwrap();
+    for (filter, expected) in [("< 0", 3), ("== -2", 2), ("!= -2", 3), ("> -3", 4), ("<= 1000", 4)]
+    {
+        let event = format!("-e syscalls:sys_enter_fchmodat --filter 'dfd {filter}'");
+        let line =
+            format!("stat --format json {event} -- workload calls {}", file.path().display());
+        let counted = Stream::parse(&tripline(&line).run().success().stdout);
+        assert_eq!(counted.of_type("count")[0]["value"], expected, "{filter}");
+    }
 }

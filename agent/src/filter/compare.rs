@@ -52,37 +52,59 @@ impl Bits {
     }
 
     fn within(self, low: i128, high: i128) -> Logic {
-        if low > high {
-            let (least, most) = self.limits();
-            return self.within(least, most).not();
-        }
         let (low, span) = (self.place(low), self.place(high - low));
         Logic::Test(Test { low, span, ..self.test(kind::RANGE) })
     }
 
-    pub fn compare(self, operator: Operator, value: i128) -> Result<Logic, String> {
+    fn holds(self, value: i128, as_bits: bool) -> Result<(), String> {
         let (least, most) = self.limits();
-        let all_bits = (1 << self.width) - 1;
-        if !(least..=if operator == Operator::AnyBit { all_bits } else { most }).contains(&value) {
-            return Err(format!("it holds {least} to {most}, and {value} is outside that"));
-        }
+        let fits = (least..=if as_bits { (1 << self.width) - 1 } else { most }).contains(&value);
+        fits.then_some(()).ok_or(format!("it holds {least} to {most}, and {value} is outside that"))
+    }
+
+    pub fn compare(self, operator: Operator, value: i128) -> Result<Logic, String> {
+        self.holds(value, operator == Operator::AnyBit)?;
+        let (least, most) = self.limits();
+        let never = |side| format!("it holds {least} to {most}, so it is never {side} {value}");
         Ok(match operator {
             Operator::Equal => self.within(value, value),
             Operator::NotEqual => self.within(value, value).not(),
+            Operator::Less if value == least => return Err(never("below")),
             Operator::Less => self.within(least, value - 1),
             Operator::AtMost => self.within(least, value),
+            Operator::Greater if value == most => return Err(never("above")),
             Operator::Greater => self.within(value + 1, most),
             Operator::AtLeast => self.within(value, most),
-            Operator::AnyBit => {
-                Logic::Test(Test { mask: self.place(value), ..self.test(kind::RANGE) }).not()
-            }
+            Operator::AnyBit => self.compare_masked(value, Operator::NotEqual, 0)?,
             Operator::Matches => return Err("it is a number, and ~ matches text".into()),
         })
+    }
+
+    pub fn compare_masked(
+        self,
+        mask: i128,
+        operator: Operator,
+        value: i128,
+    ) -> Result<Logic, String> {
+        self.holds(mask, true).and(self.holds(value, true))?;
+        let test =
+            Test { mask: self.place(mask), low: self.place(value), ..self.test(kind::RANGE) };
+        match operator {
+            _ if mask == 0 => Err("& 0 is never true; test for clear bits as in `& 3 == 0`".into()),
+            _ if test.low & !test.mask != 0 => {
+                Err(format!("{value:#x} has bits that the mask {mask:#x} leaves out"))
+            }
+            Operator::Equal => Ok(Logic::Test(test)),
+            Operator::NotEqual => Ok(Logic::Test(test).not()),
+            _ => Err("its bits under a mask take == or !=".into()),
+        }
     }
 
     pub fn compare_fields(self, operator: Operator, other: Self) -> Result<Logic, String> {
         if self != (Self { offset: self.offset, ..other }) {
             return Err("two fields must have the same type to be compared".into());
+        } else if self == other {
+            return Err("both sides are the same field".into());
         }
         let less = |left: Self, right: Self| {
             let later = Self { offset: left.offset.max(right.offset), ..self }.test(kind::LESS);
@@ -105,7 +127,10 @@ impl Bits {
     pub fn compare_float(self, operator: Operator, value: f64) -> Result<Logic, String> {
         let (magnitude, value, below, above): (fn(f64) -> i128, _, _, _) = match self.width {
             32 => {
-                let value = value as f32;
+                let (typed, value) = (value, value as f32);
+                if !value.is_finite() || (value == 0.0) != (typed == 0.0) {
+                    return Err(format!("it is a float of 4 bytes, which cannot hold {typed:e}"));
+                }
                 let bits = |it: f64| (it as f32).abs().to_bits().into();
                 (bits, value.into(), value.next_down().into(), value.next_up().into())
             }
@@ -138,11 +163,35 @@ pub fn integer(text: &str, ty: &Type) -> Option<i128> {
             let &(value, _) = variants.iter().find(|(_, name)| name == text)?;
             Some(if *signed { value.into() } else { (value as u64).into() })
         }
-        Type::SyscallResult if sign < 0 => {
-            let is_named = |&it: &i32| syscalls::Errno::new(it).name() == Some(unsigned);
-            (1..4096).find(is_named).map(|errno| (-errno).into())
+        Type::SyscallResult | Type::Int { signed: true } if sign < 0 => {
+            errno(unsigned).map(|it| -it)
         }
         _ => None,
     };
     c_type::constant(unsigned).map(|(it, _)| sign * i128::from(it)).or_else(named)
+}
+
+fn errno(name: &str) -> Option<i128> {
+    (1..4096).find(|&it| syscalls::Errno::new(it).name() == Some(name)).map(i128::from)
+}
+
+/// Why [`integer`] does not read `text`.
+pub fn no_integer(text: &str, ty: &Type) -> String {
+    let unsigned = text.trim_start_matches('-');
+    let name = unsigned.to_ascii_uppercase();
+    let hint = match ty {
+        Type::SyscallResult if errno(&name).is_some() => format!("; a call fails with -{name}"),
+        Type::Enum { variants, .. } if !variants.is_empty() => {
+            let nearest = variants.iter().min_by_key(|(_, it)| strsim::osa_distance(it, &name));
+            nearest.map(|(_, it)| format!("; its nearest name is {it}")).unwrap_or_default()
+        }
+        _ if unsigned.starts_with('0') && unsigned.bytes().all(|it| it.is_ascii_digit()) => {
+            "; a leading 0 means octal".into()
+        }
+        _ if text.parse::<f64>().is_ok() => {
+            return format!("it is an integer, and {text:?} is not");
+        }
+        _ => String::new(),
+    };
+    format!("it is a number, and {text:?} is not{hint}")
 }

@@ -5,9 +5,10 @@ use tripline_common::record::{COMM_LEN, HEADER_LEN};
 use zerocopy::FromZeros;
 
 use super::compare::{self, Bits};
+use super::glob::{self, Token};
 use super::operand::{self, Operand};
 use super::parse::{Comparison, Node, Operator};
-use super::{Error, Expression, automaton};
+use super::{Error, Expression, automaton, satisfy};
 use crate::model::catalog::{EventType, Place, TRACEPOINT_PREFIX, Type};
 use crate::model::filter::Filter;
 
@@ -49,16 +50,24 @@ impl Logic {
     }
 }
 
+/// Refuses a filter that no hit could pass.
 pub fn all_of<'a>(
     expressions: impl IntoIterator<Item = &'a Expression>,
-    event: &EventType,
+    event: &'a EventType,
 ) -> Result<Filter, Error> {
-    let mut binder = Binder { event, filter: Filter::default(), comparisons: 0 };
-    let logic = Logic::All(binder.bind_each(expressions.into_iter().map(|it| &it.root))?);
+    let expressions = Vec::from_iter(expressions);
+    let mut binder = Binder { event, filter: Filter::default(), comparisons: 0, literals: vec![] };
+    let logic = Logic::All(binder.bind_each(expressions.iter().map(|it| &it.root))?);
     if logic.tests() > MAX_TESTS as usize {
         return Err(Error::TooManyTests);
     }
     logic.lay_out(ACCEPT, REJECT, &mut binder.filter.tests);
+    if !satisfy::can_accept(&binder.filter, &binder.literals) {
+        let texts = Vec::from_iter(expressions.iter().map(|it| format!("{:?}", it.text)));
+        let hint = if texts.len() > 1 { ". Every filter must hold; || allows either" } else { "" };
+        let (event, text) = (event.name.clone(), texts.join(" and "));
+        return Err(Error::Contradiction { event, text, hint });
+    }
     Ok(binder.filter)
 }
 
@@ -66,17 +75,16 @@ struct Binder<'a> {
     event: &'a EventType,
     filter: Filter,
     comparisons: u32,
+    /// The start state and the text of each `==` and `!=` on text.
+    literals: Vec<(u32, &'a str)>,
 }
 
-impl Binder<'_> {
-    fn bind_each<'a>(
-        &mut self,
-        nodes: impl Iterator<Item = &'a Node>,
-    ) -> Result<Vec<Logic>, Error> {
+impl<'a> Binder<'a> {
+    fn bind_each(&mut self, nodes: impl Iterator<Item = &'a Node>) -> Result<Vec<Logic>, Error> {
         nodes.map(|node| self.bind(node)).collect()
     }
 
-    fn bind(&mut self, node: &Node) -> Result<Logic, Error> {
+    fn bind(&mut self, node: &'a Node) -> Result<Logic, Error> {
         Ok(match node {
             Node::Compare(comparison) => self.comparison(comparison)?,
             Node::Not(inner) => self.bind(inner)?.not(),
@@ -85,7 +93,7 @@ impl Binder<'_> {
         })
     }
 
-    fn comparison(&mut self, comparison: &Comparison) -> Result<Logic, Error> {
+    fn comparison(&mut self, comparison: &'a Comparison) -> Result<Logic, Error> {
         self.comparisons += 1;
         if self.comparisons > MAX_TESTS {
             return Err(Error::TooManyTests);
@@ -98,54 +106,81 @@ impl Binder<'_> {
         if operand.ty != Type::Text {
             return self.number(comparison, &operand).map_err(mismatch);
         }
-        let test = text_test(comparison, &operand).map_err(mismatch)?;
-        self.pattern(comparison, test)
+        let (negated, tokens) = self.tokens(comparison).map_err(mismatch.clone())?;
+        let test = text_test(comparison, &operand, &tokens).map_err(mismatch)?;
+        let matches = self.pattern(comparison, &tokens, test)?;
+        Ok(if negated { matches.not() } else { matches })
+    }
+
+    /// The field that an unquoted value names.
+    fn other_field(&self, comparison: &Comparison) -> Option<Operand> {
+        operand::find(self.event, &comparison.value).filter(|_| !comparison.quoted)
     }
 
     fn number(&self, comparison: &Comparison, operand: &Operand) -> Result<Logic, String> {
-        let &Comparison { operator, ref value, quoted, .. } = comparison;
+        let &Comparison { operator, ref value, ref mask, .. } = comparison;
         let bits = Bits::of(operand).ok_or("only numbers, array elements and text compare")?;
-        let not_a_number = || format!("it is a number, and {value:?} is not");
-        if operand.ty == Type::Float {
-            let value = value.parse().ok().filter(|it: &f64| it.is_finite());
-            return bits.compare_float(operator, value.ok_or_else(not_a_number)?);
+        let other = self.other_field(comparison);
+        if operand.ty == Type::Float || other.as_ref().is_some_and(|it| it.ty == Type::Float) {
+            if other.is_some() || mask.is_some() {
+                return Err("a float compares only with a constant, and has no bits".into());
+            }
+            let number = value.parse().ok().filter(|it: &f64| it.is_finite());
+            let number = number.ok_or(format!("it is a number, and {value:?} is not"))?;
+            return bits.compare_float(operator, number);
         }
-        if let Some(value) = compare::integer(value, &operand.ty) {
-            return bits.compare(operator, value);
+        let integer = |text| {
+            compare::integer(text, &operand.ty)
+                .ok_or_else(|| compare::no_integer(text, &operand.ty))
+        };
+        match (mask, integer(value), other.as_ref().and_then(Bits::of)) {
+            (Some(mask), value, _) => bits.compare_masked(integer(mask)?, operator, value?),
+            (None, Err(_), Some(other)) => bits.compare_fields(operator, other),
+            (None, value, _) => bits.compare(operator, value?),
         }
-        let other = operand::find(self.event, value).filter(|it| !quoted && it.ty != Type::Float);
-        bits.compare_fields(operator, other.as_ref().and_then(Bits::of).ok_or_else(not_a_number)?)
     }
 
-    fn pattern(&mut self, comparison: &Comparison, test: Test) -> Result<Logic, Error> {
-        let text = comparison.value.as_bytes();
-        let (negated, build, text): (_, fn(_) -> _, _) = match (comparison.operator, text) {
-            (Operator::Matches, [b'!', glob @ ..]) => (true, automaton::glob, glob),
-            (Operator::Matches, _) => (false, automaton::glob, text),
-            (operator, _) => (operator == Operator::NotEqual, automaton::literal, text),
-        };
-        let rows = comparison.automaton.get_or_init(|| build(text).unwrap_or_default());
+    /// Whether a match makes the comparison false, and what to match.
+    fn tokens(&self, comparison: &Comparison) -> Result<(bool, Vec<Token>), String> {
+        let Comparison { operator, value, mask, .. } = comparison;
+        if self.other_field(comparison).is_some_and(|it| it.ty == Type::Text) {
+            return Err(format!("two texts cannot be compared; quote {value} to mean that word"));
+        }
+        Ok(match (operator, value.strip_prefix('!'), mask) {
+            (Operator::Matches, Some(pattern), None) => (true, glob::pattern(pattern)?),
+            (Operator::Matches, None, None) => (false, glob::pattern(value)?),
+            (Operator::Equal, _, None) => (false, glob::literal(value)?),
+            (Operator::NotEqual, _, None) => (true, glob::literal(value)?),
+            _ => return Err("it is text, which takes ==, != or ~".into()),
+        })
+    }
+
+    fn pattern(
+        &mut self,
+        of: &'a Comparison,
+        tokens: &[Token],
+        test: Test,
+    ) -> Result<Logic, Error> {
+        let rows = of.automaton.get_or_init(|| automaton::build(tokens).unwrap_or_default());
         if rows.is_empty() || self.filter.transitions.len() + rows.len() > automaton::MAX_STATES {
             return Err(Error::TooManyStates);
         }
         let start_state = automaton::START + self.filter.add_automaton(rows);
-        let matches = Logic::Test(Test { start_state, ..test });
-        Ok(if negated { matches.not() } else { matches })
+        if of.operator != Operator::Matches {
+            self.literals.push((start_state, &of.value));
+        }
+        Ok(Logic::Test(Test { start_state, ..test }))
     }
 }
 
 /// A test that finds the text, and has no pattern yet.
-fn text_test(comparison: &Comparison, operand: &Operand) -> Result<Test, String> {
-    let is_literal = matches!(comparison.operator, Operator::Equal | Operator::NotEqual);
-    if !is_literal && comparison.operator != Operator::Matches {
-        return Err("it is text, which takes ==, != or ~".into());
-    }
+fn text_test(comparison: &Comparison, operand: &Operand, tokens: &[Token]) -> Result<Test, String> {
     let at = |offset: u16| operand.base.saturating_add(offset);
     let (kind, offset, other) = match operand.place {
         Place::Fixed { offset, size } => {
             // The kernel cuts a task's name to fit, with its NUL.
             let room = usize::from(size) - usize::from(usize::from(size) == COMM_LEN);
-            if is_literal && comparison.value.len() > room {
+            if tokens.iter().filter(|it| !matches!(it, Token::Star)).count() > room {
                 let value = &comparison.value;
                 return Err(format!("it holds at most {room} bytes, so it is never {value:?}"));
             }

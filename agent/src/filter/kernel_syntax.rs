@@ -1,6 +1,8 @@
 //! A filter for the kernel's own evaluator, which is all that a counter has. Whatever that would
 //! read differently from our programs is refused.
 
+use std::ops::Range;
+
 use super::parse::{Comparison, Node, Operator};
 use super::{Error, Expression, compare, compile, operand};
 use crate::model::catalog::{EventKind, EventType, Place, Type};
@@ -41,7 +43,7 @@ fn joined<'a>(
 }
 
 fn comparison(comparison: &Comparison, event: &EventType) -> Result<String, &'static str> {
-    let Comparison { field, operator, value, .. } = comparison;
+    let Comparison { field, operator, value, mask, .. } = comparison;
     let operand = operand::find(event, field).ok_or("this field")?;
     let name = match TaskField::named(field) {
         _ if event.fields.iter().any(|it| it.name == *field) => field,
@@ -52,6 +54,13 @@ fn comparison(comparison: &Comparison, event: &EventType) -> Result<String, &'st
     let spelling = operator.spelling();
     if operand.ty == Type::Text {
         let quote = ['"', '\''].into_iter().find(|&quote| !value.contains(quote));
+        // `filter_parse_regex` takes a pattern that starts with a digit for plain text.
+        let at = usize::from(value.starts_with('!'));
+        let mut value = value.clone();
+        if *operator == Operator::Matches && value[at..].starts_with(|it: char| it.is_ascii_digit())
+        {
+            value.insert(at, '\\');
+        }
         return match (operand.place, quote) {
             (Place::Text { .. }, _) => Err("a string in a program's memory"),
             (_, None) => Err("a string with both kinds of quote"),
@@ -66,15 +75,41 @@ fn comparison(comparison: &Comparison, event: &EventType) -> Result<String, &'st
     );
     let span = 1i128 << (8 * size);
     let range = if is_signed { -span / 2..span / 2 } else { 0..span };
-    let is_ordering = !matches!(operator, Operator::Equal | Operator::NotEqual | Operator::AnyBit);
-    // The kernel sees each argument of a system call as 64 unsigned bits.
-    if matches!(event.kind, EventKind::SyscallEnter(_)) && is_signed && (number < 0 || is_ordering)
-    {
-        return Err("the sign of a system call's argument");
-    } else if !range.contains(&number) {
+    if !range.contains(&number) {
         return Err("a number that the field cannot hold");
     }
-    Ok(format!("{name} {spelling} {number}"))
+    let is_argument = is_signed && matches!(event.kind, EventKind::SyscallEnter(_));
+    if is_argument && mask.is_none() && *operator != Operator::AnyBit {
+        return Ok(signed_argument(name, range, *operator, number));
+    } else if is_argument && number < 0 {
+        return Err("a mask with the sign's bit");
+    }
+    let Some(mask) = mask else { return Ok(format!("{name} {spelling} {number}")) };
+    // The kernel has only "any of these bits".
+    let mask = compare::integer(mask, &operand.ty).filter(|it| (0..range.end).contains(it));
+    let clear = mask.ok_or("a mask with the sign's bit")? & !number;
+    let set = (0..u64::BITS).map(|bit| number & 1 << bit).filter(|&bit| bit != 0);
+    let tests = set.map(|bit| format!("{name} & {bit}"));
+    let tests = Vec::from_iter(tests.chain((clear != 0).then(|| format!("!({name} & {clear})"))));
+    Ok(format!("{}({})", if *operator == Operator::NotEqual { "!" } else { "" }, tests.join("&&")))
+}
+
+/// The kernel sees each argument of a system call as 64 unsigned bits, in which a negative `int` is
+/// extended either with its sign or with zeroes.
+fn signed_argument(name: &str, range: Range<i128>, operator: Operator, number: i128) -> String {
+    let (low, high) = match operator {
+        Operator::Less => (range.start, number - 1),
+        Operator::AtMost => (range.start, number),
+        Operator::Greater => (number + 1, range.end - 1),
+        Operator::AtLeast => (number, range.end - 1),
+        _ => (number, number),
+    };
+    let negative = |wrap: i128| (low + wrap, high.min(-1) + wrap);
+    let parts = [(low.max(0), high), negative(2 * range.end), negative(1 << 64)];
+    let parts = parts.iter().filter(|(low, high)| low <= high);
+    let parts = parts.map(|(low, high)| format!("({name} >= {low} && {name} <= {high})"));
+    let not = if operator == Operator::NotEqual { "!" } else { "" };
+    format!("{not}({})", Vec::from_iter(parts).join("||"))
 }
 
 impl Operator {

@@ -3,9 +3,11 @@
 mod automaton;
 mod compare;
 mod compile;
+mod glob;
 mod kernel_syntax;
 mod operand;
 mod parse;
+mod satisfy;
 #[cfg(test)]
 mod tests;
 
@@ -26,11 +28,15 @@ pub enum Error {
     AppliesToNothing(String),
     #[error("cannot filter {event} on {field}: {reason}")]
     Mismatch { event: String, field: String, reason: String },
+    #[error("no hit of {event} can pass {text}: its comparisons contradict each other{hint}")]
+    Contradiction { event: String, text: String, hint: &'static str },
     #[error("the filter is longer than {} bytes", parse::MAX_LEN)]
     TooLong,
     #[error("the filter nests more than {} deep", parse::MAX_DEPTH)]
     TooDeep,
-    #[error("an event's filters may make {MAX_TESTS} comparisons; one with a float counts twice")]
+    #[error(
+        "an event's filters may make {MAX_TESTS} comparisons; one with a float counts twice, and one with braces once for each choice"
+    )]
     TooManyTests,
     #[error("the filter's patterns need more than {} states to match", automaton::MAX_STATES)]
     TooManyStates,

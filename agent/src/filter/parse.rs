@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use tripline_common::filter::Transitions;
 
-use super::Error;
+use super::{Error, glob};
 
 pub const MAX_LEN: usize = 16 << 10;
 pub const MAX_DEPTH: usize = 32;
@@ -17,6 +17,14 @@ pub enum Node {
 }
 
 impl Node {
+    fn lone_comparison(&self) -> Option<&Comparison> {
+        match self {
+            Self::Compare(comparison) => Some(comparison),
+            Self::All(nodes) | Self::Any(nodes) if nodes.len() == 1 => nodes[0].lone_comparison(),
+            _ => None,
+        }
+    }
+
     pub fn all(&self, holds: &impl Fn(&Comparison) -> bool) -> bool {
         match self {
             Self::Compare(comparison) => holds(comparison),
@@ -26,8 +34,11 @@ impl Node {
     }
 }
 
+#[derive(Clone)]
 pub struct Comparison {
     pub field: String,
+    /// As in `flags & 3 == 1`.
+    pub mask: Option<String>,
     pub operator: Operator,
     pub value: String,
     pub quoted: bool,
@@ -121,19 +132,45 @@ impl<'a> Parser<'a> {
             Ok(Node::Not(Box::new(self.unary(depth + 1)?)))
         } else if self.eat("(") {
             let node = self.any(depth + 1)?;
-            if self.eat(")") { Ok(node) } else { Err(self.expected("&&, || or )")) }
+            if !self.eat(")") {
+                return Err(self.expected("&&, || or )"));
+            }
+            match node.lone_comparison() {
+                Some(inner) if inner.operator == Operator::AnyBit => self.masked(inner.clone()),
+                _ => Ok(node),
+            }
         } else {
-            self.comparison().map(Node::Compare)
+            match self.comparison()? {
+                bits @ Comparison { operator: Operator::AnyBit, .. } => self.masked(bits),
+                glob @ Comparison { operator: Operator::Matches, .. } => expand_braces(glob),
+                other => Ok(Node::Compare(other)),
+            }
         }
+    }
+
+    /// `&` binds tighter than a comparison that follows it, as people mean and unlike C.
+    fn masked(&mut self, bits: Comparison) -> Result<Node, Error> {
+        let Some(operator) = self.operator() else { return Ok(Node::Compare(bits)) };
+        let (value, quoted) = self.value()?;
+        Ok(Node::Compare(Comparison { mask: Some(bits.value), operator, value, quoted, ..bits }))
+    }
+
+    fn operator(&mut self) -> Option<Operator> {
+        (!self.rest.starts_with("&&")).then_some(())?;
+        OPERATORS.into_iter().find(|(spelling, _)| self.eat(spelling)).map(|it| it.1)
     }
 
     fn comparison(&mut self) -> Result<Comparison, Error> {
         let in_name = |it: char| it.is_alphanumeric() || "_.[]".contains(it);
         let field = self.word(|it| !in_name(it), "a field's name")?.to_owned();
-        let operator = (!self.rest.starts_with("&&"))
-            .then(|| OPERATORS.into_iter().find(|(spelling, _)| self.eat(spelling)))
-            .flatten();
-        let (_, operator) = operator.ok_or_else(|| self.expected("one of == != < <= > >= & ~"))?;
+        let operator =
+            self.operator().ok_or_else(|| self.expected("one of == != < <= > >= & ~"))?;
+        let (value, quoted) = self.value()?;
+        Ok(Comparison { field, mask: None, operator, value, quoted, automaton: OnceCell::new() })
+    }
+
+    /// Also says whether it was quoted.
+    fn value(&mut self) -> Result<(String, bool), Error> {
         let quote = self.rest.chars().next().filter(|it| "\"'".contains(*it));
         let value = match quote {
             Some(quote) => {
@@ -141,9 +178,28 @@ impl<'a> Parser<'a> {
                 let len = len.ok_or_else(|| self.expected("this quote to be closed"))?;
                 &self.skip(len + 2)[1..=len]
             }
-            None => self.word(|it| it.is_whitespace() || "()&|=".contains(it), "a value")?,
+            None => {
+                // The `!` of a `!=` is no part of a mask before it.
+                let ends = self.rest.find(|it: char| it.is_whitespace() || "()&|=".contains(it));
+                match ends.into_iter().chain(self.rest.find("!=")).min().unwrap_or(self.rest.len())
+                {
+                    0 => return Err(self.expected("a value")),
+                    len => self.skip(len),
+                }
+            }
         };
-        let (value, quoted) = (value.to_owned(), quote.is_some());
-        Ok(Comparison { field, operator, value, quoted, automaton: OnceCell::new() })
+        Ok((value.to_owned(), quote.is_some()))
     }
+}
+
+/// `f ~ *.{c,h}` is `f ~ *.c || f ~ *.h`, which a counter's filter can say too.
+fn expand_braces(comparison: Comparison) -> Result<Node, Error> {
+    let patterns = glob::alternatives(&comparison.value).ok_or(Error::TooManyTests)?;
+    let each =
+        patterns.into_iter().map(|value| Node::Compare(Comparison { value, ..comparison.clone() }));
+    Ok(if comparison.value.starts_with('!') {
+        Node::All(each.collect())
+    } else {
+        Node::Any(each.collect())
+    })
 }

@@ -37,7 +37,12 @@ fn verdict(text: &str, payload: &[u8], path: (&[u8], u16)) -> Verdict {
     RecordWriter::new(&mut bytes, header, payload)
         .section(Section::whole(section::TEXT, 0, b"another"))
         .section(Section { state: path.1, ..Section::whole(section::TEXT, 1, path.0) });
-    compiled(text).unwrap().verdict(&Record::parse(&bytes).unwrap())
+    match compiled(text) {
+        // What is refused as never true must then be false for these values too.
+        Err(Error::Contradiction { .. }) => Reject,
+        Err(Error::Mismatch { reason, .. }) if reason.contains("never") => Reject,
+        filter => filter.unwrap().verdict(&Record::parse(&bytes).unwrap()),
+    }
 }
 
 fn holds(text: &str, payload: &[u8]) -> bool {
@@ -75,7 +80,7 @@ fn plain_glob(pattern: &[u8], text: &[u8]) -> bool {
 
 /// An expression over a true, a false and an unreadable value, with its truth as 0, 1 or 2.
 fn three_valued() -> impl Strategy<Value = (String, u8)> {
-    let leaves = [("a == 1", 0), ("path == x", 1), ("a == 0", 2)];
+    let leaves = [("a == 1", 0), ("path ~ x*", 1), ("a == 0", 2)];
     let leaf = prop::sample::select(leaves.map(|(text, truth)| (text.to_owned(), truth)).to_vec());
     leaf.prop_recursive(4, 16, 2, |inner| {
         (inner.clone(), inner, 0..3).prop_map(|((left, l), (right, r), form)| match form {
@@ -128,7 +133,31 @@ proptest! {
     }
 
     #[test]
-    fn any_text_compiles_or_is_refused(text in r#"(a|path|pair\[|1|\]|[=!<>&|~()'" é*\[\\-]){0,12}"#) {
+    fn a_filter_is_a_contradiction_exactly_when_no_value_passes(
+        parts in prop::collection::vec((any::<bool>(), operator(), -3..3i8, any::<bool>()), 1..6),
+    ) {
+        let mut text = String::new();
+        for (negated, operator, value, or) in &parts {
+            let joint = if text.is_empty() { "" } else if *or { "||" } else { "&&" };
+            text += &format!("{joint} {}bits {operator} {value} ", if *negated { "!" } else { "" });
+        }
+        let passes = |bits: i8| {
+            let holds = |it: &(bool, &str, i8, bool)| compare(bits, it.1, it.2) != it.0;
+            parts.chunk_by(|_, next| !next.3).any(|all| all.iter().all(holds))
+        };
+        prop_assert_eq!(compiled(&text).is_ok(), (-4..4).any(passes), "{}", text);
+    }
+
+    #[test]
+    fn a_mask_binds_tighter_than_its_comparison(a: u8, mask in 1..=255u8, bits: u8) {
+        let wanted = if bits & 1 == 0 { bits & mask } else { a & mask };
+        prop_assert_eq!(holds(&format!("a & {mask} == {wanted}"), &[a]), a & mask == wanted);
+        prop_assert_eq!(holds(&format!("(a&{mask})!={wanted}"), &[a]), a & mask != wanted);
+        prop_assert_eq!(holds(&format!("a&{mask}!={wanted}"), &[a]), a & mask != wanted);
+    }
+
+    #[test]
+    fn any_text_compiles_or_is_refused(text in r#"(a|path|pair\[|1|\]|[=!<>&|~{,}^()'" é*\[\\-]){0,12}"#) {
         if let Err(error) = compiled(&text) {
             prop_assert!(!error.to_string().is_empty());
         }
@@ -143,6 +172,27 @@ fn text_is_found_wherever_it_lies() {
     assert!(holds("name ~ '!x*' && pid == 7 && common_pid == 8", &payload));
     let long = "x".repeat(4000);
     assert_eq!(verdict(&format!("path == {long}"), &[], (long.as_bytes(), state::WHOLE)), Accept);
+}
+
+#[test]
+fn a_pattern_has_choices_and_whole_characters() {
+    for (pattern, text, expected) in [
+        ("*.{c,h}", "a.h", Accept),
+        ("*.{c,h}", "a.o", Reject),
+        ("!*.{c,h}", "a.h", Reject),
+        ("!*.{c,h}", "a.o", Accept),
+        ("{a,b{1,2},}x", "b2x", Accept),
+        ("{a,b{1,2},}x", "x", Accept),
+        (r"{a}\{b,c}[{,]{", "{a}{b,c},{", Accept),
+        ("*/?[[]*", "/é[1]", Accept),
+        ("??", "é", Reject),
+        ("[!a]?*", "é", Reject),
+        ("[!a]?", "é€", Accept),
+    ] {
+        let found = verdict(&format!("path ~ '{pattern}'"), &[], (text.as_bytes(), state::WHOLE));
+        assert_eq!(found, expected, "{pattern} on {text}");
+    }
+    assert_eq!(verdict("path ~ a?b", &[], (b"a\xa9b", state::WHOLE)), Accept);
 }
 
 #[test]
@@ -173,6 +223,35 @@ fn refusals_name_their_cause() {
         ("path < 3", "is text"),
         ("comm == systemd-journald", "at most 15 bytes"),
         ("a < ret", "same type"),
+        ("pid < 0", "never below 0"),
+        ("a > 127", "never above 127"),
+        ("a & 0", "never true"),
+        ("a & 3 == 4", "that the mask 0x3 leaves out"),
+        ("a & 3 > 1", "take == or !="),
+        ("a != a", "the same field"),
+        ("a == 1.5", "is an integer"),
+        ("a == 08", "octal"),
+        ("ret == ENOENT", "fails with -ENOENT"),
+        ("colour == blue", "nearest name is BLUE"),
+        ("small == 1e40", "cannot hold"),
+        ("small == 1e-60", "cannot hold"),
+        ("small < real", "only with a constant"),
+        ("path == *.c", "takes ~"),
+        ("path != a.{c,h}", "takes ~"),
+        ("path == name", "quote name"),
+        ("path ~ ^a.*", "no regular expression"),
+        ("path ~ 'a|b'", "no regular expression"),
+        ("path ~ [^a]", "[!a]"),
+        ("path ~ [z-a]", "is empty"),
+        ("path ~ [[:digit:]]", "[0-9]"),
+        ("path ~ [é]", "ASCII"),
+        ("path ~ {a,b}{a,b}{a,b}{a,b}{a,b}", "30 comparisons"),
+        ("comm ~ systemd-journald*", "at most 15 bytes"),
+        ("a == 1 && a == 2", "contradict"),
+        ("!(pid >= 0)", "contradict"),
+        ("real > 2 && real < -1", "contradict"),
+        ("comm == x && comm == y", "contradict"),
+        ("path == x && path ~ y*", "contradict"),
         (&many, "30 comparisons"),
         (&deep, "32 deep"),
         (&explosive, "8192 states"),

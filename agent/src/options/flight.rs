@@ -16,7 +16,7 @@ use crate::recording::{FlightLimits, Trigger};
 #[command(about = None, next_help_heading = "Flight recorder")]
 pub struct FlightArgs {
     /// Keep only this much time, in memory; save it at a trigger, on SIGUSR1 or at the end
-    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    #[arg(long, value_name = "DURATION", value_parser = values::positive_duration)]
     last: Option<Duration>,
     /// Save when a hit of the -e before it matches
     #[arg(long, value_name = "EXPR", requires = "last")]

@@ -36,7 +36,7 @@ pub struct ScopeArgs {
     #[arg(long)]
     pub no_inherit: bool,
     /// Stop after this long: 500ms, 10s
-    #[arg(short, long, value_parser = values::duration)]
+    #[arg(short, long, value_parser = values::positive_duration)]
     pub duration: Option<Duration>,
     /// A command to launch; beside another scope, it only sets how long to run
     #[arg(trailing_var_arg = true, value_parser = value_parser!(OsString), value_hint = clap::ValueHint::CommandWithArguments)]

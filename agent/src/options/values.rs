@@ -5,9 +5,15 @@ use std::time::Duration;
 const MAX_SIZE: u64 = 1 << 40;
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
-/// Bytes. `8m`, `8MB` and `8 MiB` are all 8 × 2²⁰, as in perf.
+/// Bytes. `8m`, `8MB` and `8 MiB` are all 8 × 2²⁰, as in perf. A small bare number is refused, since
+/// nobody means a buffer of 64 bytes.
 pub fn size(text: &str) -> Result<u64, String> {
-    size_with_bare_unit(text, 1)
+    match text.trim().parse::<f64>() {
+        Ok(number) if number > 0.0 && number <= 4096.0 => {
+            Err(format!("give a unit: {number}K, {number}M or {number}B"))
+        }
+        _ => size_with_bare_unit(text, 1),
+    }
 }
 
 /// Bytes, but a bare number counts pages. Rounded up to a power of two of pages, as rings must be.
@@ -28,6 +34,9 @@ fn size_with_bare_unit(text: &str, bare: u64) -> Result<u64, String> {
         _ => return Err("a size's unit is B, K, M or G, as in 64K or 8MiB".into()),
     };
     let number: f64 = number.trim().parse().map_err(|_| "expected a size, such as 64K or 8MiB")?;
+    if number.fract() != 0.0 && (unit == 1 || text.ends_with(|it: char| it.is_ascii_digit())) {
+        return Err("a fraction needs a unit of K, M or G, as in 1.5M".into());
+    }
     match (number * unit as f64) as u64 {
         bytes @ 1..=MAX_SIZE => Ok(bytes),
         _ => Err("a size is between 1 byte and 1024G".into()),
@@ -38,6 +47,14 @@ fn size_with_bare_unit(text: &str, bare: u64) -> Result<u64, String> {
 /// milliseconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
+    // humantime reads `5M` as months, and `1 30s` as 130 seconds.
+    let words = Vec::from_iter(text.split_whitespace());
+    let digit = |it: char| it.is_ascii_digit();
+    if text.split(|it: char| !it.is_alphabetic()).any(|unit| unit == "M") {
+        return Err("M could mean several things: write m for minutes, ms, or months".into());
+    } else if words.windows(2).any(|it| it[0].ends_with(digit) && it[1].starts_with(digit)) {
+        return Err("each number needs its unit, as in 1m 30s".into());
+    }
     match humantime::parse_duration(text) {
         Ok(duration) if duration <= MAX_DURATION => Ok(duration),
         Ok(_) => Err("a duration is at most 100 years".into()),
@@ -46,6 +63,11 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         }
         Err(error) => Err(format!("{error}; a duration looks like 500ms or 10s")),
     }
+}
+
+/// How long to capture. Other tools read 0 as "for ever", and here it would capture nothing.
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|it| !it.is_zero()).ok_or("it must be longer than 0".into())
 }
 
 /// As for `systemctl`, a bare name is a service's.
@@ -80,9 +102,16 @@ mod tests {
 
     #[test]
     fn nonsense_and_ambiguity_are_refused() {
-        for bad in ["", "0", "-1M", "8x", "M", "1e3", "2000G"] {
+        for bad in
+            ["", "0", "-1M", "8x", "M", "1e3", "2000G", "64", "5000.5", "1.5b", "1,5M", "1 0M"]
+        {
             assert!(size(bad).is_err(), "{bad}");
         }
+        for bad in ["5M", "1h 5M", "5 M", "1 30s", "1m30", "1,5s", "5MS", "-1s", "1:30"] {
+            assert!(duration(bad).is_err(), "{bad}");
+        }
+        assert!(positive_duration("0").is_err() && ring_size("1.5").is_err());
+        assert_eq!(duration("1h 5m"), Ok(Duration::from_secs(3900)));
         assert_eq!(duration("10"), Err("give a unit: 10s or 10ms".into()));
         assert_eq!(duration(" 1.5s\r\n"), Ok(Duration::from_millis(1500)));
     }
