@@ -4,6 +4,7 @@ mod analysis;
 mod attribute_dump;
 mod cookbook;
 mod decoding;
+mod descendants;
 mod doctor;
 mod ending;
 mod faults;

@@ -9,10 +9,8 @@ use crate::host::cpus;
 use crate::host::hotplug::Life;
 use crate::host::threads::Lineage;
 use crate::model::scope::{Scope, Tasks};
+use crate::open::inherited::open_on_all;
 use crate::open::{self, Event, Request, Target};
-
-/// How often to start again when threads appear while events are being opened.
-const ATTEMPTS: usize = 8;
 
 #[derive(Clone, Debug)]
 pub enum Coverage {
@@ -84,22 +82,16 @@ impl Sampler {
         self.enable().map(|()| true)
     }
 
-    /// Opens each request in each place, disabled. A thread that starts meanwhile may or may not
-    /// have inherited them, and would report each hit twice if it had: starting again is exact.
+    /// Opens each request in each place, disabled.
     pub fn open(&mut self, requests: &[Request], coverage: Coverage) -> Result<(), Error> {
-        let (before, mut places) = (self.events.len(), coverage.places()?);
-        for attempt in 1..=ATTEMPTS {
+        let before = self.events.len();
+        let mut open = |places: &[Place]| {
             self.events.truncate(before);
-            self.open_in(requests, &places)?;
-            let opened = std::mem::replace(&mut places, coverage.places()?);
-            if places.iter().all(|it| opened.binary_search(it).is_ok()) {
-                break;
-            } else if attempt == ATTEMPTS {
-                log::warn!(
-                    "threads kept starting while {} was armed; one may be missed",
-                    requests[0].event
-                );
-            }
+            self.open_in(requests, places)
+        };
+        match requests.iter().find(|it| it.attr.inherit() != 0) {
+            Some(request) => open_on_all(&request.event, || coverage.places(), |it| &it.0, open)?,
+            None => open(&coverage.places()?)?,
         }
         if let Coverage::Cpus(_) = coverage {
             self.on_cpus = Some((requests.into(), coverage));

@@ -20,11 +20,10 @@ use strum::EnumCount;
 
 use crate::host::cgroup_path;
 use crate::host::hotplug::Life;
+use crate::host::threads::Lineage;
 use crate::model::scope::{Scope, Tasks};
+use crate::open::inherited::open_on_all;
 use crate::open::{self, Event, OpenError, Request, Target, abi};
-
-/// How often to start again when threads appear while events are being opened.
-const ATTEMPTS: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -104,13 +103,24 @@ impl Counters {
     }
 
     /// Opens as much of a group as it can, and returns the rows that it could not.
-    pub fn add(&mut self, mut members: Vec<Member>, scope: &Scope) -> Vec<(usize, Error)> {
+    pub fn add(&mut self, members: Vec<Member>, scope: &Scope) -> Vec<(usize, Error)> {
+        let lineages = Vec::from_iter(scope.ids().iter().map(|&pid| Lineage::of(pid, scope)));
+        self.add_in(members, scope, &lineages)
+    }
+
+    /// In a scope of processes, opens it in these alone.
+    pub fn add_in(
+        &mut self,
+        mut members: Vec<Member>,
+        scope: &Scope,
+        lineages: &[Lineage],
+    ) -> Vec<(usize, Error)> {
         let mut failures = Vec::new();
         if let Tasks::Cgroup(path) = &scope.tasks {
             self.cgroup = self.cgroup.or_else(|| cgroup_path::id(path));
         }
         while !members.is_empty() {
-            match open_everywhere(&members, scope) {
+            match open_everywhere(&members, scope, lineages) {
                 Ok(opened) => {
                     let origin = self.origins.len();
                     self.groups.extend(opened.into_iter().map(|it| Opened { origin, ..it }));
@@ -177,42 +187,45 @@ impl Opened {
 /// An error, and the position of the member that it is about.
 type Failure = (usize, Error);
 
-/// A thread that starts meanwhile may or may not have inherited the events, so adding it could
-/// count it twice. Starting again is exact.
-fn open_everywhere(members: &[Member], scope: &Scope) -> Result<Vec<Opened>, Failure> {
-    let find = || places::of(scope, &members[0]).map_err(|error| (0, error));
-    let mut places = find()?;
-    let mut attempt = 1;
-    loop {
-        let mut opened = Vec::new();
-        let mut gone = None;
-        for place in &places {
+fn open_everywhere(
+    members: &[Member],
+    scope: &Scope,
+    lineages: &[Lineage],
+) -> Result<Vec<Opened>, Failure> {
+    let event = &members[0].request.event;
+    let list = || places::of(scope, lineages, &members[0]).map_err(|error| (0, error));
+    let open = |places: &[Place]| {
+        let (mut opened, mut refusal, mut denied) = (Vec::new(), None, Vec::new());
+        for place in places {
             match open_in(place, members, scope, opened.is_empty()) {
                 Ok(group) => opened.push(group),
+                // A descendant may have gone, or may be another user's.
                 Err((at, Error::Refused(error)))
-                    if error.errno == Errno::SRCH && place.may_vanish =>
+                    if matches!(error.errno, Errno::SRCH | Errno::ACCESS) && place.may_vanish =>
                 {
-                    gone = Some((at, error.into()));
+                    if let (Errno::ACCESS, Target::Task(tid)) = (error.errno, &place.target) {
+                        denied.push(tid.to_string());
+                    }
+                    refusal =
+                        refusal.filter(|_| error.errno == Errno::SRCH).or(Some((at, error.into())));
                 }
                 Err(failure) => return Err(failure),
             }
         }
-        if let Some(failure) = gone.filter(|_| opened.is_empty()) {
-            return Err(failure);
-        }
-        let threads_can_appear = matches!(scope.tasks, Tasks::Processes(_));
-        let now = threads_can_appear.then(find).and_then(Result::ok).unwrap_or_default();
-        if now.iter().all(|place| places.binary_search(place).is_ok()) {
-            return Ok(opened);
-        } else if attempt == ATTEMPTS {
-            log::warn!(
-                "threads kept starting while {} was opened; one may be missed",
-                members[0].request.event
-            );
-            return Ok(opened);
-        }
-        (places, attempt) = (now, attempt + 1);
+        refusal.filter(|_| opened.is_empty()).map_or(Ok((opened, denied)), Err)
+    };
+    let (opened, denied) = if scope.inherit {
+        open_on_all(event, list, |it| &it.target, open)
+    } else {
+        open(&list()?)
+    }?;
+    if !denied.is_empty() {
+        log::warn!(
+            "{event} leaves out threads that this user may not observe: {}",
+            denied.join(", ")
+        );
     }
+    Ok(opened)
 }
 
 fn open_in(

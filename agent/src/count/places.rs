@@ -1,7 +1,8 @@
 //! The threads and CPUs on which a scope needs an event.
 
 use super::{Error, Member};
-use crate::host::{cpus, threads};
+use crate::host::cpus;
+use crate::host::threads::Lineage;
 use crate::model::scope::{Scope, Tasks};
 use crate::open::Target;
 
@@ -14,8 +15,12 @@ pub(super) struct Place {
     pub may_vanish: bool,
 }
 
-/// Sorted.
-pub(super) fn of(scope: &Scope, leader: &Member) -> Result<Vec<Place>, Error> {
+/// `lineages` stand for the scope's processes.
+pub(super) fn of(
+    scope: &Scope,
+    lineages: &[Lineage],
+    leader: &Member,
+) -> Result<Vec<Place>, Error> {
     let tasks = |tids: Vec<u32>| tids.into_iter().map(Target::Task).collect();
     let targets: Vec<_> = match &scope.tasks {
         Tasks::All => vec![Target::Everything],
@@ -23,11 +28,10 @@ pub(super) fn of(scope: &Scope, leader: &Member) -> Result<Vec<Place>, Error> {
         Tasks::Command(pid) => tasks(vec![*pid]),
         Tasks::Threads(tids) => tasks(tids.clone()),
         Tasks::Processes(pids) => {
-            let mut tids =
-                Vec::from_iter(pids.iter().flat_map(|&it| threads::of_process(it)).flatten());
+            let mut tids = Vec::new();
+            lineages.iter().try_for_each(|it| it.threads().map(|threads| tids.extend(threads)))?;
             // With none left, the kernel refuses the first, and that is explained like any refusal.
             tids.extend(pids.first().filter(|_| tids.is_empty()));
-            tids.sort_unstable();
             tasks(tids)
         }
     };

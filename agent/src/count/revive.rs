@@ -5,6 +5,7 @@ use std::io;
 
 use super::{Counters, Opened, open_everywhere, open_in, places};
 use crate::host::hotplug::Life;
+use crate::host::threads::Lineage;
 use crate::host::{cgroup_path, cpus};
 use crate::model::scope::{Scope, Tasks};
 use crate::open::Event;
@@ -47,7 +48,9 @@ impl Counters {
         for (origin, (members, scope)) in self.origins.iter().enumerate() {
             if is_wanted(members[0].row) {
                 let scope = Scope { tasks: Tasks::Processes(vec![pid]), ..scope.clone() };
-                let Ok(opened) = open_everywhere(members, &scope) else { return false };
+                let Ok(opened) = open_everywhere(members, &scope, &[Lineage::alone(pid)]) else {
+                    return false;
+                };
                 let adopt = |it| Opened { origin, added_for: Some(pid), ..it };
                 groups.extend(opened.into_iter().map(adopt));
             }
@@ -91,7 +94,7 @@ impl Counters {
         });
         let (mut revived, mut is_whole) = (BTreeSet::new(), true);
         for (origin, (members, scope)) in self.origins.iter().enumerate() {
-            for place in places::of(scope, &members[0]).unwrap_or_default() {
+            for place in places::of(scope, &[], &members[0]).unwrap_or_default() {
                 let is_bare =
                     |cpu: &u32| lives.contains_key(cpu) && !alive.contains(&(origin, *cpu));
                 let Some(cpu) = place.cpu.filter(is_bare) else { continue };

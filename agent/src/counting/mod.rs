@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, ensure};
 pub use lookout::Lookout;
-use resolve::{Resolved, Resolver, slots};
+use resolve::{Resolved, Resolver};
 use rustix::process::Signal;
 pub use survivors::Survivors;
 
@@ -18,12 +18,14 @@ use crate::count::{Counters, Member, Missed};
 use crate::filter::Expression;
 use crate::host::pmu::{Pmu, Pmus};
 use crate::host::setuid;
+use crate::host::threads::{self, Lineage};
 use crate::launch::Child;
 use crate::model::scope::{Scope, Tasks};
 use crate::model::spec::{EventSpec, Grouping, Source, Watch};
 use crate::open::{self, Request, abi};
 use crate::options::EventArgs;
 use crate::resolve::counter::Counter;
+use crate::resolve::watch;
 use crate::sys::ptrace::Tracee;
 
 #[derive(Default)]
@@ -187,11 +189,15 @@ impl Counting {
                 spec.label()
             );
         }
-        for &id in scope.ids() {
-            let requests = match slots(spec, watch, Some(id)) {
-                Ok(requests) => requests,
-                Err(error) => return drop(self.failures.insert(row, error)),
-            };
+        let slots = |(id, at)| Ok((id, watch::requests(spec, watch, &at)?));
+        let found = watch::locate_in_each(spec, watch, scope.ids());
+        let found =
+            found.and_then(|found| found.into_iter().map(slots).collect::<Result<Vec<_>, _>>());
+        let found = match found.with_context(|| format!("cannot watch {}", spec.label())) {
+            Ok(found) => found,
+            Err(error) => return drop(self.failures.insert(row, error)),
+        };
+        for (id, requests) in found {
             if requests.len() > 1 && !self.variable_rows.iter().any(|it| it.0 == row) {
                 log::warn!(
                     "{} takes {} watch slots, and an access counts once for each that it touches",
@@ -209,10 +215,15 @@ impl Counting {
             } else {
                 Tasks::Processes
             };
-            self.add(
-                requests.into_iter().map(member).collect(),
-                &Scope { tasks: only(vec![id]), ..scope.clone() },
-            );
+            let members = requests.into_iter().map(member).collect();
+            let lineage = Lineage::of(id, scope).only_forks();
+            let scope = Scope { tasks: only(vec![id]), ..scope.clone() };
+            for (row, error) in self.counters.add_in(members, &scope, &[lineage]) {
+                // A worker may have exited since its variable was found.
+                if threads::is_alive(threads::live(id)) || self.counters.is_empty() {
+                    self.failures.entry(row).or_insert(error.into());
+                }
+            }
         }
     }
 }

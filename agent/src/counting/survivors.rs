@@ -36,7 +36,9 @@ impl Survivors {
         let pids = [scope.ids(), &threads::descendants(scope.ids(), &[])].concat();
         let tids = pids.into_iter().flat_map(threads::of_process).flatten();
         let opened = open::open_each(&request, tids.map(|tid| (Target::Task(tid), cpu)));
-        let opened = opened.filter(|it| !it.as_ref().is_err_and(|it| it.errno == Errno::SRCH));
+        let opened = opened.filter(|it| {
+            !it.as_ref().is_err_and(|it| matches!(it.errno, Errno::SRCH | Errno::ACCESS))
+        });
         Ok(Self { events: opened.collect::<Result<_, _>>()?, mapping: None })
     }
 

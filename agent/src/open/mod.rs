@@ -2,6 +2,7 @@
 //! request, so that `diagnose` can repeat it.
 
 mod dump;
+pub mod inherited;
 pub mod task_records;
 
 use std::fs::File;

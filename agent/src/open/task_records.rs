@@ -51,6 +51,13 @@ pub enum Change {
     Exit,
 }
 
+/// A new thread or process, and the thread that started it.
+pub struct Birth {
+    pub ts: u64,
+    pub parent: u32,
+    pub tid: u32,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Wake {
     AtEachRecord,
@@ -66,6 +73,8 @@ pub struct TaskRecords {
     pub wakeups: Arc<OwnedFd>,
     cpus_checked: u64,
     pending: Vec<(u64, Notice)>,
+    /// If it is set, [`Self::take`] adds to it, in no order.
+    pub births: Option<Vec<Birth>>,
     /// The time as the kernel's records have it.
     pub now: Box<dyn Fn() -> u64 + Send>,
 }
@@ -113,6 +122,7 @@ impl TaskRecords {
             wakeups: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?.into(),
             cpus_checked: now(),
             pending: vec![],
+            births: None,
             now: Box::new(now),
         };
         this.open_rings(&cpus::online()?).map(|()| this)
@@ -143,6 +153,11 @@ impl TaskRecords {
                 let ts = u64::from_ne_bytes(*ts);
                 if kind == abi::PERF_RECORD_LOST {
                     self.pending.push((*complete_until, Notice::LossUntil(ts)));
+                }
+                if let (abi::PERF_RECORD_FORK, Some(births)) = (kind, &mut self.births)
+                    && let Ok(([_, _, tid, parent], _)) = <[u32; 4]>::read_from_prefix(body)
+                {
+                    births.push(Birth { ts, parent, tid });
                 }
                 // Processes outside the agent's PID namespace all have the number 0.
                 let change = parse(kind, misc, body).filter(|&(pid, _)| pid != 0);

@@ -2,6 +2,7 @@
 //!
 //! A thread takes each record as it comes, so that a file is opened while its process still runs.
 
+use std::collections::HashSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -17,6 +18,8 @@ use crate::open::task_records::{self, Error, Notice, TaskRecords, Wake};
 
 /// The wakeup that is not a ring's.
 const STOPPED: u64 = 1;
+/// How often to look whether processes without a main thread have ended, while there are records.
+const LEADERLESS_CHECK_INTERVAL: u64 = 250_000_000;
 
 pub struct Sideband {
     shared: Arc<Mutex<Follower>>,
@@ -27,6 +30,9 @@ pub struct Sideband {
 struct Follower {
     records: TaskRecords,
     history: History,
+    /// Processes whose main thread has exited before the others.
+    leaderless: HashSet<u32>,
+    leaderless_checked: u64,
 }
 
 impl Sideband {
@@ -38,10 +44,16 @@ impl Sideband {
     ) -> Result<Self, Error> {
         let records = TaskRecords::open(None, Wake::AtEachRecord, now)?;
         let wakeups = records.wakeups.clone();
-        let mut follower = Follower { records, history: History::new(pids.is_none()) };
-        for pid in pids.map_or_else(every_process, |it| Ok(it.into()))? {
-            if let Some(mappings) = mapped::mappings(pid).ok().filter(|it| !it.is_empty()) {
-                follower.history.adopt(pid, pid, mappings);
+        let history = History::new(pids.is_none());
+        let mut follower =
+            Follower { records, history, leaderless: HashSet::new(), leaderless_checked: 0 };
+        for pid in
+            pids.map_or_else(|| threads::processes().map(Vec::from_iter), |it| Ok(it.into()))?
+        {
+            let tid = threads::live(pid);
+            if let Some(mappings) = mapped::mappings(tid).ok().filter(|it| !it.is_empty()) {
+                follower.history.adopt(pid, tid, mappings);
+                follower.leaderless.extend((tid != pid).then_some(pid));
             }
         }
         let ((stopped, running), shared) = (io::pipe()?, Arc::new(Mutex::new(follower)));
@@ -81,11 +93,6 @@ fn lock(shared: &Mutex<Follower>) -> MutexGuard<'_, Follower> {
     shared.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
-fn every_process() -> io::Result<Vec<u32>> {
-    let entries = std::fs::read_dir("/proc")?.flatten();
-    Ok(entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect())
-}
-
 fn follow(shared: &Mutex<Follower>, wakeups: &OwnedFd, stopped: &io::PipeReader) {
     let _ = epoll::add(wakeups, stopped, epoll::EventData::new_u64(STOPPED), epoll::EventFlags::IN);
     let mut events = Vec::with_capacity(8);
@@ -102,7 +109,15 @@ impl Follower {
         let booted = SystemTime::now() - Duration::from_nanos((self.records.now)());
         for (ts, notice) in self.records.take() {
             match notice {
+                Notice::Change(pid, task_records::Change::Exit)
+                    if self.outlives_leader(pid, ts) =>
+                {
+                    self.leaderless.insert(pid);
+                }
                 Notice::Change(pid, change) => {
+                    if !matches!(change, task_records::Change::Map { .. }) {
+                        self.leaderless.remove(&pid);
+                    }
                     self.history.apply(ts, pid, live(change, booted + Duration::from_nanos(ts)))
                 }
                 Notice::LossUntil(until) => {
@@ -111,7 +126,18 @@ impl Follower {
                 }
             }
         }
+        let now = (self.records.now)();
+        if now > self.leaderless_checked + LEADERLESS_CHECK_INTERVAL {
+            self.leaderless_checked = now;
+            for pid in self.leaderless.extract_if(|&pid| threads::live(pid) == pid) {
+                self.history.apply(now, pid, Change::Exit);
+            }
+        }
         !self.records.has_more()
+    }
+
+    fn outlives_leader(&self, pid: u32, ts: u64) -> bool {
+        matches!(self.history.at(pid, ts), Lookup::Known(_)) && threads::live(pid) != pid
     }
 }
 
