@@ -1,6 +1,6 @@
 //! A process's memory mappings, and a safe way to open the files behind them.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
@@ -10,8 +10,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mapping {
     pub range: Range<u64>,
     /// Of `range.start`, in the file.
@@ -20,7 +21,17 @@ pub struct Mapping {
     pub device: u64,
     /// Zero when there is no file.
     pub inode: u64,
+    #[serde(serialize_with = "write_path", deserialize_with = "read_path")]
     pub path: PathBuf,
+}
+
+/// serde's own way refuses a path that is not UTF-8.
+fn write_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    path.as_os_str().serialize(serializer)
+}
+
+fn read_path<'a, D: Deserializer<'a>>(deserializer: D) -> Result<PathBuf, D::Error> {
+    OsString::deserialize(deserializer).map(PathBuf::from)
 }
 
 /// A mapping's name as the kernel gives it, less the mark of a removed file.
@@ -69,16 +80,23 @@ impl Mapping {
 
     /// Opens the very file that is or was mapped, never another that now has its name.
     pub fn open(&self, tid: u32, root: Option<&Root>) -> io::Result<File> {
-        let Range { start, end } = self.range;
         let checked = |handle: io::Result<OwnedFd>| {
             let file = reopen(handle?)?;
             let replaced = || io::Error::other("it has been replaced since it was loaded");
             if self.is(&file)? { Ok(file) } else { Err(replaced()) }
         };
-        let link = format!("/proc/{tid}/map_files/{start:x}-{end:x}");
-        checked(handle(link.as_ref()))
+        checked(handle(&self.link(tid)))
             .or_else(|error| checked(root.ok_or(error)?.handle(&self.path)))
             .or_else(|_| checked(Root::host()?.handle(&self.path)))
+    }
+
+    fn link(&self, tid: u32) -> PathBuf {
+        format!("/proc/{tid}/map_files/{:x}-{:x}", self.range.start, self.range.end).into()
+    }
+
+    /// Whether a thread still has a file mapped at just these addresses.
+    pub fn is_in(&self, tid: u32) -> bool {
+        self.link(tid).symlink_metadata().is_ok()
     }
 
     pub fn is(&self, file: &File) -> io::Result<bool> {

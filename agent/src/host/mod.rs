@@ -9,6 +9,7 @@ pub mod elf;
 pub mod hotplug;
 pub mod kallsyms;
 pub mod links;
+pub mod local;
 pub mod mapped;
 pub mod memory;
 pub mod mounts;

@@ -1,4 +1,4 @@
-//! The agent's own mounts, and so the names that it has for a file.
+//! Tables of mounts, and the names that the agent's own give a file.
 
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -11,12 +11,15 @@ const MINOR_BITS: u32 = 20;
 
 /// Its paths have no final slash, so the root's is empty.
 #[derive(Debug, PartialEq)]
-struct Mount {
+pub(super) struct Mount {
     id: u32,
     parent: u32,
     /// The directory of the filesystem that it shows.
     root: Vec<u8>,
-    point: Vec<u8>,
+    pub point: Vec<u8>,
+    /// The type of its filesystem, and the options of that.
+    pub kind: String,
+    pub options: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -52,7 +55,7 @@ impl Mounts {
 
     fn parse(text: &[u8]) -> Self {
         let mut mounts = Self::default();
-        for (device, mount) in text.split(|&it| it == b'\n').filter_map(parse_line) {
+        for (device, mount) in parse_table(text) {
             if mount.parent != mount.id {
                 mounts.covered.entry(mount.parent).or_default().push(mount.point.clone());
             }
@@ -76,6 +79,19 @@ impl Mounts {
     }
 }
 
+/// As a thread sees them, each with its device as the kernel numbers it.
+pub(super) fn of_thread(tid: u32) -> std::io::Result<Vec<(u32, Mount)>> {
+    Ok(parse_table(&std::fs::read(format!("/proc/{tid}/mountinfo"))?))
+}
+
+pub(super) fn kernel_device(device: u64) -> u32 {
+    rustix::fs::major(device) << MINOR_BITS | rustix::fs::minor(device)
+}
+
+pub(super) fn parse_table(text: &[u8]) -> Vec<(u32, Mount)> {
+    text.split(|&it| it == b'\n').filter_map(parse_line).collect()
+}
+
 fn parse_line(line: &[u8]) -> Option<(u32, Mount)> {
     let number = |text: &str| text.parse::<u32>().ok();
     let mut columns = line.split(|&it| it == b' ');
@@ -83,7 +99,11 @@ fn parse_line(line: &[u8]) -> Option<(u32, Mount)> {
     let (id, parent) = (number(word()?)?, number(word()?)?);
     let (major, minor) = word()?.split_once(':')?;
     let (root, point) = (unescape(columns.next()?), unescape(columns.next()?));
-    Some((number(major)? << MINOR_BITS | number(minor)?, Mount { id, parent, root, point }))
+    let mut filesystem = columns.skip_while(|&it| it != b"-").skip(1);
+    let kind = String::from_utf8_lossy(filesystem.next().unwrap_or_default()).into();
+    let options = unescape(filesystem.nth(1).unwrap_or_default());
+    let mount = Mount { id, parent, root, point, kind, options };
+    Some((number(major)? << MINOR_BITS | number(minor)?, mount))
 }
 
 /// The kernel's `show_mountinfo` writes white space and backslashes in octal.

@@ -2,6 +2,7 @@
 
 pub mod bpf;
 pub mod closer;
+pub mod detached;
 pub mod heap;
 pub mod kernel_log;
 pub mod mapping;

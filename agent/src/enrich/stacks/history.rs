@@ -5,12 +5,14 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use foldhash::HashMap;
 use tripline_common::record::Header;
 
 use super::Layouts;
-use super::layout::{HeldFiles, Layout, Origin, Region};
+use super::files::HeldFiles;
+use super::layout::{Layout, Origin, Region};
 use crate::host::mapped::Mapping;
 
 /// The most pieces kept in layouts that are over. Past it the oldest go, and hits that still
@@ -92,7 +94,7 @@ impl History {
     pub fn adopt(&mut self, pid: u32, tid: u32, mappings: Vec<Mapping>) {
         let mut layout = Layout::default();
         for mapping in mappings.into_iter().filter(|it| it.executable) {
-            let region = Region::new(mapping, Origin::Live { tid, at: None });
+            let region = Region::new(mapping, Origin::Live { tid, at: SystemTime::now() });
             self.files.hold(&region);
             layout.map(region);
         }
@@ -221,7 +223,7 @@ mod tests {
     }
 
     fn map(inode: u64) -> Change {
-        Change::Map(mapping(0, 10, inode), Origin::Live { tid: 0, at: None })
+        Change::Map(mapping(0, 10, inode), Origin::Live { tid: 0, at: SystemTime::now() })
     }
 
     fn seen(history: &History, pid: u32, ts: u64) -> String {

@@ -1,11 +1,15 @@
 //! Replaces the raw stacks in a block's records by frames with names.
 
+mod files;
 mod history;
 mod kernel;
 mod layout;
 mod module;
 mod names;
+mod reader;
+mod remote;
 mod sideband;
+mod unnamed;
 mod unwind;
 
 use std::sync::Arc;
@@ -16,6 +20,7 @@ pub use layout::{Layout, Origin};
 use names::{Names, Space};
 pub use sideband::Sideband;
 use tripline_common::record::{Header, MAX_FRAMES, section, state};
+use unnamed::Unnamed;
 use unwind::Walk;
 use zerocopy::IntoBytes;
 
@@ -93,7 +98,14 @@ impl<L: Layouts> Stacks<L> {
             return is_whole;
         }
         let layout = self.layouts.of(&record.header);
-        let unknown = Layout::default();
+        let (pid, unknown) = (record.header.pid, Layout::default());
+        // A process outside the agent's PID namespace has no number, and nothing is known of it.
+        let cause = layout.as_ref().map_or((pid != 0).then_some(Unnamed::NoMappings), |it| {
+            it.is_cut.then_some(Unnamed::TooManyMappings)
+        });
+        if let Some(cause) = cause {
+            self.names.modules.warnings.note(format_args!("process {pid}"), cause);
+        }
         let layout = layout.as_deref().unwrap_or(&unknown);
         let (mut stack, copy) =
             (user.map_or(&[][..], |it| it.data), copy.map_or(&[][..], |it| it.data));

@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use gimli::Reader as _;
+use log::Level;
 
-use super::layout::{Region, Version};
+use super::files::{Held, Version};
+use super::layout::{Origin, Region};
+use super::unnamed::{Unnamed, Warnings};
 use super::unwind::Rules;
 use crate::host::available;
 use crate::host::elf::debug::Binary;
@@ -50,7 +53,11 @@ impl Module {
         let lines = binary
             .dwarf(&meter, Loading::AtOnce)
             .and_then(|dwarf| Ok(dwarf.map(addr2line::Context::from_dwarf).transpose()?));
-        let lines = lines.inspect_err(|error| log::debug!("no source lines: {error}"));
+        let lines = lines.inspect_err(|error| {
+            let level =
+                if matches!(error, Error::TooLarge(_)) { Level::Warn } else { Level::Debug };
+            log::log!(level, "a program's frames have no source lines: {error}");
+        });
         let rules = unwinds.then(|| Rules::load(&binary.elf, &meter).ok()).flatten();
         let segments = binary.elf.segments.clone();
         let build_id = binary.elf.build_id().unwrap_or_default();
@@ -131,31 +138,73 @@ pub struct Modules {
     limit: usize,
     clock: u64,
     unwinds: bool,
+    pub warnings: Warnings,
 }
 
 impl Modules {
     pub fn new(unwinds: bool) -> Self {
         let limit = MAX_MEMORY.min(available::memory() as usize / 4);
-        Self { entries: HashMap::default(), memory: 0, limit, clock: 0, unwinds }
+        Self {
+            entries: HashMap::default(),
+            memory: 0,
+            limit,
+            clock: 0,
+            unwinds,
+            warnings: Warnings::default(),
+        }
     }
 
     pub fn of(&mut self, region: &Region) -> Option<&mut Module> {
-        let held = region.file()?;
-        if !self.entries.contains_key(&held.version) {
-            let path = &region.mapping.path;
-            let module = Binary::open(held.file.clone(), path, held.root.as_ref())
-                .and_then(|binary| Module::load(&binary, self.unwinds))
-                .inspect_err(|error| log::debug!("no symbols from {path:?}: {error}"))
-                .ok()
-                .filter(|_| Version::of(&held.file) == Some(held.version));
-            let entry = Entry { module, used: 0 };
-            self.make_room(entry.memory());
-            self.entries.insert(held.version, entry);
-        }
-        let entry = self.entries.get_mut(&held.version)?;
+        let version = self.load(region).inspect_err(|&cause| {
+            // A recording of another host's is expected to name files that are not here.
+            if matches!(region.origin, Origin::Live { .. }) {
+                self.warnings.note(&region.mapping.path, cause);
+            }
+        });
+        let entry = self.entries.get_mut(&version.ok()??)?;
         self.clock += 1;
         entry.used = self.clock;
         entry.module.as_mut()
+    }
+
+    /// Gives the region's file an entry, if it has a file. Another mapping may yet lead to one that
+    /// this cannot reach, so only what is wrong with the file itself is remembered.
+    fn load(&mut self, region: &Region) -> Result<Option<Version>, Unnamed> {
+        let (held, unwinds) = (region.file(), self.unwinds);
+        let version = match &held {
+            Held::Local(file) => file.version,
+            Held::Remote(file) => file.version()?,
+            &Held::Lost(cause) => return Err(cause),
+            Held::Unopened | Held::Nothing => return Ok(None),
+        };
+        if self.entries.contains_key(&version) {
+            return Ok(Some(version));
+        }
+        let load = |binary: Result<Binary, Error>| match binary
+            .and_then(|it| Module::load(&it, unwinds))
+        {
+            Ok(module) => Ok(Some(module)),
+            Err(error) => {
+                log::debug!("no symbols from {:?}: {error}", region.mapping.path);
+                match error {
+                    Error::NotElf => Ok(None),
+                    Error::TooLarge(_) => Err(Unnamed::TooLarge),
+                    _ => Err(Unnamed::Damaged),
+                }
+            }
+        };
+        let loaded = match held {
+            Held::Local(file) => file.read(region, load).flatten(),
+            Held::Remote(file) => file.copies().and_then(|it| load(Binary::of_files(it))),
+            _ => Ok(None),
+        };
+        let cause = loaded.as_ref().err().copied();
+        if !matches!(cause, Some(Unnamed::Hung | Unnamed::NoDescriptor)) {
+            let entry = Entry { module: loaded.ok().flatten(), used: 0 };
+            self.make_room(entry.memory());
+            self.entries.insert(version, entry);
+        }
+        cause.map_or(Ok(Some(version)), Err)
     }
 
     fn make_room(&mut self, needed: usize) {

@@ -146,7 +146,7 @@ fn live(change: task_records::Change, at: SystemTime) -> Change {
         task_records::Change::Fork { parent } => Change::Fork { parent },
         task_records::Change::Exec => Change::Exec,
         task_records::Change::Map { tid, mapping } => {
-            Change::Map(mapping, Origin::Live { tid, at: Some(at) })
+            Change::Map(mapping, Origin::Live { tid, at })
         }
         task_records::Change::Exit => Change::Exit,
     }

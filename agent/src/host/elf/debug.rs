@@ -12,7 +12,7 @@ use super::symbols::Symbols;
 use super::{Elf, Error, MAX_DEBUG_LEN};
 use crate::host::mapped::Root;
 
-const DEBUG_DIR: &str = "/usr/lib/debug";
+pub const DEBUG_DIR: &str = "/usr/lib/debug";
 
 /// A binary, with its debug information wherever that is.
 pub struct Binary {
@@ -35,6 +35,18 @@ impl Binary {
             None => search.shared(&elf, path),
         };
         Ok(Self { elf, separate: separate.map(|(elf, _)| elf), shared })
+    }
+
+    /// The binary itself, and the debug files that were found for it.
+    pub fn files(&self) -> [Option<&File>; 3] {
+        [Some(&self.elf), self.separate.as_ref(), self.shared.as_ref()].map(|it| Some(&*it?.file))
+    }
+
+    /// From copies of its [`Self::files`].
+    pub fn of_files(files: [Option<File>; 3]) -> Result<Self, Error> {
+        let [elf, separate, shared] =
+            files.map(|it| it.map(|it| Elf::parse(it.into())).transpose());
+        Ok(Self { elf: elf?.ok_or(Error::NotElf)?, separate: separate?, shared: shared? })
     }
 
     pub fn symbols(&self) -> Result<Symbols, Error> {

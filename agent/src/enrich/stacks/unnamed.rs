@@ -1,0 +1,40 @@
+//! Why frames lack names that their program has.
+
+use std::fmt::Debug;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Unnamed {
+    #[error("it was removed or replaced before it could be opened")]
+    Gone,
+    #[error("it was written to, perhaps after it had been mapped")]
+    Rewritten,
+    #[error("no descriptor was free for it; raise the limit on open files")]
+    NoDescriptor,
+    #[error("its filesystem does not answer")]
+    Hung,
+    #[error("no process could be started to read it from its filesystem")]
+    NoReader,
+    #[error("it is too large for the memory that is available")]
+    TooLarge,
+    #[error("it is damaged or unreadable")]
+    Damaged,
+    #[error("its mappings were missed, or it had gone before they could be read")]
+    NoMappings,
+    #[error("it has more code mappings than are kept")]
+    TooManyMappings,
+}
+
+/// Warns of each cause at the first frame that it costs its name.
+#[derive(Default)]
+pub struct Warnings(Vec<Unnamed>);
+
+impl Warnings {
+    pub fn note(&mut self, subject: impl Debug, cause: Unnamed) {
+        if !self.0.contains(&cause) {
+            self.0.push(cause);
+            log::warn!("frames in {subject:?} lack names, and others may for this cause: {cause}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Tells the files that can be opened without waiting for a server, which may never answer.
+
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::elf::debug::DEBUG_DIR;
+use super::mapped::Mapping;
+use super::mounts::{self, Mount, below, kernel_device};
+
+const LOCAL_KINDS: [&str; 17] = [
+    "ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "bcachefs", "zfs", "vfat", "squashfs", "erofs",
+    "iso9660", "overlay", "tmpfs", "ramfs", "rootfs", "devtmpfs",
+];
+/// A process maps its libraries in a burst, and one reading of its mounts serves for all.
+const TABLE_LIFE: Duration = Duration::from_millis(100);
+
+#[derive(Debug, PartialEq)]
+pub enum Place {
+    Local,
+    /// It, a directory above it or its debug file may be on FUSE, NFS or the like.
+    Remote,
+    /// Its process has gone, and the agent has no mount of its filesystem.
+    Unreachable,
+}
+
+type Table = Arc<[(u32, Mount)]>;
+
+/// It reads only procfs, since even a `stat` of such a file can hang.
+#[derive(Default)]
+pub struct Places {
+    /// The last thread's, and the agent's.
+    tables: [Option<(u32, Instant, Table)>; 2],
+}
+
+impl Places {
+    pub fn of(&mut self, tid: u32, mapping: &Mapping) -> Place {
+        let look = |this: &mut Self| {
+            let host = this.table(1, std::process::id()).unwrap_or_default();
+            judge(mapping, this.table(0, tid).as_deref(), &host)
+        };
+        match look(self) {
+            Some(place) => place,
+            None => {
+                *self = Self::default();
+                // A process that is still there may have a filesystem that is no longer mounted.
+                let unknown = |it: &Self| {
+                    if it.tables[0].is_some() { Place::Remote } else { Place::Unreachable }
+                };
+                look(self).unwrap_or_else(|| unknown(self))
+            }
+        }
+    }
+
+    fn table(&mut self, slot: usize, tid: u32) -> Option<Table> {
+        let slot = &mut self.tables[slot];
+        if slot.as_ref().is_none_or(|it| it.0 != tid || it.1.elapsed() > TABLE_LIFE) {
+            *slot = mounts::of_thread(tid).ok().map(|it| (tid, Instant::now(), it.into()));
+        }
+        slot.as_ref().map(|it| it.2.clone())
+    }
+}
+
+/// `None` if neither table has the mapping's filesystem.
+fn judge(mapping: &Mapping, own: Option<&[(u32, Mount)]>, host: &[(u32, Mount)]) -> Option<Place> {
+    let mounts = || own.unwrap_or_default().iter().chain(host);
+    let is_remote = |it: &Mount| !LOCAL_KINDS.contains(&it.kind.as_str());
+    let (_, mount) = mounts().find(|it| it.0 == kernel_device(mapping.device))?;
+    let debug = mapping.path.with_file_name(".debug");
+    let paths =
+        [mapping.path.as_os_str().as_bytes(), debug.as_os_str().as_bytes(), DEBUG_DIR.as_bytes()];
+    // An overlay's options name its layers.
+    let layers = mount.options.split(|it| b",=:".contains(it)).filter(|it| it.starts_with(b"/"));
+    let is_on_the_way = |it: &Mount| {
+        paths.into_iter().chain(layers.clone()).any(|path| below(path, &it.point).is_some())
+            || below(&it.point, DEBUG_DIR.as_bytes()).is_some()
+    };
+    let may_hang = is_remote(mount) || mounts().any(|(_, it)| is_remote(it) && is_on_the_way(it));
+    Some(if may_hang { Place::Remote } else { Place::Local })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_remote_if_anything_on_the_way_to_it_is() {
+        let host = mounts::parse_table(
+            b"1 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw
+2 1 0:40 / /home rw - nfs4 files:/home rw,vers=4.2
+3 2 0:41 / /home/scratch rw - tmpfs none rw
+4 1 0:42 / /lazy\\040layers rw - fuse.stargz stargz rw
+5 1 0:43 / /run/a rw - overlay overlay rw,lowerdir=/var/l1:/lazy\\040layers/l2,upperdir=/var/u
+6 1 0:44 / /run/b rw - overlay overlay rw,lowerdir=/var/l1,upperdir=/var/u",
+        );
+        let place = |major, minor, path: &str| {
+            let (device, path) = (rustix::fs::makedev(major, minor), path.into());
+            let mapping =
+                Mapping { range: 0..1, offset: 0, executable: true, device, inode: 1, path };
+            judge(&mapping, None, &host)
+        };
+        for (major, minor, path) in [(8, 1, "/homely/app"), (0, 44, "/run/b/app")] {
+            assert_eq!(place(major, minor, path), Some(Place::Local), "{path}");
+        }
+        for (minor, path) in [(40, "/app"), (41, "/home/scratch/app"), (43, "/run/a/app")] {
+            assert_eq!(place(0, minor, path), Some(Place::Remote), "{path}");
+        }
+        assert_eq!(place(0, 99, "/app"), None);
+    }
+}
