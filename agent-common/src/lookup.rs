@@ -24,6 +24,8 @@ pub struct Layout {
     pub dentry_inode: u32,
     pub dentry_seq: u32,
     pub dentry_sb: u32,
+    /// Zero in a kernel that salts the hash of a name with its parent's address.
+    pub dentry_seed: u32,
     pub inode_len: u32,
     pub inode_mode: u32,
     pub inode_link: u32,
@@ -44,7 +46,6 @@ pub struct Layout {
     pub proc_inode_fd: u32,
     pub proc_inode_pde: u32,
     pub proc_entry_data: u32,
-    pub reserved: u32,
 }
 
 #[repr(C)]
@@ -80,7 +81,8 @@ pub struct Sample {
     pub descriptor: u64,
     pub mount: u64,
     pub dentry: u64,
-    pub hash_len: u64,
+    /// As the programs compute it, so that no table fits a kernel that hashes otherwise.
+    pub hash: u64,
     /// Zero for what is in no bucket.
     pub dentry_bucket: u64,
     pub mount_bucket: u64,

@@ -22,8 +22,16 @@ pub struct NameHash(u64, u64);
 
 impl NameHash {
     #[inline(always)]
+    pub fn salted(salt: u64) -> Self {
+        Self(0, salt)
+    }
+
+    #[inline(always)]
     pub fn under(parent: u64) -> Self {
-        Self(0, parent)
+        match setting!(lookup.dentry_seed) {
+            0 => Self::salted(parent),
+            seed => Self::salted(peek(parent, seed)),
+        }
     }
 
     #[inline(always)]
@@ -40,6 +48,13 @@ impl NameHash {
         const GOLDEN_RATIO: u64 = 0x61c8_8646_80b5_83eb;
         (self.1 ^ (self.0 ^ tail).wrapping_mul(GOLDEN_RATIO)).wrapping_mul(GOLDEN_RATIO) >> 32
     }
+}
+
+/// Up to seven bytes of a dentry's name.
+#[inline(always)]
+pub fn short_name(dentry: u64) -> u64 {
+    let len = peek::<u64>(dentry, setting!(lookup.dentry_hash_len)) >> 32;
+    peek::<u64>(peek(dentry, setting!(kernel.dentry_name)), 0) & !(u64::MAX << (8 * len.min(7)))
 }
 
 /// The first structure in a bucket that has these two words at these offsets, or zero.
@@ -114,7 +129,8 @@ extern "C" fn tl_sample_tables(_: Context) -> u32 {
         descriptor,
         mount,
         dentry,
-        hash_len: peek(dentry, setting!(lookup.dentry_hash_len)),
+        hash: NameHash::under(peek(dentry, setting!(kernel.dentry_parent)))
+            .finish(short_name(dentry)),
         dentry_bucket: bucket_of(dentry.wrapping_add(setting!(lookup.dentry_hash).into())),
         mount_bucket: bucket_of(mount.wrapping_add(setting!(lookup.mount_hash).into())),
         mount_parent: vfsmount(peek(mount, setting!(kernel.mount_parent))),

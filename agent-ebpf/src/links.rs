@@ -2,6 +2,7 @@
 
 use tripline_common::lookup::{MAX_LINKS, PATH_MAX, outcome};
 
+use crate::dcache::short_name;
 use crate::lookup::{LINK, Lookup, add_answer, file_type, word};
 use crate::memory::peek;
 use crate::paths::{self, MORE};
@@ -72,13 +73,6 @@ extern "C" fn real_link(inode: u64) -> u64 {
         .unwrap_or(0)
 }
 
-/// The first bytes of a dentry's name.
-#[inline(always)]
-fn name_of(dentry: u64) -> u64 {
-    let len = peek::<u64>(dentry, setting!(lookup.dentry_hash_len)) >> 32;
-    peek::<u64>(peek(dentry, setting!(kernel.dentry_name)), 0) & !(u64::MAX << (8 * len.min(7)))
-}
-
 const CWD: u64 = u64::from_le_bytes(*b"cwd\0\0\0\0\0");
 const ROOT: u64 = u64::from_le_bytes(*b"root\0\0\0\0");
 const EXE: u64 = u64::from_le_bytes(*b"exe\0\0\0\0\0");
@@ -93,7 +87,8 @@ const THREAD_SELF: u64 = u64::from_le_bytes(*b"thread-\0");
 extern "C" fn follow_proc_link(draft: u32, inode: u64, sb: u64) -> u32 {
     let Some(lookup) = Lookup::of(draft) else { return outcome::UNREADABLE };
     let inode = inode.wrapping_sub(setting!(lookup.proc_inode_vfs).into());
-    let (name, pid) = (name_of(word!(lookup.link)), peek(inode, setting!(lookup.proc_inode_pid)));
+    let (name, pid) =
+        (short_name(word!(lookup.link)), peek(inode, setting!(lookup.proc_inode_pid)));
     if pid == 0 {
         return match peek(inode, setting!(lookup.proc_inode_pde)) {
             0 if name == SELF || name == THREAD_SELF => follow_self(draft, sb, name),
@@ -102,7 +97,7 @@ extern "C" fn follow_proc_link(draft: u32, inode: u64, sb: u64) -> u32 {
     }
     let links: u64 = peek(pid, setting!(lookup.pid_tasks));
     let task = links.wrapping_sub(setting!(lookup.task_pid_links).into());
-    let path = match (name_of(word!(lookup.place[1])), name) {
+    let path = match (short_name(word!(lookup.place[1])), name) {
         (NS, _) => return outcome::NO_FILE,
         (FD, _) => {
             paths::of_descriptor(task, peek::<u32>(inode, setting!(lookup.proc_inode_fd)) as i32)

@@ -109,7 +109,7 @@ impl Lookup {
     /// A rename or a removal changes a dentry's `d_seq`.
     #[inline(always)]
     fn pass(self, dentry: u64) {
-        let mut route = NameHash::under(word!(self.route));
+        let mut route = NameHash::salted(word!(self.route));
         route.add(dentry);
         word!(self.route = route.finish(peek::<u32>(dentry, setting!(lookup.dentry_seq)).into()));
     }

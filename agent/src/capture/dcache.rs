@@ -12,7 +12,8 @@ use super::{Capture, Error, shared};
 use crate::host::btf::{self, KernelTypes};
 use crate::sys::bpf;
 
-/// The root comes first. Between them, they have several names and several mounts.
+/// The root comes first. Between them, they have several mounts, and several names of under
+/// eight bytes.
 const SAMPLED: [&str; 9] = [
     "/",
     "/proc/self",
@@ -43,9 +44,8 @@ impl Capture {
         };
         for _ in 0..ATTEMPTS {
             let samples: Vec<_> = SAMPLED.iter().filter_map(sample).collect();
-            let dentry = |table: HashTable, it: &Sample| {
-                (it.dentry_bucket, table.bucket_of_dentry(it.hash_len))
-            };
+            let dentry =
+                |table: HashTable, it: &Sample| (it.dentry_bucket, table.bucket_of_dentry(it.hash));
             let mount = |table: HashTable, it: &Sample| {
                 (it.mount_bucket, table.bucket_of_mount(it.mount_parent, it.mountpoint))
             };
@@ -92,6 +92,7 @@ fn layout(types: &KernelTypes) -> Result<Layout, btf::Error> {
         dentry_inode: dentry.offset("d_inode")?,
         dentry_seq: dentry.offset("d_seq")?,
         dentry_sb: dentry.offset("d_sb")?,
+        dentry_seed: dentry.offset("d_seed").unwrap_or(0),
         inode_len: inode.size(),
         inode_mode: inode.offset("i_mode")?,
         inode_link: inode.offset("i_link")?,
@@ -112,6 +113,5 @@ fn layout(types: &KernelTypes) -> Result<Layout, btf::Error> {
         proc_inode_fd: proc_inode.offset("fd")?,
         proc_inode_pde: proc_inode.offset("pde")?,
         proc_entry_data: offset("proc_dir_entry", "data")?,
-        reserved: 0,
     })
 }
