@@ -27,7 +27,7 @@ pub struct Settings {
     /// The most steps that any event has.
     pub steps: u32,
     /// Whether any step starts a span.
-    pub timed: u32,
+    pub spans: u32,
     pub label_words: u32,
     pub key_words: u32,
 }
@@ -36,7 +36,7 @@ pub struct Settings {
 pub mod scratch {
     /// A [`Series`](super::Series), then the labels.
     pub const SERIES: usize = 0;
-    /// A word for the series and the depth of the call, then the span's key.
+    /// A word for the series, then the span's key.
     pub const SPAN: usize = 256;
     /// The number that is measured.
     pub const VALUE: usize = 504;
@@ -72,15 +72,24 @@ pub mod action {
     pub const END: u16 = 5;
 }
 
-/// How a span's starts are kept.
-pub mod keeping {
-    /// Removed at its end.
-    pub const BY_KEY: u16 = 0;
-    /// Cleared in place, since the thread will want it again.
-    pub const BY_THREAD: u16 = 1;
-    /// The same, for each depth of recursion.
-    pub const BY_CALL: u16 = 2;
+/// Bits that qualify the start or the end of a span.
+pub mod step_flag {
+    /// The span's duration goes into a histogram. Otherwise it is only followed for the stream.
+    pub const MEASURED: u16 = 1;
+    /// The span belongs to the thread that its start is about.
+    pub const OF_SUBJECT: u16 = 1 << 1;
+    /// The event's filter speaks only of the start.
+    pub const UNFILTERED_END: u16 = 1 << 2;
+    /// A hit that the filter or the scope leaves out neither starts nor ends the span.
+    pub const CHOSEN_HITS: u16 = 1 << 3;
+    /// Nobody wants a hit of this event that ends no span.
+    pub const ONLY_ENDS: u16 = 1 << 4;
+    /// The key cannot be made in the kernel, so any hit may close a span.
+    pub const UNKEYED: u16 = 1 << 5;
 }
+
+/// The top bit of a start's time, set if its record was sent. A time of zero is not known.
+pub const START_IS_RECORDED: u64 = 1 << 63;
 
 /// At `event * MAX_STEPS` and after.
 #[repr(C)]
@@ -88,7 +97,8 @@ pub mod keeping {
 pub struct Step {
     pub series: u32,
     pub action: u16,
-    pub keeping: u16,
+    /// Bits from [`step_flag`].
+    pub flags: u16,
     pub pieces: [Piece; MAX_PIECES],
 }
 
@@ -102,8 +112,12 @@ pub mod piece {
     pub const TEXT: u8 = 3;
     /// The word at `offset` holds a string's position, which counts from `base`.
     pub const LOCATED_TEXT: u8 = 4;
-    /// The thread, or the CPU for an idle one.
+    /// The thread's id, or its task's address if it has none here.
     pub const THREAD: u8 = 5;
+    /// The task's address, which is the same after an exec.
+    pub const TASK: u8 = 6;
+    /// The bytes at `offset`.
+    pub const BYTES: u8 = 7;
 }
 
 /// Copies one value from a record to the scratch area.

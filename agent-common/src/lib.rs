@@ -9,4 +9,5 @@ pub mod probe;
 pub mod record;
 pub mod settings;
 pub mod shared;
+pub mod span;
 pub mod watch;

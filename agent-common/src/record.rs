@@ -54,6 +54,23 @@ pub mod flag {
     pub const KERNEL_MODE: u16 = 1 << 2;
     /// A [`meta::REREAD`](super::meta::REREAD) will follow.
     pub const REREAD_DUE: u16 = 1 << 3;
+    /// The hit happened in a hardware interrupt or an NMI.
+    pub const HARDIRQ: u16 = 1 << 8;
+    pub const SOFTIRQ: u16 = 1 << 9;
+    /// The task that was running is outside the scope, so no span of its own starts here.
+    pub const TASK_OUTSIDE: u16 = 1 << 10;
+    /// The same for the thread that the event is about.
+    pub const SUBJECT_OUTSIDE: u16 = 1 << 11;
+    /// With both, the hit is wanted only as the end of a span.
+    pub const OUTSIDE: u16 = TASK_OUTSIDE | SUBJECT_OUTSIDE;
+    /// The event's filter rejected the hit, which is here because it closes a span.
+    pub const REJECTED: u16 = 1 << 12;
+    /// The start of something that was already under way, with the time that the capture began.
+    pub const IN_PROGRESS: u16 = 1 << 13;
+    /// The running task's stack and memory are not those of the record's task.
+    pub const NOT_RUNNING: u16 = 1 << 14;
+    /// The record has no task to give details of.
+    pub const ANONYMOUS: u16 = 1 << 15;
 }
 
 /// Event numbers of the records that describe the stream rather than a hit.
@@ -65,6 +82,24 @@ pub mod meta {
     pub const GAP_AHEAD: u16 = FIRST + 1;
     /// Sections: the strings and files of this thread's last system call, read again.
     pub const REREAD: u16 = FIRST + 2;
+    /// This thread has exited, or with a payload of the byte 1, its process runs a new program.
+    pub const DEPARTURE: u16 = FIRST + 8;
+    /// Added to an event's number in a record that is no hit of the stream, but starts or ends a
+    /// span. A catalog's numbers are below it.
+    pub const SPAN_ONLY: u16 = 0x8000;
+    pub const MAX_EVENTS: u16 = FIRST - SPAN_ONLY;
+
+    /// The event that such a record is of.
+    #[inline(always)]
+    pub fn span_only(event: u16) -> Option<u16> {
+        (SPAN_ONLY..FIRST).contains(&event).then(|| event - SPAN_ONLY)
+    }
+
+    /// Where the layout of a record's payload is in the catalog. It is past the end for a meta record.
+    #[inline(always)]
+    pub fn catalog_index(event: u16) -> usize {
+        span_only(event).unwrap_or(event).into()
+    }
     /// The entry of a system call whose exit is an event, and is kept only for some files.
     pub const HIDDEN_ENTRY: u16 = FIRST + 3;
 }
@@ -142,6 +177,8 @@ pub mod section {
     pub const CGROUP: u16 = 22;
     /// The id of the task's container.
     pub const CONTAINER: u16 = 23;
+    /// The `u32` tid, pid and uid of the thread that the event is about.
+    pub const SUBJECT: u16 = 31;
 }
 
 pub mod state {

@@ -29,6 +29,7 @@ pub struct Settings {
     pub cgroup_names: [u8; CGROUP_PATH_LEN],
     pub lookup: lookup::Layout,
     pub kernel: Kernel,
+    pub span: crate::span::Layout,
     /// Bits from [`feature`].
     pub features: u32,
     /// The position of the last argument that a raw program needs. For a hook, that is the task.
@@ -89,6 +90,14 @@ pub mod feature {
     pub const STACK: u32 = 1 << 16;
     /// The user's part of that stack is copied, to be unwound by the agent.
     pub const STACK_COPY: u32 = 1 << 17;
+    /// A hit outside the scope may end a span that is in it.
+    pub const ENDS_SPANS: u32 = 1 << 24;
+    /// The event can happen in an interrupt.
+    pub const IN_INTERRUPTS: u32 = 1 << 25;
+    /// The event is a wakeup or the like, of which an interrupted task is not the cause.
+    pub const ACTS_ON_SUBJECT: u32 = 1 << 26;
+    /// Records have a `SUBJECT` section.
+    pub const NAMES_SUBJECT: u32 = 1 << 27;
 }
 
 #[repr(C)]

@@ -28,6 +28,10 @@ pub struct Cpu {
     pub losses: u64,
     /// The id of the last cgroup seen here, and in the low bit whether it is in scope.
     pub cgroup_answer: u64,
+    /// The gate of a CPU that is not traced, for the spans that start on one that is.
+    pub open_for_ends: u64,
+    /// The address of this CPU's preempt count, once it has been found.
+    pub preempt_count: u64,
 }
 
 #[repr(C)]
@@ -38,6 +42,9 @@ pub struct Buffer {
     pub claims: u64,
     /// The position of a walk up a tree or a stack, between its steps.
     pub walk: [u64; 2],
+    /// The address of the record's task, for steps and details.
+    pub task: u64,
+    pub reserved: [u64; 7],
     /// The end of the record being written.
     pub end: u64,
     /// The start of the section being written.
@@ -131,6 +138,8 @@ pub mod task {
     pub const REREAD: u8 = 8;
     /// A kernel thread that was last woken by an ignored task, as for a write to a terminal.
     pub const SERVING: u8 = 16;
+    /// It was still runnable when it last left a CPU.
+    pub const PREEMPTED: u8 = 128;
 }
 
 /// What the `translate` program found out about a `struct pid`.

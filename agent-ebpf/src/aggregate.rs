@@ -4,22 +4,33 @@ use core::ffi::c_void;
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::helpers::generated::{
-    bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem, bpf_probe_read_kernel_str,
+    bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem, bpf_probe_read_kernel,
+    bpf_probe_read_kernel_str,
 };
 use tripline_common::budget::{
-    BUCKETS, Histogram, MAX_PIECES, Step, TEXT_LEN, action, bucket, keeping, piece, scratch,
+    BUCKETS, Histogram, MAX_PIECES, START_IS_RECORDED, Step, TEXT_LEN, action, bucket, piece,
+    scratch, step_flag,
 };
 use tripline_common::filter::Machine;
+use tripline_common::record::flag;
 use tripline_common::shared::WINDOW;
 
 use crate::asm::{atomic_add, opaque};
 use crate::draft::Draft;
 use crate::maps::{COUNTS, HISTOGRAMS, STARTS, STEPS, raw};
 use crate::memory::{get, member, set};
-use crate::task::Current;
 
-/// The kernel sets no return probe deeper than this.
-const MAX_CALL_DEPTH: u64 = 64;
+/// Bits of what [`close_span`] returns.
+pub mod closed {
+    /// The event has such a step.
+    pub const STEP: u32 = 1;
+    /// The hit is the end of a span.
+    pub const END: u32 = 1 << 1;
+    /// It closed a span whose start is in the stream.
+    pub const RECORDED: u32 = 1 << 2;
+    /// The event is traced only for the hits that end spans.
+    pub const ONLY_ENDS: u32 = 1 << 3;
+}
 
 #[unsafe(no_mangle)]
 static EMPTY: Histogram = Histogram { sum: 0, buckets: [0; BUCKETS] };
@@ -43,26 +54,64 @@ fn clear(draft: Draft, key: usize, words: u32) {
     (1..=words as usize).for_each(|index| set(word(draft, key + 8 * index), 0));
 }
 
-/// Returns zero if the event has no such step.
+/// Whether a hit with these flags opens the span that a step starts.
+#[inline(always)]
+fn opens(step: &Step, flags: u16) -> bool {
+    let is_of_subject = step.flags & step_flag::OF_SUBJECT != 0;
+    let outside = if is_of_subject { flag::SUBJECT_OUTSIDE } else { flag::TASK_OUTSIDE };
+    flags & (flag::REJECTED | outside) == 0
+}
+
+/// Runs for every hit, whatever its filter and the scope say, since an end that is passed over
+/// would leave its start to pair with another. A start that opens nothing closes its key too.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn take_step(draft: u32, index: u32, ts: u64) -> u32 {
+pub extern "C" fn close_span(draft: u32, index: u32, ts: u64) -> u32 {
     let Some((draft, step)) = find(draft, index) else { return 0 };
-    if step.action == action::NONE {
-        return 0;
+    let (flags, has) = (draft.header().flags, |bit: u16| step.flags & bit != 0);
+    let is_rejected = flags & flag::REJECTED != 0;
+    let is_end = match step.action {
+        action::NONE => return 0,
+        action::END => true,
+        action::START if !opens(step, flags) => false,
+        _ => return closed::STEP,
+    };
+    let found = closed::STEP | if has(step_flag::ONLY_ENDS) { closed::ONLY_ENDS } else { 0 };
+    if has(step_flag::CHOSEN_HITS) && (is_rejected || flags & flag::OUTSIDE == flag::OUTSIDE) {
+        return found;
+    } else if has(step_flag::UNKEYED) {
+        return found | closed::RECORDED;
+    } else if gather(draft.index, index) == 0 {
+        return found;
     }
-    clear(draft, scratch::SERIES, setting!(budget.label_words));
-    clear(draft, scratch::SPAN, setting!(budget.key_words));
-    for position in 0..MAX_PIECES {
-        if step.pieces[position].kind == piece::NONE {
-            break;
-        }
-        // A record without a value is left out of a histogram, but not for lack of a label.
-        if copy_piece(draft.index, index, position as u32) == 0
-            && usize::from(step.pieces[position].to) >= scratch::SPAN
-        {
-            return 1;
-        }
+    let Some(started) = take_start(draft, step) else { return found };
+    let since = started & !START_IS_RECORDED;
+    if is_end
+        && has(step_flag::MEASURED)
+        && (!is_rejected || has(step_flag::UNFILTERED_END))
+        && since != 0
+    {
+        let duration = ts.saturating_sub(since);
+        measure(draft, step, duration, duration);
+    }
+    let recorded = if started & START_IS_RECORDED != 0 { closed::RECORDED } else { 0 };
+    found | recorded | if is_end { closed::END } else { 0 }
+}
+
+/// Runs for a hit that has passed its filter. `start` is what a span keeps as its time. Returns zero
+/// if the event has no such step.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn take_step(draft: u32, index: u32, start: u64) -> u32 {
+    let Some((draft, step)) = find(draft, index) else { return 0 };
+    let is_due = match step.action {
+        action::NONE => return 0,
+        action::END => false,
+        action::START => step.flags & step_flag::UNKEYED == 0 && opens(step, draft.header().flags),
+        _ => true,
+    };
+    if !is_due || gather(draft.index, index) == 0 {
+        return 1;
     }
     let value = get(word(draft, scratch::VALUE));
     match step.action {
@@ -71,15 +120,35 @@ pub extern "C" fn take_step(draft: u32, index: u32, ts: u64) -> u32 {
                 atomic_add(count, 1);
             }
         }
-        action::START => start(draft, step, ts),
-        action::END => {
-            if let Some(started) = end(draft, step) {
-                let duration = ts.saturating_sub(started);
-                measure(draft, step, duration, duration);
-            }
+        action::START => {
+            // A start is its time and then its labels.
+            let entry = word(draft, scratch::SERIES);
+            set(entry, start);
+            insert(raw(&STARTS), span_key(draft, step), entry, BPF_ANY);
         }
         action::MEASURE_SIGNED => measure(draft, step, value, (value as i64).max(0) as u64),
         _ => measure(draft, step, value, value),
+    }
+    1
+}
+
+/// Copies a step's values to the scratch area. Returns zero if the record lacks a key or the number
+/// to measure; a label may be missing.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn gather(draft: u32, index: u32) -> u32 {
+    let Some((draft, step)) = find(draft, index) else { return 0 };
+    clear(draft, scratch::SERIES, setting!(budget.label_words));
+    clear(draft, scratch::SPAN, setting!(budget.key_words));
+    for position in 0..MAX_PIECES {
+        if step.pieces[position].kind == piece::NONE {
+            break;
+        }
+        if copy_piece(draft.index, index, position as u32) == 0
+            && usize::from(step.pieces[position].to) >= scratch::SPAN
+        {
+            return 0;
+        }
     }
     1
 }
@@ -99,19 +168,22 @@ extern "C" fn copy_piece(draft: u32, index: u32, position: u32) -> u32 {
     match piece.kind {
         piece::UNSIGNED => set(to, top >> down),
         piece::SIGNED => set(to, (top as i64 >> down) as u64),
-        piece::THREAD => match Current::get().global_tid() {
-            0 => set(to, u64::from(!draft.header().cpu) << 32),
-            tid => set(to, tid.into()),
-        },
+        piece::THREAD if draft.header().tid != 0 => set(to, draft.header().tid.into()),
+        piece::THREAD | piece::TASK => set(to, get(member!(draft.buffer, task))),
         kind => {
             let offset = match kind {
-                piece::TEXT => piece.offset,
-                _ => piece.base.wrapping_add(bits as u16),
+                piece::LOCATED_TEXT => piece.base.wrapping_add(bits as u16),
+                _ => piece.offset,
             };
             let from = draft.byte::<WINDOW>(draft.start() + usize::from(offset));
             let len = opaque(piece.len.into()).min(TEXT_LEN);
             // SAFETY: the scratch area has room for `TEXT_LEN` bytes after any piece's start.
-            unsafe { bpf_probe_read_kernel_str(to.cast(), len as u32, from.cast()) };
+            unsafe {
+                match kind {
+                    piece::BYTES => bpf_probe_read_kernel(to.cast(), len as u32, from.cast()),
+                    _ => bpf_probe_read_kernel_str(to.cast(), len as u32, from.cast()),
+                }
+            };
         }
     }
     1
@@ -156,56 +228,23 @@ fn measure(draft: Draft, step: &Step, value: u64, size: u64) {
 }
 
 #[inline(always)]
-fn span_key(draft: Draft, step: &Step, depth: u64) -> *mut u64 {
+fn span_key(draft: Draft, step: &Step) -> *mut u64 {
     let key = word(draft, scratch::SPAN);
-    set(key, u64::from(step.series) | depth << 32);
+    set(key, step.series.into());
     key
 }
 
-/// A start is its time and then its labels. For a call, the entry at depth 0 holds the depth.
+/// Removes this span's start, and returns its time. Its labels join the end's.
 #[inline(always)]
-fn start(draft: Draft, step: &Step, ts: u64) {
-    let (starts, entry) = (raw(&STARTS), word(draft, scratch::SERIES));
-    let mut depth = 0;
-    if step.keeping == keeping::BY_CALL {
-        let key = span_key(draft, step, 0);
-        depth = lookup(starts, key).map_or(0, |depth| get(depth)) + 1;
-        if depth > MAX_CALL_DEPTH {
-            return;
-        }
-        set(entry, depth);
-        insert(starts, key, entry, BPF_ANY);
-    }
-    set(entry, ts);
-    let key = span_key(draft, step, depth);
-    match lookup(starts, key) {
-        Some(kept) => (0..=setting!(budget.label_words) as usize)
-            .for_each(|index| set(kept.wrapping_add(index), get(entry.wrapping_add(index)))),
-        None => insert(starts, key, entry, BPF_ANY),
-    }
-}
-
-/// The time of this span's start. Its labels join the end's.
-#[inline(always)]
-fn end(draft: Draft, step: &Step) -> Option<u64> {
-    let (starts, labels) = (raw(&STARTS), word(draft, scratch::SERIES));
-    let mut depth = 0;
-    if step.keeping == keeping::BY_CALL {
-        let kept = lookup(starts, span_key(draft, step, 0))?;
-        depth = get(kept);
-        set(kept, depth.checked_sub(1)?);
-    }
-    let key = span_key(draft, step, depth);
+fn take_start(draft: Draft, step: &Step) -> Option<u64> {
+    let (starts, key) = (raw(&STARTS), span_key(draft, step));
     let kept = lookup(starts, key)?;
     let started = get(kept);
     for index in 1..=setting!(budget.label_words) as usize {
-        let label = labels.wrapping_add(index);
+        let label = word(draft, scratch::SERIES).wrapping_add(index);
         set(label, get(label) | get(kept.wrapping_add(index)));
     }
-    set(kept, 0);
-    if step.keeping == keeping::BY_KEY {
-        // SAFETY: the verifier checks the key's room.
-        unsafe { bpf_map_delete_elem(starts, key.cast()) };
-    }
-    (started != 0).then_some(started)
+    // SAFETY: the verifier checks the key's room.
+    unsafe { bpf_map_delete_elem(starts, key.cast()) };
+    Some(started)
 }

@@ -1,9 +1,10 @@
 //! Aggregates a hit that has passed its filter, and then decides whether it is recorded.
 
-use tripline_common::budget::MAX_STEPS;
+use tripline_common::budget::{MAX_STEPS, START_IS_RECORDED};
+use tripline_common::record::{flag, meta};
 use tripline_common::shared::loss;
 
-use crate::aggregate::take_step;
+use crate::aggregate::{close_span, closed, take_step};
 use crate::asm::atomic_add;
 use crate::draft::Draft;
 use crate::maps::{ALLOWANCES, CPUS};
@@ -27,24 +28,71 @@ pub fn report_traps(runs: u64) {
     }
 }
 
-/// The hit's time, if it is to be recorded.
+/// Whether hits that are filtered or outside the scope may still close spans.
 #[inline(always)]
-pub fn admit(draft: Draft, cpu: u32, event: u16) -> Option<u64> {
-    let unrecorded = setting!(budget.unrecorded) != 0;
-    let ts = if unrecorded && setting!(budget.timed) == 0 { 0 } else { now() };
+pub fn follows_spans() -> bool {
+    setting!(budget.spans) != 0
+}
+
+/// The hit's time, unless nothing needs it.
+#[inline(always)]
+pub fn timestamp() -> u64 {
+    if setting!(budget.unrecorded) != 0 && !follows_spans() { 0 } else { now() }
+}
+
+/// What becomes of a hit where spans are followed. With no bit, it is forgotten.
+pub mod fate {
+    pub const HIT: u32 = 1;
+    pub const FILTERED: u32 = 1 << 1;
+    /// Its record is sent all the same, since the stream has a start that it closes.
+    pub const SPAN_ONLY: u32 = 1 << 2;
+}
+
+/// Returns bits from [`fate`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn close_spans(draft: u32, event: u32, ts: u64) -> u32 {
+    let Some(draft) = Draft::at(draft) else { return 0 };
+    let mut all = 0;
     for step in 0..setting!(budget.steps) {
-        if take_step(draft.index, u32::from(event) * MAX_STEPS + step, ts) == 0 {
+        match close_span(draft.index, event * MAX_STEPS + step, ts) {
+            0 => break,
+            closed => all |= closed,
+        }
+    }
+    let (header, has) = (draft.header(), |bit: u32| all & bit != 0);
+    let is_outside = header.flags & flag::OUTSIDE == flag::OUTSIDE;
+    let is_wanted = if has(closed::ONLY_ENDS) { has(closed::END) } else { !is_outside };
+    if is_wanted && header.flags & flag::REJECTED == 0 {
+        return fate::HIT;
+    }
+    // Nothing will read its strings again.
+    (header.event, header.flags) =
+        (event as u16 + meta::SPAN_ONLY, header.flags & !flag::REREAD_DUE);
+    (if is_wanted || !is_outside { fate::FILTERED } else { 0 })
+        | if has(closed::RECORDED) && setting!(budget.unrecorded) == 0 {
+            fate::SPAN_ONLY
+        } else {
+            0
+        }
+}
+
+/// Says whether the hit is to be recorded.
+#[inline(always)]
+pub fn admit(draft: Draft, cpu: u32, event: u16, ts: u64) -> bool {
+    let unrecorded = setting!(budget.unrecorded) != 0;
+    let is_shed = !unrecorded && setting!(budget.interval) != 0 && !is_within_rate(event, ts);
+    if is_shed {
+        count_loss(cpu, event.into(), loss::RATE_LIMIT as u32, ts);
+    }
+    let is_recorded = !unrecorded && !is_shed;
+    let start = if is_recorded { ts | START_IS_RECORDED } else { ts };
+    for step in 0..setting!(budget.steps) {
+        if take_step(draft.index, u32::from(event) * MAX_STEPS + step, start) == 0 {
             break;
         }
     }
-    if unrecorded {
-        return None;
-    }
-    if setting!(budget.interval) != 0 && !is_within_rate(event, ts) {
-        count_loss(cpu, event.into(), loss::RATE_LIMIT as u32, ts);
-        return None;
-    }
-    Some(ts)
+    is_recorded
 }
 
 /// All CPUs share one word: the time up to which the event has used its allowance. An event that

@@ -2,21 +2,26 @@
 //! is gone before the agent could look.
 
 use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_user};
-use tripline_common::record::{COMM_LEN, section, state};
+use tripline_common::record::{COMM_LEN, flag, section, state};
 use tripline_common::settings::feature;
 
 use crate::asm::opaque;
 use crate::draft::Draft;
-use crate::memory::peek;
+use crate::memory::{get, member, peek};
 use crate::paths::{self, MORE};
 use crate::settings::has;
-use crate::task::{Current, local_pid};
+use crate::task::local_pid;
 
 const MAX_ARGUMENTS_LEN: usize = 4096;
 
 #[inline(always)]
+pub fn is_wanted() -> bool {
+    has(feature::EXECUTABLE | feature::ARGUMENTS | feature::PARENTS | feature::CGROUP)
+}
+
+#[inline(always)]
 pub fn add(draft: Draft) {
-    if has(feature::EXECUTABLE | feature::ARGUMENTS | feature::PARENTS | feature::CGROUP) {
+    if is_wanted() {
         add_context(draft.index);
     }
 }
@@ -25,7 +30,10 @@ pub fn add(draft: Draft) {
 #[inline(never)]
 extern "C" fn add_context(draft: u32) -> u32 {
     let Some(draft) = Draft::at(draft) else { return 0 };
-    let task = Current::get().0;
+    let (task, flags) = (get(member!(draft.buffer, task)), draft.header().flags);
+    if task == 0 || flags & flag::ANONYMOUS != 0 {
+        return 0;
+    }
     let mm = peek(task, setting!(kernel.task_mm));
     if has(feature::EXECUTABLE) {
         paths::add_path(draft.index, section::EXECUTABLE.into(), 0, paths::of_executable(task));
@@ -37,7 +45,8 @@ extern "C" fn add_context(draft: u32) -> u32 {
         paths::add_cgroup(draft, section::CGROUP_NAMES, task);
     }
     if has(feature::ARGUMENTS) {
-        add_arguments(draft, mm);
+        // Only the running task's memory can be read.
+        add_arguments(draft, if flags & flag::NOT_RUNNING == 0 { mm } else { 0 });
     }
     0
 }

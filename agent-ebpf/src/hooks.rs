@@ -63,7 +63,7 @@ extern "C" fn tl_exec(context: Context) -> u32 {
     }
     if has(feature::STRINGS) && take_reread_mark(task) {
         let name = ExecName(peek(context_u64::<16>(context), setting!(kernel.binprm_filename)));
-        writer::write(context, Hit { task, echo: false }, meta::REREAD, 0, &name);
+        writer::write(context, Hit::new(task, false), meta::REREAD, 0, &name);
     }
     0
 }
@@ -81,6 +81,27 @@ impl Source for ExecName {
     }
 }
 
+/// On `sched_process_exit` and `sched_process_exec`, after which a thread cannot finish its spans.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+extern "C" fn tl_departure(context: Context) -> u32 {
+    if let Some(hit) = Hit::of_current_task() {
+        writer::write(context, hit, meta::DEPARTURE, 0, &Departure);
+    }
+    0
+}
+
+struct Departure;
+
+impl Source for Departure {
+    #[inline(always)]
+    fn describe(&self, draft: Draft) {
+        // SAFETY: the payload has room for a byte.
+        unsafe { draft.payload().write(has(feature::AT_EXEC).into()) };
+        draft.set_payload_len(1);
+    }
+}
+
 /// On `sched_waking`. A terminal passes the agent's output on through a kernel worker, whose events
 /// must not wake the agent in turn.
 #[unsafe(no_mangle)]
@@ -91,7 +112,7 @@ extern "C" fn tl_waking(context: Context) -> u32 {
         && let Some(waker) = Mark::of(Current::get().global_tid())
         && let Some(woken) = mark_of(task)
     {
-        woken.set(woken.get() & !SERVING | if waker.get() & IGNORED != 0 { SERVING } else { 0 });
+        woken.update(SERVING, waker.get() & IGNORED != 0);
     }
     0
 }
@@ -105,8 +126,7 @@ extern "C" fn tl_classify(context: Context) -> u32 {
     if let Some(mark) = mark_of(task)
         && mark.get() & IGNORED == 0
     {
-        let traced = cgroup_holds(task) != 0;
-        mark.set(mark.get() & !TRACED | if traced { TRACED } else { 0 });
+        mark.update(TRACED, cgroup_holds(task) != 0);
     }
     0
 }

@@ -10,6 +10,7 @@ use tripline_common::filter::{Test, Transitions};
 use tripline_common::lookup::{Sample, Walk};
 use tripline_common::probe::{CallKey, Landings, TailCall};
 use tripline_common::shared::{Buffer, Counters, Cpu, Naming, Translation, task};
+use tripline_common::span::Requester;
 use tripline_common::watch::{Held, Key, MAX_HEAP_WATCHES, Variable};
 
 #[map]
@@ -30,6 +31,9 @@ pub static COUNTS: PerCpuHashMap<Series, u64> = PerCpuHashMap::with_max_entries(
 pub static HISTOGRAMS: PerCpuHashMap<Series, Histogram> = PerCpuHashMap::with_max_entries(0, 0);
 #[map]
 pub static STARTS: LruHashMap<u64, u64> = LruHashMap::with_max_entries(0, 0);
+/// By the address of a bio or a request.
+#[map]
+pub static REQUESTERS: LruHashMap<u64, Requester> = LruHashMap::with_max_entries(0, 0);
 #[map]
 pub static RINGS: PerfEventByteArray = PerfEventByteArray::new(0);
 /// The agent sets its size to one page.

@@ -4,14 +4,16 @@
 use aya_ebpf::helpers::generated::{
     bpf_jiffies64, bpf_probe_read_kernel, bpf_probe_read_kernel_str,
 };
-use tripline_common::settings::{MAX_INGREDIENTS, MAX_TASK_INGREDIENTS, ingredient};
+use tripline_common::record::{section, state};
+use tripline_common::settings::{MAX_INGREDIENTS, MAX_TASK_INGREDIENTS, feature, ingredient};
 
 use crate::Context;
 use crate::asm::{context_u64, opaque};
 use crate::draft::Draft;
 use crate::memory::{load, peek};
 use crate::scope::Hit;
-use crate::task::name_of;
+use crate::settings::has;
+use crate::task::{local_pid, local_tid, name_of};
 use crate::tracepoint::PREFIX;
 use crate::writer::{self, Source};
 
@@ -92,6 +94,20 @@ impl<const OF_TASK: bool> Source for Cook<OF_TASK> {
             (0..MAX_INGREDIENTS).all(|index| dish.add(index));
         }
         draft.set_payload_len(dish.len);
+    }
+
+    #[inline(always)]
+    fn elaborate(&self, draft: Draft) {
+        if has(feature::NAMES_SUBJECT)
+            && let Some(room) = draft.begin_section(section::SUBJECT, 0)
+        {
+            let task = context_u64::<0>(self.0);
+            let uid = peek(peek(task, setting!(kernel.task_cred)), setting!(kernel.cred_uid));
+            // SAFETY: the section has room for them, and is aligned.
+            unsafe { room.cast::<[u32; 3]>().write([local_tid(task), local_pid(task), uid]) };
+            draft.advance(size_of::<[u32; 3]>());
+            draft.finish_section(state::WHOLE);
+        }
     }
 }
 

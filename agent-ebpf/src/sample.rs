@@ -81,7 +81,7 @@ extern "C" fn tl_sample(context: Context) -> u32 {
         if hit.is_none() && has(feature::AMONG_STRANGERS) {
             set(member!(counters, throttled_event), perf_event);
         } else {
-            let hit = hit.unwrap_or(Hit { task: Current::get(), echo: true });
+            let hit = hit.unwrap_or(Hit::new(Current::get(), true));
             gap::report(context, hit, GapPayload::THROTTLED);
         }
     }
@@ -108,7 +108,7 @@ extern "C" fn tl_throttled_switch(context: Context) -> u32 {
         set(member!(counters, throttled_event), 0);
     } else if scope::covers(context_u64::<16>(context)) {
         set(member!(counters, throttled_event), 0);
-        gap::report(context, Hit { task: Current::get(), echo: true }, GapPayload::THROTTLED);
+        gap::report(context, Hit::new(Current::get(), true), GapPayload::THROTTLED);
     }
     0
 }

@@ -1,14 +1,15 @@
 //! Whether a hit is in scope.
 
+use tripline_common::record::flag;
 use tripline_common::settings::{feature, scope};
 use tripline_common::shared::task::{IGNORED, LAUNCHING, PER_ENTRY, SERVING, TRACED};
 
 use crate::asm::opaque;
-use crate::cgroup;
 use crate::maps::TASKS;
 use crate::memory::peek;
 use crate::settings::has;
 use crate::task::Current;
+use crate::{cgroup, interrupt};
 
 /// A thread's byte in the table of tasks.
 #[derive(Clone, Copy)]
@@ -34,14 +35,33 @@ impl Mark {
         // SAFETY: it points into an entry.
         unsafe { self.0.write_volatile(bits) }
     }
+
+    /// It writes only a change, since another CPU may be changing the byte's other bits.
+    #[inline(always)]
+    pub fn update(self, bit: u8, is_set: bool) {
+        let bits = self.get();
+        if (bits & bit != 0) != is_set {
+            self.set(bits ^ bit);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_serving(self) -> bool {
+        self.get() & SERVING != 0
+    }
 }
 
-/// A hit that is in scope.
+/// The flags of a hit that is wanted only if it ends a span.
+pub const FOREIGN: u16 = flag::OUTSIDE | flag::NOT_RUNNING | flag::ANONYMOUS;
+
+/// A hit that is in scope, or that may end a span that is.
 #[derive(Clone, Copy)]
 pub struct Hit {
     pub task: Current,
     /// The agent's own work caused it. To wake the agent for it would cause another, for ever.
     pub echo: bool,
+    /// What the record's flags start as.
+    pub flags: u16,
 }
 
 #[inline(always)]
@@ -67,10 +87,33 @@ pub fn covers(task: u64) -> bool {
 
 impl Hit {
     #[inline(always)]
+    pub fn new(task: Current, echo: bool) -> Self {
+        Self { task, echo, flags: 0 }
+    }
+
+    #[inline(always)]
     pub fn of_current_task() -> Option<Self> {
         let task = Current::get();
         let mark = Mark::of(task.global_tid())?.get();
-        covers_current(mark).then_some(Self { task, echo: mark & SERVING != 0 })
+        let flags = match covers_current(mark) {
+            true => 0,
+            false if has(feature::ENDS_SPANS) => FOREIGN,
+            false => return None,
+        };
+        let flags = flags | interrupt::context(task);
+        Some(Self { task, echo: mark & (SERVING | IGNORED) != 0, flags })
+    }
+
+    /// A hit that belongs to a thread that is not running. `task` is a typed pointer.
+    #[inline(always)]
+    pub fn of_other_task(task: Current) -> Option<Self> {
+        let tid = task.global_tid();
+        let mark = Mark::of(tid)?.get();
+        let is_covered = match setting!(session.scope) {
+            scope::ALL => mark & IGNORED == 0 && tid != 0,
+            _ => mark & TRACED != 0,
+        };
+        is_covered.then_some(Self { task, echo: mark & SERVING != 0, flags: flag::NOT_RUNNING })
     }
 
     /// For an event that is about a second thread, such as the one woken.
@@ -80,15 +123,38 @@ impl Hit {
         let current_tid = task.global_tid();
         let (current, subject) = (Mark::of(current_tid)?.get(), Mark::of(subject_tid)?.get());
         let echo = (current | subject) & (IGNORED | SERVING) != 0;
-        let in_scope = match setting!(session.scope) {
+        let (has_task, has_subject) = match setting!(session.scope) {
             // Thread 0 is the idle task: between it and the agent, nothing happened to anyone.
-            scope::ALL => {
-                (current | subject) & IGNORED == 0
-                    || current & IGNORED == 0 && current_tid != 0
-                    || subject & IGNORED == 0 && subject_tid != 0
-            }
-            _ => subject & TRACED != 0 || covers_current(current),
+            scope::ALL => (
+                current & IGNORED == 0 && (current_tid != 0 || subject & IGNORED == 0),
+                subject & IGNORED == 0 && (subject_tid != 0 || current & IGNORED == 0),
+            ),
+            _ => (covers_current(current), subject & TRACED != 0),
         };
-        in_scope.then_some(Self { task, echo })
+        let outside = u16::from(!has_task) * flag::TASK_OUTSIDE
+            | u16::from(!has_subject) * flag::SUBJECT_OUTSIDE;
+        if outside == flag::OUTSIDE && !has(feature::ENDS_SPANS) {
+            return None;
+        }
+        let flags = flags_about(outside.into()) as u16;
+        let is_wanted = flags & flag::OUTSIDE != flag::OUTSIDE || has(feature::ENDS_SPANS);
+        is_wanted.then_some(Self { task, echo, flags })
     }
+}
+
+/// Completes the flags of a hit that has a subject.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn flags_about(outside: u32) -> u32 {
+    let task = Current::get();
+    let context = interrupt::context(task);
+    let mut flags = outside as u16 | context;
+    if has(feature::ACTS_ON_SUBJECT) && interrupt::is_bystander(task, context) {
+        flags |= flag::NOT_RUNNING | flag::ANONYMOUS;
+        // Where everything is in scope, so are interrupts.
+        if setting!(session.scope) != scope::ALL || flags & flag::SUBJECT_OUTSIDE != 0 {
+            flags |= flag::TASK_OUTSIDE;
+        }
+    }
+    if flags & flag::OUTSIDE == flag::OUTSIDE { flags | FOREIGN } else { flags }.into()
 }

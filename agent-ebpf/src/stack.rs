@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::BPF_F_USER_STACK;
 use aya_ebpf::helpers::generated::{bpf_get_stack, bpf_probe_read_user, bpf_task_pt_regs};
-use tripline_common::record::{MAX_FRAMES, section, state};
+use tripline_common::record::{MAX_FRAMES, flag, section, state};
 use tripline_common::settings::feature;
 use tripline_common::shared::KnownStack;
 
@@ -10,7 +10,7 @@ use crate::Context;
 use crate::asm::opaque;
 use crate::draft::Draft;
 use crate::frame_pointers;
-use crate::memory::{get, load, member, peek, set};
+use crate::memory::{Plain, get, load, member, peek, set};
 use crate::settings::{has, is_x86};
 use crate::task::Current;
 
@@ -36,6 +36,12 @@ pub fn add(context: Context, draft: Draft, doorway: Option<Doorway>) {
     if !has(feature::STACK) {
         return;
     }
+    // An interrupt's own stack says what caused its hit, and the interrupted task's says nothing.
+    let flags = draft.header().flags;
+    let is_running = flags & flag::NOT_RUNNING == 0;
+    if !is_running && flags & (flag::HARDIRQ | flag::SOFTIRQ) == 0 {
+        return;
+    }
     if let Some(room) = draft.begin_section(section::KERNEL_STACK, 0) {
         let known = doorway.map(|it| member!(draft.buffer, doorways[it as usize]));
         draft.advance(
@@ -43,7 +49,8 @@ pub fn add(context: Context, draft: Draft, doorway: Option<Doorway>) {
         );
         draft.finish_section(state::WHOLE);
     }
-    if add_user_state(draft.index) == 0
+    if is_running
+        && add_user_state(draft.index) == 0
         && !has(feature::STACK_COPY)
         && let Some(room) = draft.begin_section(section::USER_STACK, 0)
     {
@@ -105,7 +112,7 @@ extern "C" fn add_user_state(draft: u32) -> u32 {
     let uprobes = setting!(kernel.task_utask);
     let is_plain = !has(feature::STACK_COPY)
         && is_x86()
-        && saved.get(setting!(kernel.regs_ip) + 8) as u16 == CODE_SEGMENT_64
+        && saved.get::<u64>(setting!(kernel.regs_ip) + 8) as u16 == CODE_SEGMENT_64
         && (uprobes == 0 || load::<u64>(task, uprobes) == 0);
     if is_plain {
         frame_pointers::add(draft, ip, fp);
@@ -113,11 +120,11 @@ extern "C" fn add_user_state(draft: u32) -> u32 {
     is_plain.into()
 }
 
-struct UserRegisters(u64);
+pub struct UserRegisters(u64);
 
 impl UserRegisters {
     #[inline(always)]
-    fn of(task: u64) -> Self {
+    pub fn of(task: u64) -> Self {
         Self(match setting!(kernel.regs_in_stack) {
             // SAFETY: on a kernel that has this helper, the task is a typed pointer.
             0 => unsafe { bpf_task_pt_regs(task as _) as u64 },
@@ -126,7 +133,7 @@ impl UserRegisters {
     }
 
     #[inline(always)]
-    fn get(&self, offset: u32) -> u64 {
+    pub fn get<T: Plain>(&self, offset: u32) -> T {
         if setting!(kernel.regs_in_stack) == 0 {
             load(self.0, offset)
         } else {

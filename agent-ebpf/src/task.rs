@@ -9,7 +9,7 @@ use crate::memory::{load, peek};
 const UPID_LEN: u32 = 16;
 const UPID_NAMESPACE: u32 = 8;
 
-/// The current task, as a pointer that [`load`] accepts.
+/// The current task, or a tracepoint's typed argument: a pointer that [`load`] accepts.
 #[derive(Clone, Copy)]
 pub struct Current(pub u64);
 
@@ -36,19 +36,32 @@ impl Current {
         load::<u32>(self.0, setting!(kernel.task_compat)) & setting!(kernel.compat_mask) != 0
     }
 
+    /// Of its process and of itself, in the agent's PID namespace.
+    #[inline(always)]
+    pub fn ids(self) -> (u32, u32) {
+        match setting!(session.pid_level) {
+            0 => (load(self.0, setting!(kernel.task_tgid)), self.global_tid()),
+            _ => (local_pid(self.0), local_tid(self.0)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn uid(self) -> u32 {
+        load(load(self.0, setting!(kernel.task_cred)), setting!(kernel.cred_uid))
+    }
+
     #[inline(always)]
     pub fn identify(self, header: &mut Header) {
-        if setting!(session.pid_level) == 0 {
-            header.tid = self.global_tid();
-            header.pid = load(self.0, setting!(kernel.task_tgid));
-        } else {
-            header.tid = local_tid(self.0);
-            header.pid = local_pid(self.0);
-        }
-        header.uid = load(load(self.0, setting!(kernel.task_cred)), setting!(kernel.cred_uid));
-        // SAFETY: the name is two aligned words long.
-        unsafe { header.comm.as_mut_ptr().cast::<[u64; 2]>().write(name_of(self.0)) };
+        (header.pid, header.tid) = self.ids();
+        header.uid = self.uid();
+        set_name(header, name_of(self.0));
     }
+}
+
+#[inline(always)]
+pub fn set_name(header: &mut Header, name: [u64; 2]) {
+    // SAFETY: the name is two aligned words long.
+    unsafe { header.comm.as_mut_ptr().cast::<[u64; 2]>().write(name) };
 }
 
 /// `task` is a pointer that [`load`] accepts.
@@ -67,7 +80,10 @@ pub fn id_at_level(pid: u64, level: u32) -> (u32, u64) {
 
 /// As the agent's namespace sees it: zero for a task outside.
 #[inline(always)]
-fn local_tid(task: u64) -> u32 {
+pub fn local_tid(task: u64) -> u32 {
+    if setting!(session.pid_level) == 0 {
+        return peek(task, setting!(kernel.task_pid));
+    }
     let pid = peek(task, setting!(kernel.task_thread_pid));
     let level = setting!(session.pid_level) as u32;
     let (id, namespace) = id_at_level(pid, level);

@@ -6,17 +6,19 @@ use aya_ebpf::helpers::generated::{
 };
 use aya_log_ebpf::debug;
 use tripline_common::filter::Verdict;
-use tripline_common::record::{flag, meta};
+use tripline_common::record::{Header, flag, meta};
 use tripline_common::settings::feature;
 use tripline_common::shared::{BATCH_LEN, BUFFER_LEN, BUFFERS_PER_CPU, Count, Counters, Cpu, loss};
 
 use crate::asm::{atomic_add, opaque};
+use crate::budget::fate;
 use crate::draft::Draft;
 use crate::maps::{COUNTERS, CPUS, DOORBELL, RINGS, raw};
 use crate::memory::{get, member, set};
-use crate::scope::Hit;
+use crate::scope::{FOREIGN, Hit};
 use crate::settings::has;
-use crate::{Context, budget, context, filter, stack};
+use crate::task::Current;
+use crate::{Context, budget, context, filter, interrupt, stack};
 
 const EBUSY: i64 = 16;
 const ENOSPC: i64 = 28;
@@ -42,6 +44,24 @@ pub fn counters(cpu: u32, event: u16) -> Option<*mut Counters> {
 
 /// What a kind of event puts in its record.
 pub trait Source {
+    /// Fills in the ids and the name of the task that the hit belongs to.
+    #[inline(always)]
+    fn identify(&self, task: Current, header: &mut Header) {
+        task.identify(header);
+    }
+
+    /// That task's address, or zero if it is gone.
+    #[inline(always)]
+    fn task(&self, task: Current) -> u64 {
+        task.0
+    }
+
+    /// The CPU that the hit belongs to, if it may not be this one.
+    #[inline(always)]
+    fn cpu(&self) -> Option<u32> {
+        None
+    }
+
     /// Writes the payload, and then any `TEXT` sections: all that a filter can test.
     fn describe(&self, draft: Draft);
 
@@ -70,7 +90,7 @@ pub trait Source {
 pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl Source) {
     let number = this_cpu();
     let Some(cpu) = CPUS.get_ptr_mut(number) else { return };
-    let writer = Writer { context, number, cpu, hit, event };
+    let mut writer = Writer { context, number, cpu, hit, event };
     if budget::needs_no_record(filter) {
         if get(member!(cpu, open)) != 0 {
             writer.count(false, |it| member!(it, matched));
@@ -78,7 +98,7 @@ pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl 
         return;
     }
     atomic_add(member!(cpu, depth), 1);
-    if get(member!(cpu, open)) != 0 {
+    if writer.passes_gate(source.cpu()) {
         match writer.claim_buffer() {
             Some(draft) => {
                 writer.record(draft, filter, source);
@@ -130,6 +150,21 @@ impl Writer {
         }
     }
 
+    /// A hit on a CPU that is not traced passes as one outside the scope, if it may end a span.
+    #[inline(always)]
+    fn passes_gate(&mut self, owner: Option<u32>) -> bool {
+        let is_open = |cpu: *mut Cpu| get(member!(cpu, open)) != 0;
+        let is_chosen = || owner.is_none_or(|cpu| CPUS.get_ptr_mut(cpu).is_some_and(is_open));
+        if !budget::follows_spans() {
+            return is_open(self.cpu) && is_chosen();
+        }
+        let is_here = is_open(self.cpu);
+        if self.event < meta::FIRST && !if owner.is_some() { is_chosen() } else { is_here } {
+            self.hit.flags |= FOREIGN;
+        }
+        is_here || get(member!(self.cpu, open_for_ends)) != 0
+    }
+
     /// The batch for the only writer on its CPU, and a spare buffer for any other.
     #[inline(always)]
     fn claim_buffer(&self) -> Option<Draft> {
@@ -143,44 +178,76 @@ impl Writer {
     #[inline(always)]
     fn record(&self, draft: Draft, filter: u16, source: &impl Source) {
         let (header, in_batch) = (draft.header(), draft.index == self.number);
-        (header.event, header.flags, header.cpu) = (self.event, 0, self.number);
-        self.hit.task.identify(header);
-        source.describe(draft);
-        if source.is_unwanted(draft) {
-            return self.count(in_batch, |it| member!(it, filtered));
+        (header.event, header.flags) = (self.event, self.hit.flags);
+        header.cpu = source.cpu().unwrap_or(self.number);
+        source.identify(self.hit.task, header);
+        if has(feature::ACTS_ON_SUBJECT) && self.hit.flags & flag::ANONYMOUS != 0 {
+            interrupt::identify(header);
         }
-        if has(feature::FILTER) && filter != 0 {
-            match filter::verdict(draft, filter) {
-                Verdict::Accept => {}
-                Verdict::Undecided => draft.header().flags |= flag::UNDECIDED,
-                Verdict::Reject => return self.count(in_batch, |it| member!(it, filtered)),
+        if budget::follows_spans() || context::is_wanted() {
+            set(member!(draft.buffer, task), source.task(self.hit.task));
+        }
+        source.describe(draft);
+        let verdict = match filter {
+            _ if source.is_unwanted(draft) => Verdict::Reject,
+            1.. if has(feature::FILTER) => filter::verdict(draft, filter),
+            _ => Verdict::Accept,
+        };
+        match verdict {
+            Verdict::Accept => {}
+            Verdict::Undecided => draft.header().flags |= flag::UNDECIDED,
+            Verdict::Reject if budget::follows_spans() => draft.header().flags |= flag::REJECTED,
+            Verdict::Reject => return self.count(in_batch, |it| member!(it, filtered)),
+        }
+        let ts = budget::timestamp();
+        draft.header().ts = ts;
+        if budget::follows_spans() {
+            let fate = budget::close_spans(draft.index, self.event.into(), ts);
+            if fate != fate::HIT {
+                if fate & fate::SPAN_ONLY != 0 && !self.deliver(draft, ts) {
+                    self.count(in_batch, |it| member!(it, matched));
+                } else if fate & fate::FILTERED != 0 {
+                    self.count(in_batch, |it| member!(it, filtered));
+                }
+                return;
             }
         }
         source.accept(draft);
         self.count(in_batch, |it| member!(it, matched));
-        let Some(ts) = budget::admit(draft, self.number, self.event) else { return };
-        draft.header().ts = ts;
+        if !budget::admit(draft, self.number, self.event, ts) {
+            return;
+        }
         source.elaborate(draft);
         if self.event < meta::FIRST {
             stack::add(self.context, draft, source.doorway());
         }
         context::add(draft);
+        self.deliver(draft, ts);
+    }
 
+    /// Keeps or sends a finished record, or else counts it as lost and returns false.
+    #[inline(always)]
+    fn deliver(&self, draft: Draft, ts: u64) -> bool {
+        let in_batch = draft.index == self.number;
         if in_batch && draft.end() < BATCH_LEN {
             set(member!(draft.buffer, len), draft.end() as u64);
-            return self.announce();
+            self.announce();
+            return true;
         }
         // A batch that cannot be sent stays as it was, so only the newest record is lost.
-        match self.send(draft, in_batch) {
+        let cause = match self.send(draft, in_batch) {
             0 => {
                 set(member!(draft.buffer, len), 0);
                 self.announce();
+                return true;
             }
-            error if error == -ENOSPC => self.lose(loss::RING_FULL, ts),
+            error if error == -ENOSPC => loss::RING_FULL,
             // The kernel has its own limit on nested output.
-            error if error == -EBUSY => self.lose(loss::NESTING, ts),
-            _ => self.lose(loss::NO_RING, ts),
-        }
+            error if error == -EBUSY => loss::NESTING,
+            _ => loss::NO_RING,
+        };
+        self.lose(cause, ts);
+        false
     }
 
     #[inline(always)]

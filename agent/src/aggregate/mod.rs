@@ -1,14 +1,17 @@
 //! A capture's counts and histograms: made in the kernel, or from the stream where the kernel
 //! lacks a value.
 
+mod pairing;
 mod steps;
 mod streamed;
 
+pub use pairing::follow;
 pub use streamed::Streamed;
+use tripline_common::budget::MAX_STEPS;
 use tripline_common::filter::kind::SECTION_TEXT;
 
 use crate::decode::{Key, Value, escape, plain};
-use crate::model::catalog::{Catalog, EventType, Type};
+use crate::model::catalog::{Catalog, EventType, Field, Type};
 use crate::model::plan::PlannedEvent;
 use crate::model::task_field::TaskField;
 use crate::spans::{self, Pairing, Rule};
@@ -17,6 +20,8 @@ use crate::spans::{self, Pairing, Rule};
 pub enum Error {
     #[error("`{option}` names {name}, which no event has as a {what}; all have {task}", task = TaskField::NAMES)]
     NoField { option: &'static str, name: String, what: &'static str },
+    #[error("--span {0} is one too many: an event can start or end at most {MAX_STEPS} spans")]
+    TooManySteps(String),
     #[error(transparent)]
     Span(#[from] spans::Error),
 }
@@ -65,8 +70,6 @@ pub struct Row {
 pub struct Plan {
     pub wanted: Wanted,
     pub series: Vec<Series>,
-    /// The names of the events that series refer to by position.
-    events: Vec<String>,
     /// The agent drops some of the hits that the kernel lets pass.
     narrowed: bool,
 }
@@ -123,8 +126,7 @@ impl Plan {
         // A string argument may be unreadable at first, and its filter is then run again.
         let mut tests = events.iter().flat_map(|it| &it.filter).flat_map(|it| &it.tests);
         let narrowed = by_path || tests.any(|test| test.kind == SECTION_TEXT);
-        let events = catalog.events.into_iter().map(|it| it.name).collect();
-        Ok(Self { wanted: wanted.clone(), series, events, narrowed })
+        Ok(Self { wanted: wanted.clone(), series, narrowed })
     }
 }
 
@@ -141,6 +143,13 @@ impl Series {
     pub fn is_count(&self) -> bool {
         matches!(self.kind, Kind::Count { .. })
     }
+}
+
+/// The name of a value of an enum.
+fn variant_name(key: &Key, value: i64) -> Option<Value<'_>> {
+    let Key::Field(_, Field { ty: Type::Enum { variants, .. }, .. }) = key else { return None };
+    let (_, name) = variants.iter().find(|(number, _)| *number == value)?;
+    Some(Value::Text { bytes: name.as_bytes(), cut: false })
 }
 
 fn label_text(value: Value) -> String {

@@ -3,27 +3,27 @@
 use std::mem::offset_of;
 
 use tripline_common::budget::{
-    MAX_KEY_LEN, MAX_STEPS, Piece, Step, TEXT_LEN, action, keeping, piece, scratch,
+    MAX_KEY_LEN, MAX_STEPS, Piece, Step, TEXT_LEN, action, piece, scratch,
 };
 use tripline_common::record::{COMM_LEN, HEADER_LEN, Header, padded};
 use zerocopy::FromZeros;
 
-use super::{Kind, Plan, Row, Series, is_integer, label_text};
+use super::{Kind, Plan, Row, Series, is_integer, label_text, pairing, variant_name};
 use crate::decode::{Integer, Key, Value};
 use crate::model::budget::{Aggregation, Cell};
 use crate::model::catalog::{Place, TRACEPOINT_PREFIX, Type};
+use crate::model::plan::PlannedEvent;
 use crate::model::record::until_nul;
 use crate::model::task_field::TaskField;
-use crate::spans::Side;
 
-const WORD: usize = size_of::<u64>();
+pub const WORD: usize = size_of::<u64>();
 
 pub fn is_signed(key: &Key) -> bool {
     matches!(key, Key::Field(_, field) if Integer::of(field).is_some_and(|it| it.signed))
 }
 
 /// `None` if the kernel cannot copy this value.
-fn piece_of(key: &Key) -> Option<Piece> {
+pub fn piece_of(key: &Key) -> Option<Piece> {
     let piece = |kind, offset: usize, len: usize| Piece {
         kind,
         offset: offset as u16,
@@ -58,6 +58,9 @@ fn piece_of(key: &Key) -> Option<Piece> {
         }
         (Place::DataLoc { offset }, Type::Text) => located(offset, HEADER_LEN - TRACEPOINT_PREFIX),
         (Place::RelLoc { offset }, Type::Text) => located(offset, at(offset) + 4),
+        (Place::Fixed { offset, size }, Type::Array { .. }) if usize::from(size) <= TEXT_LEN => {
+            piece(piece::BYTES, at(offset), size.into())
+        }
         _ if !is_integer(key) => return None,
         (Place::Fixed { offset, size }, _) => number(offset, 0, 8 * size as u8),
         (Place::Bits { offset, shift, width }, _) => number(offset, shift, width),
@@ -66,7 +69,7 @@ fn piece_of(key: &Key) -> Option<Piece> {
 }
 
 /// Places pieces one after another behind the first word of a key, and raises `longest`.
-fn lay_out(pieces: &mut [Piece], key: usize, longest: &mut usize) -> Option<()> {
+pub fn lay_out(pieces: &mut [Piece], key: usize, longest: &mut usize) -> Option<()> {
     let mut len = 0;
     for piece in pieces {
         piece.to = (key + WORD + len) as u16;
@@ -80,6 +83,7 @@ impl Series {
     fn label_pieces(&self, longest: &mut usize) -> Option<Vec<Piece>> {
         let pieces = self.labels.iter().map(|label| piece_of(&label.key));
         let mut pieces = pieces.collect::<Option<Vec<_>>>()?;
+        pieces.iter().all(|piece| piece.kind != piece::BYTES).then_some(())?;
         lay_out(&mut pieces, scratch::SERIES, longest).map(|()| pieces)
     }
 
@@ -89,25 +93,23 @@ impl Series {
     }
 }
 
-/// The keys of a span's two ends, in the same places.
-fn span_keys(sides: [&Side; 2], longest: &mut usize) -> Option<[Vec<Piece>; 2]> {
-    let [start, end] = sides.map(|side| match &side.keys[..] {
-        [] => Some(vec![Piece { kind: piece::THREAD, len: WORD as u8, ..Piece::new_zeroed() }]),
-        keys => keys.iter().map(piece_of).collect(),
-    });
-    let (mut start, mut end) = (start?, end?);
-    let mut rooms = start.clone();
-    rooms.iter_mut().zip(&end).for_each(|(room, other)| room.len = room.len.max(other.len));
-    lay_out(&mut rooms, scratch::SPAN, longest)?;
-    for pieces in [&mut start, &mut end] {
-        pieces.iter_mut().zip(&rooms).for_each(|(piece, room)| piece.to = room.to);
-    }
-    Some([start, end])
+/// `None` if the event has too many steps, or the step too many pieces.
+pub fn add_step(
+    all: &mut Aggregation,
+    event: &str,
+    (series, action, flags): (u32, u16, u16),
+    pieces: &[Piece],
+) -> Option<()> {
+    let mut step = Step { series, action, flags, ..Step::new_zeroed() };
+    step.pieces.get_mut(..pieces.len())?.copy_from_slice(pieces);
+    let steps = all.steps.entry(event.into()).or_default();
+    steps.push(step);
+    (steps.len() <= MAX_STEPS as usize).then_some(())
 }
 
 impl Plan {
     /// `None` if only the stream has what some series needs.
-    pub fn for_kernel(&self) -> Option<Aggregation> {
+    pub fn for_kernel(&self, events: &[PlannedEvent]) -> Option<Aggregation> {
         if self.narrowed {
             return None;
         }
@@ -115,34 +117,25 @@ impl Plan {
         let mut all = Aggregation { max_series, alone, ..Aggregation::default() };
         for (number, series) in (0..).zip(&self.series).filter(|(_, it)| !it.is_in_the_books()) {
             let mut labels = series.label_pieces(&mut all.labels_len)?;
-            let mut add = |event: usize, action, keeping, pieces: &[Piece]| {
-                let mut step = Step { series: number, action, keeping, ..Step::new_zeroed() };
-                step.pieces.get_mut(..pieces.len())?.copy_from_slice(pieces);
-                let steps = all.steps.entry(self.events[event].clone()).or_default();
-                steps.push(step);
-                (steps.len() <= MAX_STEPS as usize).then_some(())
-            };
             match &series.kind {
-                &Kind::Count { event } => add(event, action::COUNT, 0, &labels)?,
-                Kind::Field { event, key, .. } => {
+                Kind::Count { .. } => {
+                    add_step(&mut all, &series.name, (number, action::COUNT, 0), &labels)?
+                }
+                Kind::Field { key, .. } => {
                     labels.push(Piece { to: scratch::VALUE as u16, ..piece_of(key)? });
                     let action =
                         if is_signed(key) { action::MEASURE_SIGNED } else { action::MEASURE };
-                    add(*event, action, 0, &labels)?;
+                    add_step(&mut all, &series.name, (number, action, 0), &labels)?;
                 }
                 Kind::Span(rule) => {
-                    let mut pieces = span_keys([&rule.start, &rule.end], &mut all.key_len)?;
+                    let mut by_end: [Vec<_>; 2] = Default::default();
                     for (label, piece) in series.labels.iter().zip(labels) {
-                        pieces[usize::from(label.at_end)].push(piece);
+                        // The record's own task is not the one that the span belongs to.
+                        (rule.subject.is_none() || !matches!(label.key, Key::Task(_)))
+                            .then_some(())?;
+                        by_end[usize::from(label.at_end)].push(piece);
                     }
-                    let keeping = match (rule.nests, rule.start.keys.is_empty()) {
-                        (true, _) => keeping::BY_CALL,
-                        (false, true) => keeping::BY_THREAD,
-                        (false, false) => keeping::BY_KEY,
-                    };
-                    // The end comes first, so that one event can close a span and open the next.
-                    add(rule.end.event.into(), action::END, keeping, &pieces[1])?;
-                    add(rule.start.event.into(), action::START, keeping, &pieces[0])?;
+                    pairing::measure(&mut all, (rule, events), number, by_end)?;
                 }
             }
             if series.is_count() { &mut all.counts } else { &mut all.histograms }.push(number);
@@ -158,6 +151,7 @@ impl Plan {
                 let bytes = &bytes[usize::from(piece.to) - WORD..][..piece.len.into()];
                 let word = bytes.first_chunk().copied().map_or(0, u64::from_ne_bytes);
                 label_text(match (piece.kind, &label.key) {
+                    (_, key) if let Some(name) = variant_name(key, word as i64) => name,
                     (piece::SIGNED, _) => Value::Signed(word as i64),
                     (_, Key::Field(_, it)) if it.ty == Type::Pointer => Value::Pointer(word),
                     (_, Key::Field(_, it)) if it.ty == Type::Bool => Value::Bool(word != 0),

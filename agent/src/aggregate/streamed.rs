@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use foldhash::HashMap;
 use tripline_common::budget::{BUCKETS, bucket};
 
-use super::{Error, Kind, Plan, Row, label_text};
+use super::{Error, Kind, Plan, Row, label_text, variant_name};
 use crate::decode::Value;
 use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
@@ -90,7 +90,10 @@ impl Table {
                     Value::Text { bytes, cut } => {
                         label_text(Value::Text { bytes: &bytes[..bytes.len().min(MAX_TEXT)], cut })
                     }
-                    value => label_text(value),
+                    value => {
+                        let name = value.as_integer().and_then(|it| variant_name(key, it as i64));
+                        label_text(name.unwrap_or(value))
+                    }
                 });
                 let words = vec![0; self.rows[number].words.len()];
                 self.rows.push(Row { series: number, labels: Some(texts.collect()), words });
@@ -116,7 +119,7 @@ impl Sink for Streamed {
                     table.add(table.of_event[event][position], [&record; 2]);
                 }
             } else if let Some(span) = record.span() {
-                if let Some(&number) = table.of_span.get(span.name) {
+                if let Some(&number) = table.of_span.get(span.name).filter(|_| span.is_whole()) {
                     table.add(number, [&span.start, &span.end]);
                 }
             } else if let Some(gap) = record.gap()

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use aya_obj::Map;
-use tripline_common::budget::{self, MAX_STEPS, Series, action};
+use tripline_common::budget::{self, MAX_STEPS, START_IS_RECORDED, Series, Step, action, piece};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::shared::Shared;
@@ -13,6 +13,7 @@ use super::{Capture, Error, ledger};
 use crate::host::cpus;
 use crate::model::books::Books;
 use crate::model::budget::{Aggregation, Budget, Cell};
+use crate::model::plan::PlannedEvent;
 use crate::sys::bpf::{self, PerCpuHash};
 
 const SECOND: u64 = 1_000_000_000;
@@ -33,7 +34,7 @@ pub fn settings(budget: &Budget) -> budget::Settings {
         burst: interval * rate,
         unrecorded: aggregation.alone.into(),
         steps: aggregation.steps.values().map(Vec::len).max().unwrap_or(0) as u32,
-        timed: has_spans(aggregation).into(),
+        spans: has_spans(aggregation).into(),
         label_words: aggregation.labels_len as u32 / 8,
         key_words: aggregation.key_len as u32 / 8,
     }
@@ -53,7 +54,7 @@ pub fn shape(name: &str, map: &mut Map, budget: &Budget, events: u32) {
             map.key_size += it.labels_len as u32;
         }
         ("STARTS", Some(it)) => {
-            map.max_entries = if has_spans(it) { MAX_OPEN_SPANS } else { 0 };
+            map.max_entries = if has_spans(it) { MAX_OPEN_SPANS.max(it.max_open) } else { 0 };
             map.key_size += it.key_len as u32;
             map.value_size += it.labels_len as u32;
         }
@@ -69,9 +70,10 @@ pub struct Meter {
 
 impl Capture {
     /// Tells the programs each event's steps. It comes between attaching and starting.
-    pub fn aggregate(&self, aggregation: Option<&Aggregation>) -> Result<Meter, Error> {
+    pub fn aggregate(&mut self, aggregation: Option<&Aggregation>) -> Result<Meter, Error> {
         let mut meter = Meter { shared: self.shared.clone(), tables: Vec::new() };
         let Some(aggregation) = aggregation else { return Ok(meter) };
+        self.aggregation.clone_from(aggregation);
         for (number, event) in (0..).zip(&self.events) {
             let steps = aggregation.steps.get(&event.ty.name).into_iter().flatten();
             for (index, step) in (number * MAX_STEPS..).zip(steps) {
@@ -88,6 +90,18 @@ impl Capture {
             meter.tables.extend((!numbers.is_empty()).then_some(table));
         }
         Ok(meter)
+    }
+
+    /// Tells the kernel that a thread is already in the spans that this event starts.
+    pub fn open_span(&self, start: &PlannedEvent, tid: u32) -> io::Result<()> {
+        let steps = self.aggregation.steps.get(&start.ty.name).into_iter().flatten();
+        let of_thread =
+            |step: &&Step| step.action == action::START && step.pieces[0].kind == piece::THREAD;
+        for step in steps.filter(of_thread) {
+            let (key, start) = ([u64::from(step.series), tid.into()], START_IS_RECORDED);
+            bpf::insert_padded(self.object.map("STARTS"), key.as_bytes(), start.as_bytes())?;
+        }
+        Ok(())
     }
 }
 

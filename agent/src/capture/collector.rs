@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::time::Duration;
 
 use aya::maps::{Map, MapData, RingBuf};
@@ -50,16 +50,26 @@ pub struct Stopper(Arc<Stop>);
 
 struct Stop {
     shared: Arc<Shared>,
+    /// When the gate was closed, or zero.
+    closed_at: AtomicU64,
+    clock: Clock,
     requested: AtomicBool,
     wakeup: OwnedFd,
 }
 
 impl Stopper {
     pub fn stop(&self) {
-        let Stop { shared, requested, wakeup } = &*self.0;
-        (0..shared.possible_cpus).for_each(|cpu| shared.cpu(cpu).open.store(0, SeqCst));
+        let Stop { shared, closed_at, clock, requested, wakeup } = &*self.0;
+        let _ = closed_at.compare_exchange(0, clock.now(), SeqCst, SeqCst);
+        for cpu in (0..shared.possible_cpus).map(|cpu| shared.cpu(cpu)) {
+            [cpu.open, cpu.open_for_ends].iter().for_each(|gate| gate.store(0, SeqCst));
+        }
         requested.store(true, SeqCst);
         let _ = rustix::io::write(wakeup, &1u64.to_ne_bytes());
+    }
+
+    pub fn closed_at(&self) -> u64 {
+        self.0.closed_at.load(SeqCst)
     }
 
     /// A round that starts after this is true, and settles every CPU, is the last one needed.
@@ -100,10 +110,12 @@ impl Capture {
         self.kernel.forget_types();
         let arrivals = Arrivals::listen();
         let (possible, online) = (cpus::possible()?, cpus::online()?);
-        let wanted = self.scope.cpus.as_ref().unwrap_or(&possible);
-        if let Some(&cpu) = wanted.iter().find(|cpu| !possible.contains(cpu)) {
+        let chosen = self.scope.cpus.as_ref().unwrap_or(&possible);
+        if let Some(&cpu) = chosen.iter().find(|cpu| !possible.contains(cpu)) {
             return Err(Error::NoCpu { cpu, possible: cpus::format_list(&possible) });
         }
+        // A span may end on any CPU.
+        let wanted = if self.settings.budget.spans == 0 { chosen } else { &possible };
         let ringed: Vec<_> = wanted.iter().copied().filter(|cpu| online.contains(cpu)).collect();
         let map = self.object.map("RINGS").try_clone_to_owned()?;
         let expected = cpus::present()?.iter().filter(|cpu| wanted.contains(cpu)).count();
@@ -120,6 +132,8 @@ impl Capture {
             keeper: Keeper::new(clock.now()),
             stopper: Stopper(Arc::new(Stop {
                 shared: shared.clone(),
+                closed_at: 0.into(),
+                clock: Clock::new(),
                 requested: false.into(),
                 wakeup,
             })),
@@ -147,7 +161,8 @@ impl Capture {
         }
         let (events, sources) = (self.events.len() as u16, std::mem::take(&mut self.skip_sources));
         collector.ledger = Ledger::new(self.shared.clone(), events, sources, collector.clock.now());
-        wanted.iter().for_each(|&cpu| self.shared.cpu(cpu).open.store(1, SeqCst));
+        wanted.iter().for_each(|&cpu| self.shared.cpu(cpu).open_for_ends.store(1, SeqCst));
+        chosen.iter().for_each(|&cpu| self.shared.cpu(cpu).open.store(1, SeqCst));
         Ok(collector)
     }
 }

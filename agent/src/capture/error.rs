@@ -28,7 +28,7 @@ pub enum Error {
     Tracefs(#[from] crate::host::tracefs::Error),
     #[error("Tripline needs Linux 5.10 or later, and this is {0}")]
     OldKernel(String),
-    #[error("a capture can have at most {} events", tripline_common::record::meta::FIRST - 1)]
+    #[error("a capture can have at most {} events", tripline_common::record::meta::MAX_EVENTS)]
     TooManyEvents,
     #[error("the system calls' filters are too large together")]
     TooManyFilters,

@@ -28,7 +28,9 @@ mod samplers;
 mod scope;
 mod shared;
 mod skips;
+mod span_layout;
 mod stepping;
+mod synthetic;
 mod syscalls;
 mod tracepoint;
 mod watch;
@@ -55,7 +57,7 @@ use zerocopy::FromZeros;
 
 use crate::host::btf::{self, KernelTypes};
 use crate::host::cpus;
-use crate::model::budget::Budget;
+use crate::model::budget::{Aggregation, Budget};
 use crate::model::plan::{Detail, Origin, PlannedEvent};
 use crate::model::scope::Scope;
 use crate::model::spec::CallGraph;
@@ -75,6 +77,8 @@ pub struct Capture {
     scope: Scope,
     /// Those that attached, by number.
     events: Vec<PlannedEvent>,
+    /// The steps that their programs take.
+    aggregation: Aggregation,
     skip_sources: Vec<SkipSource>,
     /// Watches, sampled events and probes, until the collector takes them.
     kept: Vec<Kept>,
@@ -93,7 +97,7 @@ impl Capture {
         budget: &Budget,
     ) -> Result<Self, Error> {
         let events = planned.len();
-        if events >= meta::FIRST.into() {
+        if events > meta::MAX_EVENTS.into() {
             return Err(Error::TooManyEvents);
         }
         let possible_cpus = cpus::possible()?.last().map_or(1, |last| last + 1);
@@ -115,6 +119,7 @@ impl Capture {
             settings,
             scope: scope.clone(),
             events: Vec::new(),
+            aggregation: Aggregation::default(),
             skip_sources: Vec::new(),
             kept: Vec::new(),
             kept_probes: Vec::new(),
@@ -131,6 +136,7 @@ impl Capture {
     /// Numbers the events in order, passing over the optional ones that the kernel refuses.
     pub fn attach(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
         self.classify_subjects(planned)?;
+        self.prepare_spans(planned)?;
         let (mut syscalls, mut refused) = (Vec::new(), Vec::new());
         for event in planned {
             let number = self.events.len() as u16;
@@ -145,6 +151,7 @@ impl Capture {
                 Origin::Watch(watch) => self.attach_watch(event, number, watch, planned),
                 Origin::Probe(_) => Ok(()),
                 Origin::Sampled(sampled) => self.attach_sampled(event, number, sampled),
+                &Origin::Synthetic(which) => self.attach_synthetic(event, number, which, planned),
             };
             match attached {
                 Ok(()) => self.events.push(event.clone()),
@@ -182,6 +189,7 @@ impl Capture {
         settings.event.number = number;
         settings.event.filter = event.filter.is_some().into();
         settings.features |= stack_features(event);
+        settings.features |= synthetic::features(event, settings.span.hardirq_mask != 0);
         settings
     }
 

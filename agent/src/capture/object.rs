@@ -59,6 +59,7 @@ impl Object {
                 "WALKS" if looks_up => possible_cpus * BUFFERS_PER_CPU,
                 "COUNTERS" => possible_cpus * events.max(1),
                 "VARIABLES" => variables,
+                "REQUESTERS" => super::synthetic::requesters(planned),
                 "DOORBELL" => rustix::param::page_size() as u32,
                 _ => {
                     super::probe::map_len(name, planned).unwrap_or(definition.max_entries().max(1))

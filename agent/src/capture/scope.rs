@@ -9,9 +9,9 @@ use tripline_common::settings::{feature, scope};
 use tripline_common::shared::{Translation, task};
 
 use super::marks::{Marks, Translator};
-use super::{Capture, Error, shared, tracepoint};
+use super::{Capture, Error, shared};
 use crate::host::{cgroup_path, consumers, threads};
-use crate::model::plan::PlannedEvent;
+use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::scope::Tasks;
 
 /// The inode that the kernel gives its initial PID namespace.
@@ -99,7 +99,10 @@ impl Capture {
 
     /// In a cgroup's scope, marks are kept only for the sake of events about other tasks.
     pub(super) fn classify_subjects(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
-        let has_subjects = planned.iter().any(|event| tracepoint::subject(&event.ty).is_some());
+        let has_subjects = planned.iter().any(|event| match event.origin {
+            Origin::Synthetic(which) => which.is_of_scheduler(),
+            _ => event.ty.subject().is_some(),
+        });
         if matches!(self.settings.session.scope, scope::CGROUP | scope::UNIT) && has_subjects {
             let mut settings = self.settings.clone();
             for (tracepoint, argument) in SUBJECT_HOOKS {

@@ -22,6 +22,7 @@ pub struct Shared {
 pub struct CpuWords<'a> {
     pub depth: &'a AtomicU64,
     pub open: &'a AtomicU64,
+    pub open_for_ends: &'a AtomicU64,
     pub news: &'a AtomicU64,
     pub armed: &'a AtomicU64,
     pub losses: &'a AtomicU64,
@@ -51,6 +52,7 @@ impl Shared {
         CpuWords {
             depth: word(offset_of!(Cpu, depth)),
             open: word(offset_of!(Cpu, open)),
+            open_for_ends: word(offset_of!(Cpu, open_for_ends)),
             news: word(offset_of!(Cpu, news)),
             armed: word(offset_of!(Cpu, armed)),
             losses: word(offset_of!(Cpu, losses)),

@@ -14,18 +14,8 @@ use crate::open::{self, Request};
 const PREFIX: u16 = TRACEPOINT_PREFIX as u16;
 
 /// Where the id of the thread that an event is about lies in the kernel's entry.
-pub fn subject(event: &EventType) -> Option<u32> {
-    let tracepoint = event.kind.tracepoint()?;
-    let field = match (tracepoint.system.as_str(), tracepoint.name.as_str()) {
-        ("sched", "sched_switch") => "next_pid",
-        ("sched", "sched_waking" | "sched_wakeup" | "sched_wakeup_new" | "sched_migrate_task")
-        | ("sched", "sched_pi_setprio" | "sched_process_hang")
-        | ("signal", "signal_generate")
-        | ("oom", "mark_victim") => "pid",
-        ("sched", name) if name.starts_with("sched_stat_") => "pid",
-        _ => return None,
-    };
-    match event.fields.iter().find(|it| it.name == field)?.place {
+fn subject(event: &EventType) -> Option<u32> {
+    match event.subject()?.tid.place {
         Place::Fixed { offset, size: 4 } => {
             Some((offset + PREFIX).into()).filter(|&offset| offset < SUBJECT_REACH)
         }

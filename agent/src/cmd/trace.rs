@@ -38,8 +38,6 @@ pub fn run(mut args: Args, inherited: &Inherited) -> Result<ExitCode> {
     let takes_stdout = args.output.takes_stdout();
     let delivery = Delivery { takes_stdout, takes_signal: None, pace: PACE, waiting: args.waiting };
     capturing::run(&args.capture, inherited, delivery, |catalog, _| {
-        let CaptureArgs { events, scope, .. } = &args.capture;
-        args.output.analysis.check_narrowing(catalog, events, scope.cpus.is_some())?;
         Ok((args.output.sink(catalog, &mut output)?, Some(output)))
     })
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
-use btf_rs::{Backend, Btf, BtfType, Struct, Type};
+use btf_rs::{Backend, Btf, BtfType, Struct, Type, VarSecinfo};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
@@ -87,6 +87,17 @@ impl KernelTypes {
             }
         }
         found.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    }
+
+    /// Where these variables are in each CPU's area.
+    pub fn per_cpu_offsets<const N: usize>(&self, names: [&str; N]) -> [Option<u32>; N] {
+        let sections = self.0.resolve_types_by_name(".data..percpu").unwrap_or_default();
+        let Some(Type::Datasec(section)) = sections.first() else { return [None; N] };
+        names.map(|name| {
+            let ids = self.0.resolve_ids_by_name(name).unwrap_or_default();
+            let is_named = |it: &&VarSecinfo| it.get_type_id().is_some_and(|id| ids.contains(&id));
+            section.variables.iter().find(is_named).map(VarSecinfo::offset)
+        })
     }
 
     pub fn structure<'a>(&'a self, name: &'a str) -> Structure<'a> {

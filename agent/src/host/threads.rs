@@ -1,5 +1,8 @@
 //! The threads of a process, and its descendants.
 
+mod blocked;
+
+pub use self::blocked::Sleeper;
 use std::collections::HashSet;
 use std::{fs, io};
 

@@ -83,6 +83,8 @@ impl Books {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub late: u64,
+    /// When the capture stopped, if that is known.
+    pub ended: Option<u64>,
     /// How many gaps were marked, counted or not.
     #[serde(skip)]
     pub gaps: u64,

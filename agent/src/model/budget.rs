@@ -23,6 +23,9 @@ pub struct Aggregation {
     pub key_len: usize,
     /// How many sets of labels the counts may have, and how many the histograms.
     pub max_series: u32,
+    /// The names of the spans that have steps, and how many may be open if not the usual number.
+    pub spans: Vec<String>,
+    pub max_open: u32,
     /// No hit is recorded.
     pub alone: bool,
 }

@@ -15,6 +15,18 @@ pub struct Catalog {
     pub stacks: bool,
     /// Indexed by a record's event number.
     pub events: Vec<EventType>,
+    pub narrowing: Narrowing,
+}
+
+/// Which hits a capture left out on purpose, since a span that lacks its end would take another.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Narrowing {
+    pub tasks: bool,
+    pub cpus: bool,
+    /// The names of the events that had a filter.
+    pub filtered: Vec<String>,
+    /// The spans that have their ends all the same, as `START(KEY)..END(KEY)`.
+    pub followed: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +57,8 @@ pub enum EventKind {
     },
     /// Field: `period`.
     Sampled,
+    /// A start or an end of one of Tripline's own spans.
+    Synthetic,
 }
 
 /// The bytes of common fields that a program cannot read, and a payload lacks.

@@ -15,6 +15,8 @@ pub mod sources;
 pub mod span;
 pub mod spec;
 pub mod stream;
+pub mod subject;
+pub mod synthetic;
 pub mod tally;
 pub mod task_field;
 pub mod trap_rate;

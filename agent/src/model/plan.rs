@@ -6,6 +6,7 @@ use super::catalog::EventType;
 use super::filter::Filter;
 use super::sources::{Probe, Sampled, Watch};
 use super::spec::CallGraph;
+use super::synthetic::Synthetic;
 
 #[derive(Clone, Debug)]
 pub struct PlannedEvent {
@@ -15,6 +16,24 @@ pub struct PlannedEvent {
     pub call_graph: CallGraph,
     /// A glob matched it, so it is passed over if the kernel refuses it.
     pub optional: bool,
+    pub span: SpanPart,
+}
+
+/// What the spans that an event starts or ends need of it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SpanPart {
+    /// It is traced only because a span needs it.
+    pub is_added: bool,
+    /// Its hits are wanted only if they end a span.
+    pub only_ends: bool,
+    /// Its hits outside the scope may end one.
+    pub ends_anywhere: bool,
+    /// It starts one that belongs to the thread that it is about.
+    pub names_subject: bool,
+    /// It starts one that its thread can leave open by exiting.
+    pub dies_with_thread: bool,
+    /// Its fields and filter are not known yet.
+    pub is_unsettled: bool,
 }
 
 impl PlannedEvent {
@@ -41,6 +60,7 @@ pub enum Origin {
     Watch(Watch),
     Probe(Probe),
     Sampled(Sampled),
+    Synthetic(Synthetic),
 }
 
 #[derive(Clone, Debug, PartialEq)]

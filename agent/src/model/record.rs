@@ -50,7 +50,7 @@ impl<'a> Record<'a> {
 
     #[inline]
     pub fn is_meta(&self) -> bool {
-        self.header.event >= meta::FIRST
+        self.header.event >= meta::SPAN_ONLY
     }
 
     #[inline]

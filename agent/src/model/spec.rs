@@ -182,6 +182,8 @@ pub struct Selection {
     /// All of them must hold.
     pub filters: Vec<String>,
     pub triggers: Vec<String>,
+    /// A `--span` needs it, and no `-e` asked for it.
+    pub for_span: bool,
 }
 
 /// A decimal or `0x` number, as events and sysfs spell them.

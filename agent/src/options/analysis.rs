@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::events::{EventArgs, covers, selects};
+use super::events::{EventArgs, covers};
 use super::{Usage, values};
-use crate::filter::{self, Expression};
 use crate::model::catalog::Catalog;
-use crate::model::filter::Filter;
 use crate::model::spec::{EventSpec, Selection, Source};
 use crate::sink::summary::Summarizer;
 use crate::spans::{self, Form, Pairing};
@@ -18,7 +16,7 @@ use crate::spec;
 #[command(about = None, next_help_heading = "Analysis")]
 pub struct AnalysisArgs {
     /// Show the time between two events: 'START(KEY)..END(KEY)', or what pairs by itself:
-    /// syscalls:openat, 'syscalls:*', irq:softirq, uprobe:PATH:SYMBOL
+    /// 'syscalls:*', sched:runqueue, sched:offcpu, block:request, irq:softirq, uprobe:PATH:SYMBOL
     #[arg(long)]
     pub span: Vec<spans::Spec>,
     /// Keep only the spans that last this long: 10ms
@@ -35,6 +33,7 @@ pub struct AnalysisArgs {
 impl AnalysisArgs {
     /// For a live capture: adds what the spans need and no `-e` gives.
     pub fn add_span_events(&self, events: &mut EventArgs) -> Result<()> {
+        events.spans.clone_from(&self.span);
         for span in &self.span {
             for text in span.events() {
                 let given = events.events().find(|it| it.label() == text).cloned();
@@ -47,7 +46,11 @@ impl AnalysisArgs {
                 }
                 needed.retain(|event| !events.events().any(|given| covers(given, event)));
                 if !needed.is_empty() {
-                    events.selections.push(Selection { events: needed, ..Selection::default() });
+                    events.selections.push(Selection {
+                        events: needed,
+                        for_span: true,
+                        ..Selection::default()
+                    });
                 }
             }
         }
@@ -60,44 +63,6 @@ impl AnalysisArgs {
         let pairing =
             || Pairing::new(&self.span, spans::Options { min_duration, keep_ends }, catalog);
         Ok((!self.span.is_empty()).then(pairing).transpose().map_err(usage)?)
-    }
-
-    /// Refuses to leave out both starts and ends of calls, since what remained could pair wrongly.
-    pub fn check_narrowing(
-        &self,
-        catalog: &Catalog,
-        events: &EventArgs,
-        some_cpus: bool,
-    ) -> Result<()> {
-        let Some(pairing) = self.pairing(catalog, false)? else { return Ok(()) };
-        let shared = Expression::parse_all(&events.global_filters)?;
-        let filters = |event: u16| -> Result<Vec<Filter>> {
-            let event = &catalog.events[usize::from(event)];
-            let selection = events
-                .selections
-                .iter()
-                .filter(|it| !it.filters.is_empty())
-                .find(|it| it.events.iter().any(|it| selects(it, event)));
-            let own = Expression::parse_all(selection.map_or(&[], |it| &it.filters))?;
-            let each = own.iter().chain(shared.iter().filter(|it| it.applies_to(event)));
-            let each =
-                each.map(|it| filter::compile(event, std::slice::from_ref(it), &[]).transpose());
-            Ok(each.flatten().collect::<Result<_, _>>()?)
-        };
-        for (name, [start, end]) in pairing.calls() {
-            let (start, end) = (filters(start)?, filters(end)?);
-            let within = |some: &[Filter], all: &[Filter]| some.iter().all(|it| all.contains(it));
-            if some_cpus {
-                bail!(usage(format!(
-                    "a call can change CPU, so --span {name} cannot take -C; --by cpu tells CPUs apart"
-                )));
-            } else if !within(&start, &end) && !within(&end, &start) {
-                bail!(usage(format!(
-                    "filter either the start or the end of --span {name}: with both, one call's start could pair with another's end"
-                )));
-            }
-        }
-        Ok(())
     }
 
     pub fn summarizer(&self, catalog: &Catalog) -> Result<Summarizer> {

@@ -86,6 +86,8 @@ impl CaptureArgs {
         Ok(Request {
             selections,
             global_filters: self.events.global_filters.clone(),
+            spans: self.events.spans.clone(),
+            is_recorded: self.events.are_recorded,
             scope: self.scope(child),
             details: self.with.clone(),
             call_graph: self.call_graph.unwrap_or(if self.stacks {

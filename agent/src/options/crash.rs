@@ -38,6 +38,7 @@ pub fn selections() -> Result<Vec<Selection>> {
     let selection = |sign: &Sign| {
         let filters = sign.filter.into_iter().map(String::from).collect();
         Ok(Selection {
+            for_span: false,
             events: spec::parse(sign.event)?,
             filters,
             triggers: vec![sign.trigger.into()],

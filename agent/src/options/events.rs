@@ -6,8 +6,9 @@ use globset::Glob;
 
 use crate::model::catalog::EventType;
 use crate::model::spec::{EventSpec, Selection, Source};
+use crate::model::synthetic::Synthetic;
 use crate::resolve::tracepoint;
-use crate::spec;
+use crate::{spans, spec};
 
 /// `-e` and `--filter`, which are tied together by position. So is `--trigger`, in a command that
 /// declares it as a `Vec<String>` with the id `trigger`.
@@ -16,6 +17,10 @@ pub struct EventArgs {
     pub selections: Vec<Selection>,
     /// Those before any `-e`. Each applies to all events that have its fields.
     pub global_filters: Vec<String>,
+    /// Those whose events have been added to the selections.
+    pub spans: Vec<spans::Spec>,
+    /// Whether the events go into a recording.
+    pub are_recorded: bool,
 }
 
 impl EventArgs {
@@ -90,6 +95,8 @@ fn matches(glob: &str, name: &str) -> bool {
 /// Whether asking for `given` yields `needed` too.
 pub(super) fn covers(given: &EventSpec, needed: &EventSpec) -> bool {
     match (&given.source, &needed.source) {
+        // No glob matches these.
+        _ if Synthetic::named(&needed.text).is_some() => given.label() == needed.label(),
         (
             Source::Tracepoint { system, name },
             Source::Tracepoint { system: its_system, name: its_name },

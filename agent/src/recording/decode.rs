@@ -9,7 +9,7 @@ use tripline_common::record::{
 use zerocopy::IntoBytes;
 
 use super::chunk::{self, MAX_LEN};
-use super::encode::{COLUMNS, LAST_META, MAX_DELTA_WORDS};
+use super::encode::{COLUMNS, MAX_DELTA_WORDS, STORED_META};
 use super::frames;
 use super::wire::{Cursor, unzigzag};
 use crate::model::record::Record;
@@ -89,7 +89,7 @@ impl Context {
         let (payload_len, sections) = (table.u16()?, table.u16()?);
         let (tid, pid, uid, cpu) = (table.u32()?, table.u32()?, table.u32()?, table.u32()?);
         let (comm, words) = (table.array()?, usize::from(table.u8()?));
-        let is_known = usize::from(event) < events || (meta::FIRST..=LAST_META).contains(&event);
+        let is_known = meta::catalog_index(event) < events || STORED_META.contains(&event);
         if !is_known || words > MAX_DELTA_WORDS || words * 8 > padded(payload_len.into()) {
             return None;
         }
@@ -99,7 +99,13 @@ impl Context {
         out.extend_from_slice(header.as_bytes());
         out.resize(previous + fixed_len, 0);
         let rest_len = usize::from(payload_len).saturating_sub(words * 8);
-        Some(Self { previous, fixed_len, rest_len, sections, is_gap: event >= meta::FIRST })
+        Some(Self {
+            previous,
+            fixed_len,
+            rest_len,
+            sections,
+            is_gap: matches!(event, meta::GAP | meta::GAP_AHEAD),
+        })
     }
 
     /// The column holds the sections and then the rest of the payload.

@@ -24,7 +24,16 @@ use crate::model::varint::put_varint;
 pub const COLUMNS: usize = 7;
 /// A `u64` says which words changed.
 pub const MAX_DELTA_WORDS: usize = 64;
-pub const LAST_META: u16 = meta::GAP_AHEAD;
+/// The records that are stored besides those of the catalog's events.
+pub const STORED_META: [u16; 3] = [meta::GAP, meta::GAP_AHEAD, meta::DEPARTURE];
+const STORED_FLAGS: u16 = flag::LATE
+    | flag::UNDECIDED
+    | flag::KERNEL_MODE
+    | flag::HARDIRQ
+    | flag::SOFTIRQ
+    | flag::OUTSIDE
+    | flag::REJECTED
+    | flag::IN_PROGRESS;
 /// A chunk is sealed once its records and frames would take this much in memory.
 pub const FULL_LEN: usize = 2 << 20;
 const PARENT_LEN: usize = 4 + COMM_LEN;
@@ -123,7 +132,8 @@ impl Encoder {
             self.wall_offset = block.wall_offset;
         }
         self.frames.start_block(&block.frames);
-        for record in block.records().filter(|record| record.header.event <= LAST_META) {
+        let is_kept = |event| event < meta::FIRST || STORED_META.contains(&event);
+        for record in block.records().filter(|record| is_kept(record.header.event)) {
             self.record(&record, &block.frames);
             if let Some(tally) = &mut self.tally {
                 tally.pass(&record);
@@ -212,7 +222,8 @@ impl Encoder {
         let number = self.contexts.len() as u32;
         let context = *self.contexts.entry(key).or_insert_with(|| {
             let len = usize::from(header.payload_len);
-            let fixed = self.scrubbers.get(usize::from(header.event)).and_then(Scrubber::fixed_len);
+            let fixed =
+                self.scrubbers.get(meta::catalog_index(header.event)).and_then(Scrubber::fixed_len);
             let words = fixed.map_or(len, |fixed| fixed.min(len)).div_ceil(8).min(MAX_DELTA_WORDS);
             self.columns.contexts.extend(key.0.iter().flat_map(|word| word.to_le_bytes()));
             self.columns.contexts.push(words as u8);
@@ -226,7 +237,7 @@ impl Encoder {
 
     #[inline]
     fn payload(&mut self, record: &Record, context: Context) {
-        let payload = match self.scrubbers.get(usize::from(record.header.event)) {
+        let payload = match self.scrubbers.get(meta::catalog_index(record.header.event)) {
             Some(scrubber) => scrubber.scrub(record.payload(), &mut self.scratch),
             None => record.payload(),
         };
@@ -283,7 +294,7 @@ fn is_stored(section: &Section) -> bool {
 #[inline]
 fn key(header: &Header, sections: u16) -> Key {
     let &Header { ts: _, size: _, payload_len, event, flags, tid, pid, uid, cpu, comm } = header;
-    let flags = flags & (flag::LATE | flag::UNDECIDED | flag::KERNEL_MODE);
+    let flags = flags & STORED_FLAGS;
     let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
     let halves = |low: u16, high: u16| u32::from(low) | u32::from(high) << 16;
     // The lowest set bit of `nuls` is the top bit of the name's first zero byte.

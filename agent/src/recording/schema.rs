@@ -11,7 +11,7 @@ use tripline_common::record::{GapPayload, flag, meta, section, state};
 
 use crate::model::books::{Books, Cause, Summary};
 use crate::model::catalog::{
-    Catalog, EventKind, EventType, Field, Place, TRACEPOINT_PREFIX, Tracepoint, Type,
+    Catalog, EventKind, EventType, Field, Narrowing, Place, TRACEPOINT_PREFIX, Tracepoint, Type,
 };
 use crate::model::tally::MAX_COUNT;
 
@@ -36,6 +36,11 @@ const _: () = {
     assert!(Cause::Skipped as u32 == 4 && Cause::Disarmed as u32 == 5);
     assert!(Cause::CpuOffline as u32 == 6 && Cause::Output as u32 == 7);
     assert!(Cause::Damaged as u32 == 8 && Cause::Throttled as u32 == 9);
+    assert!(Cause::Unobservable as u32 == 10);
+    assert!(flag::HARDIRQ == 0x100 && flag::SOFTIRQ == 0x200 && flag::TASK_OUTSIDE == 0x400);
+    assert!(flag::SUBJECT_OUTSIDE == 0x800 && flag::REJECTED == 0x1000);
+    assert!(flag::IN_PROGRESS == 0x2000 && section::SUBJECT == 31);
+    assert!(meta::SPAN_ONLY == 0x8000 && meta::DEPARTURE == 0xff08);
 };
 
 /// A module for `#[serde(with)]` that stores a `Vec` of a mirrored type.
@@ -75,6 +80,17 @@ struct StoredCatalog {
     stacks: bool,
     #[serde(with = "events")]
     events: Vec<EventType>,
+    #[serde(default, with = "StoredNarrowing")]
+    narrowing: Narrowing,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Narrowing")]
+struct StoredNarrowing {
+    tasks: bool,
+    cpus: bool,
+    filtered: Vec<String>,
+    followed: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -96,6 +112,7 @@ enum StoredKind {
     Breakpoint,
     Probe { function: String, is_return: bool, frame: Option<u16> },
     Sampled,
+    Synthetic,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -169,6 +186,7 @@ fn is_sound(field: &Field) -> bool {
 #[derive(Serialize, Deserialize)]
 struct StoredSummary {
     late: u64,
+    ended: Option<u64>,
     events: Vec<StoredBooks>,
 }
 
@@ -182,17 +200,17 @@ struct StoredBooks {
 }
 
 pub fn write_summary(
-    Summary { late, events, spans: _, gaps: _ }: &Summary,
+    &Summary { late, ended, ref events, spans: _, gaps: _ }: &Summary,
 ) -> serde_json::Result<Vec<u8>> {
     let store = |&Books { hits, filtered, emitted, ref lost, skipped }| {
         let lost = lost.iter().map(|(&cause, &count)| (cause as u32, count)).collect();
         StoredBooks { hits, filtered, emitted, lost, skipped }
     };
-    serde_json::to_vec(&StoredSummary { late: *late, events: events.iter().map(store).collect() })
+    serde_json::to_vec(&StoredSummary { late, ended, events: events.iter().map(store).collect() })
 }
 
 pub fn read_summary(json: &[u8], catalog: &Catalog) -> Option<Summary> {
-    let StoredSummary { late, events } = serde_json::from_slice(json).ok()?;
+    let StoredSummary { late, ended, events } = serde_json::from_slice(json).ok()?;
     let load = |StoredBooks { hits, filtered, emitted, lost, skipped }| {
         let counts = [hits, filtered, emitted, skipped.unwrap_or(0)];
         counts.iter().chain(lost.values()).all(|&count| count <= MAX_COUNT).then_some(())?;
@@ -200,5 +218,10 @@ pub fn read_summary(json: &[u8], catalog: &Catalog) -> Option<Summary> {
         Some(Books { hits, filtered, emitted, lost: lost.collect::<Option<_>>()?, skipped })
     };
     let events: Vec<_> = events.into_iter().map(load).collect::<Option<_>>()?;
-    (events.len() == catalog.events.len()).then_some(Summary { late, events, ..Summary::default() })
+    (events.len() == catalog.events.len()).then_some(Summary {
+        late,
+        ended,
+        events,
+        ..Summary::default()
+    })
 }

@@ -56,6 +56,7 @@ fn request(config: &config::Capture, scope: Scope, heartbeat: Duration) -> Resul
     Ok(Request {
         scope,
         heartbeat,
+        is_recorded: config.outputs.recording.is_some() || config.outputs.flight.is_some(),
         ring_size: request.ring_size.or(Some(1 << share.ilog2())),
         rate_limit: request.rate_limit.or(Some(DEFAULT_RATE_LIMIT)),
         metrics: Some(metrics),
@@ -98,10 +99,9 @@ impl Armed {
         scope: Scope,
         heartbeat: Duration,
     ) -> Result<Self> {
-        let Options { capture, analysis, .. } = &config.options;
+        let analysis = &config.options.analysis;
         let session = Session::arm(request(config, scope, heartbeat)?)?;
         let (catalog, gauges) = (&session.catalog, &session.gauges);
-        analysis.check_narrowing(catalog, &capture.events, capture.scope.cpus.is_some())?;
         let from_stream = gauges.plan.clone().filter(|_| !gauges.in_kernel);
         let (streamed, counting) =
             from_stream.map(|plan| Streamed::new(plan, catalog)).transpose()?.unzip();

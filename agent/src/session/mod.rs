@@ -1,5 +1,6 @@
 //! The life of one capture: plan, attach, open the gate, stream, and settle the books.
 
+mod blocked;
 pub mod ending;
 mod entry;
 mod gauges;
@@ -10,6 +11,7 @@ mod probes;
 mod pump;
 pub mod refusal;
 mod signals;
+mod spans;
 mod stacks;
 pub mod survivors;
 mod targets;
@@ -23,8 +25,9 @@ use anyhow::Result;
 pub use gauges::{Gauges, Pulse};
 pub use pump::Stream;
 
-use crate::aggregate::{Plan, Wanted};
-use crate::capture::{Capture, Collector};
+use self::blocked::Blocked;
+use crate::aggregate::{self, Plan, Wanted};
+use crate::capture::{Capture, Clock, Collector};
 use crate::enrich::ended::Ended;
 use crate::enrich::paths::Paths;
 use crate::enrich::pointees::Pointees;
@@ -34,11 +37,11 @@ use crate::enrich::{Filtered, Mapped};
 use crate::host::path_pattern::PathPattern;
 use crate::merge::Merger;
 use crate::model::budget::Budget;
-use crate::model::catalog::Catalog;
+use crate::model::catalog::{Catalog, Narrowing};
 use crate::model::plan::{Detail, Origin, PlannedEvent};
 use crate::model::scope::Scope;
 use crate::model::spec::{CallGraph, Rate, Selection};
-use crate::model::stream::Sink;
+use crate::model::stream::{Block, Sink};
 use crate::resolve::tracepoint;
 
 pub const DEFAULT_QUEUE_SIZE: u64 = 32 << 20;
@@ -49,6 +52,9 @@ pub struct Request {
     pub selections: Vec<Selection>,
     /// Each applies to all events that have its fields.
     pub global_filters: Vec<String>,
+    pub spans: Vec<crate::spans::Spec>,
+    /// The stream is stored, so any events that pair by themselves may be paired later.
+    pub is_recorded: bool,
     pub scope: Scope,
     pub details: Vec<Detail>,
     /// These two are for the events that have none of their own.
@@ -76,6 +82,8 @@ pub struct Session {
     pub gauges: Arc<Gauges>,
     stacks: Option<Stacks<Sideband>>,
     pointees: Option<Pointees>,
+    /// The starts of the spans that were under way before the gate opened.
+    in_progress: Vec<u8>,
     request: Request,
 }
 
@@ -84,10 +92,15 @@ impl Session {
         if !request.paths.is_empty() {
             request.details.push(Detail::Path);
         }
-        let events = plan::plan(&request)?;
+        let mut events = plan::plan(&request)?;
+        let spans = spans::plan(&request, &mut events)?;
         let plan = |wanted| Plan::new(wanted, &events, !request.paths.is_empty()).map(Arc::new);
         let plan = request.metrics.as_ref().map(plan).transpose()?;
-        let aggregation = plan.as_ref().and_then(|plan| plan.for_kernel());
+        let mut aggregation = plan.as_ref().and_then(|plan| plan.for_kernel(&events));
+        let in_kernel = aggregation.is_some();
+        if !spans.followed.is_empty() {
+            aggregate::follow(aggregation.get_or_insert_default(), &spans.followed, &events)?;
+        }
         let budget = Budget { rate_limit: request.rate_limit, aggregation };
         let mut capture = Capture::new(&request.scope, &events, &request.details, &budget)?;
         capture.attach(&events)?;
@@ -96,24 +109,32 @@ impl Session {
             meter: capture.aggregate(budget.aggregation.as_ref())?,
             filtered: [(); 2].map(|()| Filtered::new(events.len())),
             plan,
-            in_kernel: budget.aggregation.is_some(),
+            in_kernel,
         });
         let stacks = stacks::follow(&capture, &request.scope)?;
         // A capture that records nothing gets the smallest rings there are.
         let is_unrecorded = budget.aggregation.is_some_and(|it| it.alone);
         let ring_size = if is_unrecorded { Some(0) } else { request.ring_size };
-        let catalog = catalog(&mut capture, &request)?;
+        let catalog = catalog(&mut capture, &request, spans.narrowing)?;
         let mut pointees = Pointees::new(&catalog);
         if let Some(pointees) = &mut pointees {
             pointees.kernel = stacks::kernel_names(&capture)?;
         }
+        let rules = if is_unrecorded { &[][..] } else { &spans.named };
+        let blocked = Blocked::survey(&request, rules, &events, &capture, Clock::new().now());
         let collector = capture.start(ring_size, request.queue_size)?;
-        Ok(Self { catalog, capture, collector, gauges, stacks, pointees, request })
+        let in_progress = blocked.confirm();
+        Ok(Self { catalog, capture, collector, gauges, stacks, pointees, in_progress, request })
     }
 
     /// Runs the capture into a sink, on threads of its own. The capture comes back, since
     /// dropping it is what detaches.
-    pub fn stream(mut self, sink: Box<dyn Sink>) -> Result<(Stream, Capture)> {
+    pub fn stream(mut self, mut sink: Box<dyn Sink>) -> Result<(Stream, Capture)> {
+        if !self.in_progress.is_empty() {
+            let records = std::mem::take(&mut self.in_progress).into();
+            let wall_offset = self.collector.clock.wall_offset();
+            sink.write(&Block { records, wall_offset, frames: Vec::new() })?;
+        }
         let sink = self.enriching(sink);
         self.collector.keep(&mut self.capture);
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
@@ -154,7 +175,7 @@ impl Session {
     }
 }
 
-fn catalog(capture: &mut Capture, request: &Request) -> Result<Catalog> {
+fn catalog(capture: &mut Capture, request: &Request, narrowing: Narrowing) -> Result<Catalog> {
     let mut events: Vec<_> = capture.events().iter().map(|event| event.ty.clone()).collect();
     tracepoint::define_constants(&mut events, capture.kernel_types()?);
     let system = rustix::system::uname();
@@ -167,5 +188,6 @@ fn catalog(capture: &mut Capture, request: &Request) -> Result<Catalog> {
         show_uid: request.details.contains(&Detail::Uid),
         stacks: capture.events().iter().any(|it| it.call_graph != CallGraph::Off),
         events,
+        narrowing,
     })
 }

@@ -9,8 +9,9 @@ use super::{Request, probes, watches};
 use crate::filter::{self, Expression};
 use crate::host::tracefs::Tracefs;
 use crate::model::catalog::EventType;
-use crate::model::plan::{Origin, PlannedEvent};
+use crate::model::plan::{Origin, PlannedEvent, SpanPart};
 use crate::model::spec::{EventSpec, Rate, Source, Watch};
+use crate::model::synthetic::Synthetic;
 use crate::resolve::tracepoint;
 
 pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
@@ -30,7 +31,7 @@ pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
                 match named.insert(event.ty.name.clone(), meaning.clone()) {
                     None => {}
                     // Globs overlap.
-                    Some(earlier) if earlier == meaning => continue,
+                    Some(earlier) if earlier == meaning || selection.for_span => continue,
                     Some(_) => bail!(
                         "two different events are named {}: tell them apart, as in EVENT/name=other/",
                         event.ty.name
@@ -39,6 +40,7 @@ pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
                 if !is_pending(&event) {
                     event.filter = filter::compile(&event.ty, &own, &shared)?;
                 }
+                event.span.is_added = selection.for_span;
                 events.push(event);
             }
         }
@@ -60,7 +62,8 @@ pub fn complete(request: &Request, events: &[PlannedEvent]) -> Result<Vec<Planne
         for spec in &selection.events {
             let waiting = events.iter_mut().find(|it| is_pending(it) && it.ty.name == spec.label());
             if let (Some(event), Source::Watch(watch)) = (waiting, &spec.source) {
-                *event = plan_watch(request, spec, watch, true)?;
+                *event =
+                    PlannedEvent { span: event.span, ..plan_watch(request, spec, watch, true)? };
                 let own = Expression::parse_all(&selection.filters)?;
                 event.filter = filter::compile(&event.ty, &own, &shared)?;
             }
@@ -81,7 +84,14 @@ fn plan_watch(
 
 fn planned(request: &Request, spec: &EventSpec, (ty, origin): (EventType, Origin)) -> PlannedEvent {
     let call_graph = spec.call_graph.unwrap_or(request.call_graph);
-    PlannedEvent { ty, origin, filter: None, call_graph, optional: false }
+    PlannedEvent {
+        ty,
+        origin,
+        filter: None,
+        call_graph,
+        optional: false,
+        span: SpanPart::default(),
+    }
 }
 
 struct Resolver<'a> {
@@ -99,6 +109,12 @@ impl Resolver<'_> {
             "{label} reports every hit, and takes no rate"
         );
         let found = match &spec.source {
+            Source::Tracepoint { system, name }
+                if let Some(which) = Synthetic::named(&format!("{system}:{name}")) =>
+            {
+                let ty = EventType { name: label.into(), ..which.event_type() };
+                vec![(ty, Origin::Synthetic(which))]
+            }
             Source::Tracepoint { system, name } => return self.tracepoints(spec, system, name),
             Source::Watch(watch) => return Ok(vec![plan_watch(request, spec, watch, false)?]),
             Source::Counter(name) => probes::sampled(request, spec, name)?,

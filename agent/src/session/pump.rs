@@ -30,8 +30,8 @@ const LONGEST_STALL: Duration = Duration::from_secs(5);
 
 enum Message {
     Block(Block),
-    /// The kernel's side of the books.
-    End(Vec<Books>),
+    /// The kernel's side of the books, and when the gate was closed.
+    End(Vec<Books>, u64),
 }
 
 pub struct Rhythm {
@@ -116,7 +116,7 @@ fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &Syn
         }
     }
     flush(&mut merger, &mut collector, Flush::Final);
-    let _ = out.send(Message::End(collector.books()));
+    let _ = out.send(Message::End(collector.books(), collector.stopper.closed_at()));
 }
 
 fn feed(
@@ -128,12 +128,12 @@ fn feed(
     loop {
         let block = match next(sink, &messages)? {
             Message::Block(block) => block,
-            Message::End(mut events) => {
+            Message::End(mut events, ended) => {
                 let mut summary = tally.summary();
                 for (books, counted) in events.iter_mut().zip(&summary.events) {
                     books.emitted = counted.emitted;
                 }
-                summary.events = events;
+                (summary.events, summary.ended) = (events, Some(ended));
                 return sink.finish(&summary).map(|()| summary);
             }
         };

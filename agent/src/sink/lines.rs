@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::crew::Crew;
 use crate::model::books::{Gap, Summary};
 use crate::model::record::{Record, Records};
-use crate::model::span::Span;
+use crate::model::span::{Span, Unfinished};
 use crate::model::stream::{Block, Sink};
 
 /// Large enough to make system calls rare, and small enough to stay in a core's cache.
@@ -29,6 +29,7 @@ pub trait Layout: Send + Sized + 'static {
     fn block(&mut self, _: &Block) {}
     fn event(&mut self, out: &mut Vec<u8>, record: &Record, block: &Block);
     fn span(&mut self, out: &mut Vec<u8>, record: &Record, span: &Span, block: &Block);
+    fn unfinished(&mut self, out: &mut Vec<u8>, record: &Record, span: &Unfinished, block: &Block);
     fn gap(&mut self, out: &mut Vec<u8>, gap: &Gap);
     fn closing(&mut self, out: &mut Vec<u8>, summary: &Summary);
 }
@@ -47,6 +48,8 @@ impl<L: Layout> Page<L> {
                 layout.event(text, &record, block);
             } else if let Some(span) = record.span() {
                 layout.span(text, &record, &span, block);
+            } else if let Some(span) = record.unfinished() {
+                layout.unfinished(text, &record, &span, block);
             } else if let Some(gap) = record.gap() {
                 layout.gap(text, &gap);
             }

@@ -152,6 +152,7 @@ fn describe<'a>(record: &Record<'a>, catalog: &'a Catalog) -> Option<(&'a [u8], 
     match catalog.events.get(usize::from(record.header.event)) {
         Some(event) => Some((event.name.as_bytes(), INFO)),
         None if record.gap().is_some() => Some((b"tripline.lost", WARN)),
+        None if let Some(span) = record.unfinished() => Some((span.name, INFO)),
         None => Some((record.span()?.name, INFO)),
     }
 }

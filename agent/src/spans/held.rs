@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tripline_common::record::{HEADER_LEN, SECTION_HEADER_LEN, padded, section, state};
+use tripline_common::record::{HEADER_LEN, Header, SECTION_HEADER_LEN, padded, section, state};
 use zerocopy::IntoBytes;
 
 use crate::decode::context;
@@ -15,14 +15,16 @@ const OVERHEAD: usize = 160;
 
 #[derive(Default)]
 pub struct Held {
-    pub ts: u64,
+    pub header: Header,
+    /// The bytes that it takes while it is open.
+    pub footprint: usize,
     bytes: Vec<u8>,
     frames: Vec<Arc<Frame>>,
 }
 
 impl Held {
-    pub fn take(&mut self, record: &Record, block: &Block) {
-        self.ts = record.header.ts;
+    pub fn take(&mut self, record: &Record, block: &Block, key_len: usize) {
+        self.header = record.header;
         self.bytes.clear();
         self.frames.clear();
         let stack = context::frames(record).into_iter().flatten();
@@ -32,25 +34,37 @@ impl Held {
         } else {
             rewrite(&mut self.bytes, record, &[]);
         }
+        let frames_len = self.frames.capacity() * size_of::<Arc<Frame>>();
+        self.footprint = OVERHEAD + key_len + self.bytes.capacity() + frames_len;
     }
 
-    pub fn footprint(&self) -> usize {
-        OVERHEAD + self.bytes.capacity() + self.frames.capacity() * size_of::<Arc<Frame>>()
+    pub fn record(&self) -> Option<Record<'_>> {
+        Record::parse(&self.bytes)
     }
 
-    /// The record, with its stack added to the frames of the block that it will be in.
+    /// The record under this header, with its stack added to the frames of the block that it will
+    /// be in.
     pub fn release<'a>(
         &'a self,
+        header: Header,
         frames: &mut Vec<Arc<Frame>>,
         scratch: &'a mut Vec<u8>,
     ) -> Option<Record<'a>> {
-        let record = Record::parse(&self.bytes)?;
-        if self.frames.is_empty() {
+        let record = self.record()?;
+        if self.frames.is_empty() && header == record.header {
             return Some(record);
         }
         let first = frames.len() as u32;
         frames.extend_from_slice(&self.frames);
         scratch.clear();
+        let record = Record {
+            header: Header {
+                size: record.header.size,
+                payload_len: record.header.payload_len,
+                ..header
+            },
+            ..record
+        };
         rewrite(scratch, &record, &Vec::from_iter(first..frames.len() as u32));
         Record::parse(scratch)
     }

@@ -1,6 +1,9 @@
 //! Pairs the events of an ordered stream into spans.
 
+mod bind;
+mod departures;
 mod held;
+mod owner;
 mod pairer;
 mod rule;
 mod spec;
@@ -8,10 +11,13 @@ mod spec;
 use std::io;
 
 use bytes::Bytes;
-use tripline_common::record::flag;
+use tripline_common::record::{flag, meta};
 
+pub use self::bind::implied;
+use self::departures::{Departed, Departures};
+pub use self::owner::Threads;
 use self::pairer::{Pairer, Workspace};
-pub use self::rule::{Rule, Side};
+pub use self::rule::{Kind, Rule, Selecting, Side, Subject};
 pub use self::spec::{Form, Spec};
 use crate::model::books::Summary;
 use crate::model::catalog::Catalog;
@@ -26,7 +32,7 @@ const MEMORY: usize = 16 << 20;
 pub enum Error {
     #[error(
         "expected 'START(KEY)..END(KEY)', or something that pairs by itself: \
-         syscalls:openat, irq:softirq, uprobe:PATH:SYMBOL"
+         syscalls:openat, sched:runqueue, block:request, uprobe:PATH:SYMBOL"
     )]
     Syntax,
     #[error("its start and its end need the same number of keys")]
@@ -37,6 +43,13 @@ pub enum Error {
     NoEvent(String),
     #[error("--span {0} needs an entry event and its exit, and this stream has no such pair")]
     NoPair(String),
+    #[error("this stream lacks the events of --span {0}: give that option to `tripline record`")]
+    NotRecorded(String),
+    #[error(
+        "this capture left out hits that could end --span {0}, so it cannot be paired: \
+         give that option to `tripline record`"
+    )]
+    Narrowed(String),
     #[error("{event} has no field {key} for --span; it has {known}")]
     NoKey { event: String, key: String, known: String },
     #[error(transparent)]
@@ -49,6 +62,13 @@ pub struct Options {
     pub min_duration: u64,
     /// Pass on the events that spans are made of, and not just the spans.
     pub keep_ends: bool,
+}
+
+/// The starts of the spans that an event ends, if that is all that it does.
+pub fn starts_ended_by(rules: &[Rule], event: u16) -> Option<Vec<usize>> {
+    let ended = rules.iter().filter(|rule| rule.end.event == event);
+    let starts = Vec::from_iter(ended.map(|rule| usize::from(rule.start.event)));
+    (!starts.is_empty() && rules.iter().all(|rule| rule.start.event != event)).then_some(starts)
 }
 
 /// The pairers that one event ends and starts, by position.
@@ -64,7 +84,11 @@ pub struct Pairing {
     pairers: Vec<Pairer>,
     roles: Vec<Roles>,
     keep_ends: bool,
+    /// Whether any span belongs to another thread than the one that starts it.
+    has_subjects: bool,
+    departures: Departures,
     latest: u64,
+    wall_offset: i64,
     work: Workspace,
 }
 
@@ -75,7 +99,10 @@ impl Pairing {
             pairers: Vec::new(),
             roles: vec![Roles::default(); catalog.events.len()],
             keep_ends: options.keep_ends,
+            has_subjects: false,
+            departures: Departures::default(),
             latest: 0,
+            wall_offset: 0,
             work: Workspace::default(),
         };
         pairing.work.min_duration = options.min_duration;
@@ -83,10 +110,14 @@ impl Pairing {
             if pairing.specs.iter().any(|(text, _)| *text == spec.text) {
                 continue;
             }
-            let mut rules = rule::bind(spec, catalog)?;
+            let mut rules = bind::bind(spec, catalog)?;
             rules.retain(|rule| pairing.pairers.iter().all(|it| it.rule.name != rule.name));
             pairing.specs.push((spec.text.clone(), rules.len()));
             for rule in rules {
+                if rule.lacks_ends(catalog) {
+                    return Err(Error::Narrowed(rule.name));
+                }
+                pairing.has_subjects |= rule.subject.is_some();
                 let (start, end) = (usize::from(rule.start.event), usize::from(rule.end.event));
                 pairing.roles[start].starts.push(pairing.pairers.len());
                 pairing.roles[end].ends.push(pairing.pairers.len());
@@ -94,18 +125,6 @@ impl Pairing {
             }
         }
         Ok(pairing)
-    }
-
-    /// The event numbers of each span's start and end.
-    pub fn pairs(&self) -> impl Iterator<Item = [u16; 2]> {
-        self.pairers.iter().map(|it| [it.rule.start.event, it.rule.end.event])
-    }
-
-    /// The name, start and end of each span of a system call or a function. Nothing but their
-    /// alternation on a thread ties such a start to its end.
-    pub fn calls(&self) -> impl Iterator<Item = (&str, [u16; 2])> {
-        let calls = self.pairers.iter().map(|it| &it.rule).filter(|rule| rule.is_call);
-        calls.map(|rule| (rule.name.as_str(), [rule.start.event, rule.end.event]))
     }
 
     pub fn into_rules(self) -> Vec<Rule> {
@@ -120,34 +139,64 @@ impl Pairing {
     /// The block with the spans that end in it.
     pub fn pair(&mut self, block: &Block) -> Block {
         self.work.frames.clone_from(&block.frames);
+        self.wall_offset = block.wall_offset;
         for record in block.records() {
             self.latest = self.latest.max(record.header.ts);
+            if let Some(departed) = self.departures.take_due(self.latest) {
+                self.abandon(&departed, false);
+            }
             if let Some(gap) = record.gap().or(record.gap_ahead()) {
                 self.blind(gap.event, gap.ts);
-            } else if record.header.flags & flag::LATE != 0 {
-                // What came before it was paired as if it had been lost.
-                self.blind(record.header.event, self.latest);
+            } else if record.header.event == meta::DEPARTURE {
+                self.departures.note(&record.header, record.payload() == [1]);
+                continue;
             }
             self.take(&record, block);
         }
+        self.next_block()
+    }
+
+    /// The spans that are still open, and the books. The capture ended at `ended`, if that is known.
+    pub fn finish(&mut self, ended: Option<u64>) -> (Block, Vec<(String, SpanBooks)>) {
+        self.latest = self.latest.max(ended.unwrap_or(0));
+        let departed = self.departures.take_until(u64::MAX);
+        self.abandon(&departed, true);
+        let mut pairers = self.pairers.iter();
+        let books = self.specs.iter().map(|(text, count)| {
+            (text.clone(), pairers.by_ref().take(*count).map(|it| it.books.clone()).sum())
+        });
+        let books = books.collect();
+        (self.next_block(), books)
+    }
+
+    fn next_block(&mut self) -> Block {
         let room = self.work.records.len();
         Block {
             records: Bytes::from(std::mem::replace(
                 &mut self.work.records,
                 Vec::with_capacity(room),
             )),
-            wall_offset: block.wall_offset,
+            wall_offset: self.wall_offset,
             frames: std::mem::take(&mut self.work.frames),
         }
     }
 
     fn take(&mut self, record: &Record, block: &Block) {
+        let span_only = record.span_only();
+        let record = span_only.as_ref().unwrap_or(record);
+        if record.header.flags & flag::LATE != 0 {
+            // What came before it was paired as if it had been lost.
+            self.blind(record.header.event, self.latest);
+        }
         let roles = self.roles.get(usize::from(record.header.event));
         let roles = roles.filter(|it| !(it.ends.is_empty() && it.starts.is_empty()));
-        if roles.is_none() || self.keep_ends {
+        if span_only.is_none() && (roles.is_none() || self.keep_ends) {
             self.work.records.extend_from_slice(record.bytes);
         }
         let Some(roles) = roles else { return };
+        if self.has_subjects {
+            self.work.threads.note(&record.header);
+        }
         // Ends come first, so that one event can close a span and open the next.
         roles.ends.iter().for_each(|&at| self.pairers[at].end(record, block, &mut self.work));
         roles.starts.iter().for_each(|&at| self.pairers[at].start(record, block, &mut self.work));
@@ -168,12 +217,18 @@ impl Pairing {
         self.pairers.iter_mut().for_each(|it| it.evict(median, &mut self.work));
     }
 
-    fn books(&self) -> Vec<(String, SpanBooks)> {
-        let mut pairers = self.pairers.iter();
-        let books = self.specs.iter().map(|(text, count)| {
-            (text.clone(), pairers.by_ref().take(*count).map(Pairer::settled).sum())
-        });
-        books.collect()
+    /// Writes the spans that will never end, oldest first.
+    fn abandon(&mut self, departed: &Departed, all: bool) {
+        let mut spans = Vec::new();
+        for (at, pairer) in self.pairers.iter_mut().enumerate() {
+            if all || pairer.rule.dies_with_thread() {
+                spans.extend(pairer.abandon(departed, all).into_iter().map(|span| (at, span)));
+            }
+        }
+        spans.sort_by_key(|(at, (held, _))| (held.header.ts, held.header.tid, *at));
+        for (at, (held, left)) in spans {
+            self.pairers[at].show(held, left, self.latest, &mut self.work);
+        }
     }
 }
 
@@ -192,7 +247,9 @@ impl Sink for PairingSink {
     }
 
     fn finish(&mut self, summary: &Summary) -> io::Result<()> {
-        self.next.finish(&Summary { spans: self.pairing.books(), ..summary.clone() })
+        let (unfinished, spans) = self.pairing.finish(summary.ended);
+        self.next.write(&unfinished)?;
+        self.next.finish(&Summary { spans, ..summary.clone() })
     }
 }
 

@@ -1,110 +1,104 @@
-//! From a `--span` to the events of a catalog that it pairs.
+//! One pair of events, and what ties a start to its end.
 
-use globset::Glob;
-
-use super::Error;
-use super::spec::{End, Form, Spec, marks};
 use crate::decode::Key;
-use crate::model::catalog::{Catalog, EventKind, EventType};
-use crate::model::task_field::TaskField;
+use crate::model::catalog::{Catalog, Field};
 
-/// One pair of events.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Rule {
     pub name: String,
     pub start: Side,
     pub end: Side,
-    /// Whether it is a system call or a function, during which its thread may change CPU.
-    pub is_call: bool,
-    /// Whether a start inside another is a recursive call, rather than a new beginning.
-    pub nests: bool,
+    pub kind: Kind,
+    /// Set when the span belongs to the thread that its start is about.
+    pub subject: Option<Subject>,
+    /// Whether its end can come while a task outside the scope is running.
+    pub ends_anywhere: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Side {
     pub event: u16,
     /// Empty for the thread.
     pub keys: Vec<Key>,
 }
 
-/// At least one.
-pub fn bind(spec: &Spec, catalog: &Catalog) -> Result<Vec<Rule>, Error> {
-    let rules = match &spec.form {
-        Form::Between(start, end) => vec![between(spec, start, end, catalog)?],
-        Form::Stem { system, stem } => by_stem(system, stem, catalog)?,
-        Form::Call => call(&spec.text, catalog).into_iter().collect(),
-    };
-    if rules.is_empty() { Err(Error::NoPair(spec.text.clone())) } else { Ok(rules) }
+/// The start's fields that name a thread.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    pub tid: Field,
+    pub comm: Option<Field>,
 }
 
-fn numbered(catalog: &Catalog) -> impl Iterator<Item = (u16, &EventType)> {
-    (0..).zip(&catalog.events)
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// `START..END`, as a user wrote it.
+    Between,
+    /// A tracepoint's entry and exit, during which the thread stays on its CPU.
+    Section,
+    /// A pair of synthetic events.
+    Synthetic,
+    Syscall,
+    /// A call that gives its thread the id of the process if it succeeds.
+    Exec,
+    /// A call whose exit the kernel never traces.
+    Final,
+    /// A function whose probes say which frame they are in.
+    Function,
+    /// A function whose probes do not, so that only nesting tells its calls apart.
+    NestedFunction,
 }
 
-/// By its name in the output, or as the tracepoint that it is.
-fn find<'a>(name: &str, catalog: &'a Catalog) -> Option<(u16, &'a EventType)> {
-    numbered(catalog).find(|(_, it)| it.name == name).or_else(|| {
-        let (system, name) = name.split_once(':')?;
-        numbered(catalog).find(|(_, it)| {
-            it.kind.tracepoint().is_some_and(|it| it.system == system && it.name == name)
-        })
-    })
+/// What it means for a span that a filter, or a choice of CPUs, leaves out a hit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Selecting {
+    /// The span is left out, whichever end the hit was.
+    BothEnds,
+    /// One event makes both ends, and its filter speaks of the start.
+    Start,
+    /// The span is the time between an event's hits, of which only the chosen ones count.
+    Hits,
 }
 
-fn between(spec: &Spec, start: &End, end: &End, catalog: &Catalog) -> Result<Rule, Error> {
-    let keyed = !(start.keys.is_empty() && end.keys.is_empty());
-    let side = |side: &End| {
-        let (number, event) =
-            find(&side.event, catalog).ok_or_else(|| Error::NoEvent(side.event.clone()))?;
-        let key = |name: &String| {
-            Key::named(name, event).ok_or_else(|| Error::NoKey {
-                event: event.name.clone(),
-                key: name.clone(),
-                known: event.fields.iter().map(|it| format!("{}, ", it.name)).collect::<String>()
-                    + TaskField::NAMES,
-            })
-        };
-        let keys = match &side.keys[..] {
-            [] if keyed => vec![Key::Task(TaskField::Tid)],
-            names => names.iter().map(key).collect::<Result<_, _>>()?,
-        };
-        Ok::<_, Error>(Side { event: number, keys })
-    };
-    let (start, end) = (side(start)?, side(end)?);
-    if start.keys.iter().zip(&end.keys).any(|(one, other)| one.is_number() != other.is_number()) {
-        return Err(Error::KeyType(spec.text.clone()));
+impl Rule {
+    pub fn selecting(&self) -> Selecting {
+        match self.start.event == self.end.event {
+            false => Selecting::BothEnds,
+            true if self.start.keys == self.end.keys => Selecting::Hits,
+            true => Selecting::Start,
+        }
     }
-    Ok(Rule { name: spec.text.clone(), start, end, is_call: false, nests: false })
-}
 
-fn by_stem(system: &str, stem: &str, catalog: &Catalog) -> Result<Vec<Rule>, Error> {
-    let (systems, stems) =
-        (Glob::new(system)?.compile_matcher(), Glob::new(stem)?.compile_matcher());
-    let rule = |(start, event): (u16, &EventType)| {
-        let entry = event.kind.tracepoint().filter(|it| systems.is_match(&it.system))?;
-        let [(before, after), (exit_before, exit_after)] = marks(&entry.system);
-        let stem = entry.name.strip_prefix(before)?.strip_suffix(after)?;
-        stems.is_match(stem).then_some(())?;
-        let (end, _) = find(&format!("{}:{exit_before}{stem}{exit_after}", entry.system), catalog)?;
-        let is_call = entry.system.ends_with("syscalls");
-        Some(Rule { is_call, ..on_one_thread(format!("{}:{stem}", entry.system), start, end) })
-    };
-    Ok(numbered(catalog).filter_map(rule).collect())
-}
+    pub fn is_of_function(&self) -> bool {
+        matches!(self.kind, Kind::Function | Kind::NestedFunction)
+    }
 
-fn call(name: &str, catalog: &Catalog) -> Option<Rule> {
-    // A recording's probe may have been typed with terms.
-    let with_terms = format!("{name}/");
-    let (start, entry) = find(name, catalog)
-        .or_else(|| numbered(catalog).find(|(_, it)| it.name.starts_with(&with_terms)))?;
-    let EventKind::Probe { function, .. } = &entry.kind else { return None };
-    let (end, _) = numbered(catalog).find(|(_, it)| {
-        matches!(&it.kind, EventKind::Probe { function: of, is_return: true, .. } if of == function)
-    })?;
-    Some(Rule { is_call: true, nests: true, ..on_one_thread(entry.name.clone(), start, end) })
-}
+    /// Whether it can outlive its thread with nothing to end it.
+    pub fn dies_with_thread(&self) -> bool {
+        self.is_of_function() || self.kind == Kind::Between && self.start.keys.is_empty()
+    }
 
-fn on_one_thread(name: String, start: u16, end: u16) -> Rule {
-    let side = |event| Side { event, keys: Vec::new() };
-    Rule { name, start: side(start), end: side(end), is_call: false, nests: false }
+    /// The same for every spelling of the rule.
+    pub fn signature(&self, catalog: &Catalog) -> String {
+        let side = |side: &Side| {
+            let name = |key: &Key| match key {
+                Key::Field(_, field) => field.name.clone(),
+                Key::Task(field) => format!("task.{field:?}").to_lowercase(),
+            };
+            let keys: Vec<_> = side.keys.iter().map(name).collect();
+            format!("{}({})", catalog.events[usize::from(side.event)].name, keys.join(","))
+        };
+        format!("{}..{}", side(&self.start), side(&self.end))
+    }
+
+    /// Whether the capture left out hits that could have ended this span.
+    pub fn lacks_ends(&self, catalog: &Catalog) -> bool {
+        let narrowing = &catalog.narrowing;
+        let end = &catalog.events[usize::from(self.end.event)].name;
+        let is_narrowed = narrowing.cpus
+            || narrowing.filtered.contains(end)
+            || narrowing.tasks && self.ends_anywhere;
+        is_narrowed
+            && self.selecting() != Selecting::Hits
+            && !narrowing.followed.contains(&self.signature(catalog))
+    }
 }

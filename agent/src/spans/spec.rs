@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use super::Error;
+use crate::model::synthetic::Synthetic;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spec {
@@ -77,6 +78,11 @@ fn end(text: &str) -> Option<End> {
 }
 
 impl Spec {
+    /// Whether it is one of those that Tripline makes its own events for.
+    pub fn is_synthetic(&self) -> bool {
+        matches!(self.form, Form::Stem { .. }) && Synthetic::named(&self.events()[0]).is_some()
+    }
+
     /// What a live capture must trace, as `-e` spells it, except for a [`Form::Call`]'s return.
     pub fn events(&self) -> Vec<String> {
         match &self.form {

@@ -54,8 +54,8 @@ impl Input {
     }
 }
 
-fn books(pairing: &Pairing) -> SpanBooks {
-    pairing.books().remove(0).1
+fn books(pairing: &mut Pairing) -> SpanBooks {
+    pairing.finish(None).1.remove(0).1
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn keys_pair_across_one_another_and_every_start_is_counted() {
         .hits([(20, CLOSE, 1), (30, CLOSE, 2), (31, CLOSE, 2), (40, OPEN, 4)]);
     assert_eq!(input.through(&mut pairing), [(2, 20), (5, 30)]);
     let expected = SpanBooks { emitted: 2, filtered: 1, unfinished: 2, ..SpanBooks::default() };
-    assert_eq!(books(&pairing), expected);
+    assert_eq!(books(&mut pairing), expected);
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn a_gap_in_either_event_discards_what_is_open() {
         let input = Input::default().hits([(1, OPEN, 1)]).gap(lossy, 2, 3);
         let found = input.hits([(4, OPEN, 2), (5, CLOSE, 1), (6, CLOSE, 2)]).through(&mut pairing);
         assert_eq!((found.len(), found.last()), (spans, Some(&(4, 6))));
-        assert_eq!(books(&pairing).discarded, 2 - spans as u64);
+        assert_eq!(books(&mut pairing).discarded, 2 - spans as u64);
     }
 }
 
@@ -93,7 +93,7 @@ fn a_span_that_ends_inside_a_gap_is_discarded_before_the_gap_is_over() {
     let gap = Gap { from: 2, ts: 9, cpu: None, event: CLOSE, count: None, cause: Cause::Skipped };
     gap.write_ahead(&mut input.0);
     let found = input.hits([(3, CLOSE, 1), (4, OPEN, 1), (5, CLOSE, 1)]).through(&mut pairing);
-    assert_eq!((found.len(), books(&pairing).discarded), (0, 2));
+    assert_eq!((found.len(), books(&mut pairing).discarded), (0, 2));
 }
 
 #[test]
@@ -114,8 +114,9 @@ fn starts_that_never_end_take_bounded_memory() {
     let input = Input::default().hits((0..starts).map(|id| (id, OPEN, id)));
     let found = input.hits([(starts, CLOSE, 0), (starts, CLOSE, starts - 1)]).through(&mut pairing);
     assert_eq!(found, [(starts - 1, starts)]);
-    let books = books(&pairing);
-    assert!(pairing.work.used <= MEMORY && books.evicted > 0);
+    assert!(pairing.work.used <= MEMORY);
+    let books = books(&mut pairing);
+    assert!(books.evicted > 0);
     assert_eq!(books.evicted + books.unfinished, starts - 1);
 }
 

@@ -164,6 +164,16 @@ pub struct PerCpuHash {
     cpus: usize,
 }
 
+/// Puts an entry in a hash map that is not per CPU. Zeroes fill up its key and its value.
+pub fn insert_padded(map: BorrowedFd, key: &[u8], value: &[u8]) -> io::Result<()> {
+    let table = PerCpuHash::new(map, 1)?;
+    let (mut key, mut value) = (key.to_vec(), value.to_vec());
+    key.resize(table.key_len, 0);
+    value.resize(table.words * size_of::<u64>(), 0);
+    // SAFETY: the kernel only reads through these addresses, and checks that it can.
+    unsafe { table.call(bpf_cmd::BPF_MAP_UPDATE_ELEM, key.as_ptr(), value.as_mut_ptr()) }
+}
+
 impl PerCpuHash {
     /// `cpus` is how many are possible.
     pub fn new(map: BorrowedFd, cpus: usize) -> io::Result<Self> {

@@ -17,9 +17,10 @@ use super::output_file;
 use crate::launch::Inherited;
 use crate::model::books::Summary;
 use crate::model::stream::{Block, Sink};
-use crate::options::CaptureArgs;
 use crate::options::flight::FlightArgs;
+use crate::options::{AnalysisArgs, CaptureArgs};
 use crate::recording::{Timer, Writer};
+use crate::spans;
 
 /// Nobody is watching, so events may gather for a while.
 const PACE: Duration = Duration::from_millis(50);
@@ -43,21 +44,29 @@ pub struct Args {
     waiting: Waiting,
     #[command(flatten)]
     flight: FlightArgs,
+    /// Record what `tripline report --span SPAN` needs: sched:runqueue, 'syscalls:*'
+    #[arg(long, help_heading = "Analysis")]
+    span: Vec<spans::Spec>,
 }
 
 pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
-    let Args { destination, mut capture, waiting, flight } = args;
+    let Args { destination, mut capture, waiting, flight, span } = args;
+    let analysis = AnalysisArgs { span, ..AnalysisArgs::default() };
+    analysis.add_span_events(&mut capture.events)?;
+    capture.events.are_recorded = true;
     let flight = Prepared::new(&flight, &mut capture, &destination)?;
     let (takes_stdout, takes_signal) =
         (destination.is_stdout(), flight.as_ref().map(|_| Signal::USR1));
     let delivery = Delivery { takes_stdout, takes_signal, pace: PACE, waiting };
     if let Some(flight) = flight {
         return capturing::run(&capture, inherited, delivery, |catalog, stopper| {
+            analysis.pairing(catalog, false)?;
             Ok((flight.sink(catalog, stopper)?, None))
         });
     }
     let (mut output, name) = (destination.open(1, &capture.scope.command)?, destination.name(1));
     capturing::run(&capture, inherited, delivery, |catalog, _| {
+        analysis.pairing(catalog, false)?;
         let writer = Writer::new(catalog, output.writer()?).and_then(Timer::new);
         let writer = writer.with_context(|| format!("cannot write {name}"))?;
         log::info!("recording to {name}");

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use tripline_common::record::{GapPayload, HEADER_LEN, Header, flag};
+use tripline_common::record::{GapPayload, HEADER_LEN, Header, flag, meta};
 
 use super::Args;
 use crate::decode::escape;
@@ -18,6 +18,7 @@ use crate::model::stream::Block;
 use crate::model::tally::Tally;
 use crate::options::Usage;
 use crate::options::selects;
+use crate::spans::{self, Pairing, Rule, Subject, Threads};
 
 pub struct Selector<'a> {
     args: &'a Args,
@@ -27,12 +28,17 @@ pub struct Selector<'a> {
     kept: Vec<Option<Kept>>,
     pub time: RangeInclusive<u64>,
     keeps_all: bool,
+    threads: Threads,
     tally: Tally,
 }
 
 struct Kept {
     number: u16,
     filter: Option<Filter>,
+    /// Whether it starts or ends a span, so that a hit that is left out must still close one.
+    is_paired: bool,
+    /// Set if it starts a span that belongs to the thread that it is about.
+    subject: Option<Subject>,
 }
 
 fn unknown_event(spec: &EventSpec, catalog: &Catalog) -> Usage {
@@ -52,9 +58,8 @@ impl<'a> Selector<'a> {
         if let Some(spec) = args.events.events().find(|spec| !is_known(spec)) {
             return Err(unknown_event(spec, whole).into());
         }
-        args.output.analysis.check_narrowing(whole, &args.events, args.cpus.is_some())?;
-        let pairing = args.output.analysis.pairing(whole, false)?;
-        let paired: Vec<_> = pairing.iter().flat_map(|pairing| pairing.pairs()).flatten().collect();
+        let rules = args.output.analysis.pairing(whole, false)?.map(Pairing::into_rules);
+        let rules = rules.unwrap_or_default();
 
         let usage = |error: filter::Error| Usage(error.to_string());
         let shared = Expression::parse_all(&args.events.global_filters).map_err(usage)?;
@@ -63,15 +68,25 @@ impl<'a> Selector<'a> {
         for (old_number, event) in (0..).zip(&whole.events) {
             let selection =
                 selections.iter().find(|it| it.events.iter().any(|it| selects(it, event)));
-            let is_default = selections.is_empty() && pairing.is_none();
-            if selection.is_none() && !is_default && !paired.contains(&old_number) {
+            let is_default = selections.is_empty() && rules.is_empty();
+            let is_paired =
+                rules.iter().any(|it| [it.start.event, it.end.event].contains(&old_number));
+            if selection.is_none() && !is_default && !is_paired {
                 kept.push(None);
                 continue;
             }
             let own =
                 Expression::parse_all(selection.map_or(&[], |it| &it.filters)).map_err(usage)?;
+            // As in a live trace, a filter for all events speaks of a span's start if it can.
+            let starts = spans::starts_ended_by(&rules, old_number).filter(|_| selection.is_none());
+            let mut shared = Expression::parse_all(&args.events.global_filters).map_err(usage)?;
+            shared
+                .retain(|it| !starts.iter().flatten().any(|&at| it.applies_to(&whole.events[at])));
             let filter = filter::compile(event, &own, &shared).map_err(usage)?;
-            kept.push(Some(Kept { number: catalog.events.len() as u16, filter }));
+            let is_of_subject = |rule: &&Rule| rule.start.event == old_number;
+            let subject = rules.iter().filter(is_of_subject).find_map(|it| it.subject.clone());
+            let number = catalog.events.len() as u16;
+            kept.push(Some(Kept { number, filter, is_paired, subject }));
             catalog.events.push(event.clone());
         }
         shared.iter().try_for_each(|it| it.check_applies(catalog.events.iter())).map_err(usage)?;
@@ -79,7 +94,15 @@ impl<'a> Selector<'a> {
         let narrows = !args.pid.is_empty() || !args.tid.is_empty() || args.cpus.is_some();
         let keeps_all = !narrows && args.time.is_none() && kept.iter().all(is_whole);
         let tally = Tally::new(catalog.events.len());
-        Ok(Self { args, catalog, kept, time: 0..=u64::MAX, keeps_all, tally })
+        Ok(Self {
+            args,
+            catalog,
+            kept,
+            time: 0..=u64::MAX,
+            keeps_all,
+            threads: Threads::default(),
+            tally,
+        })
     }
 
     pub fn apply(&mut self, mut block: Block) -> Block {
@@ -112,22 +135,40 @@ impl<'a> Selector<'a> {
             {
                 keep(&[(HEADER_LEN + offset_of!(GapPayload, event), kept.number)]);
             }
-        } else if let Some(Some(kept)) = self.kept.get(usize::from(header.event))
-            && self.time.contains(&header.ts)
-        {
+        } else if !self.time.contains(&header.ts) {
+        } else if header.event == meta::DEPARTURE {
+            keep(&[]);
+        } else if let Some(Some(kept)) = self.kept.get(meta::catalog_index(header.event)) {
             let any_task = pid.is_empty() && tid.is_empty();
-            let in_task = any_task || pid.contains(&header.pid) || tid.contains(&header.tid);
-            let verdict = match &kept.filter {
-                _ if !in_task || !on_cpu(header.cpu) => Verdict::Reject,
-                Some(filter) => filter.verdict(record),
-                None => Verdict::Accept,
+            let has =
+                |task: &Header| any_task || pid.contains(&task.pid) || tid.contains(&task.tid);
+            let is_chosen = has(header) && on_cpu(header.cpu);
+            let mut flags = header.flags | if is_chosen { 0 } else { flag::OUTSIDE };
+            if kept.is_paired && !any_task {
+                self.threads.note(header);
+            }
+            if let Some(subject) = kept.subject.as_ref().filter(|_| on_cpu(header.cpu)) {
+                let has_subject = any_task || has(&self.threads.header_of(subject, record));
+                flags = flags & !flag::SUBJECT_OUTSIDE | header.flags & flag::SUBJECT_OUTSIDE;
+                flags |= if has_subject { 0 } else { flag::SUBJECT_OUTSIDE };
+            }
+            let filter = kept.filter.as_ref().filter(|_| is_chosen || kept.is_paired);
+            flags |= match filter.map(|filter| filter.verdict(record)) {
+                Some(Verdict::Undecided) => flag::UNDECIDED,
+                Some(Verdict::Reject) => flag::REJECTED,
+                _ => 0,
             };
-            let flags = match verdict {
-                Verdict::Accept => header.flags,
-                Verdict::Undecided => header.flags | flag::UNDECIDED,
-                Verdict::Reject => return self.tally.filter(kept.number),
-            };
-            keep(&[(offset_of!(Header, event), kept.number), (offset_of!(Header, flags), flags)]);
+            let is_hit = !record.is_meta() && is_chosen && flags & flag::REJECTED == 0;
+            if !is_hit && !record.is_meta() {
+                self.tally.filter(kept.number);
+            }
+            // Another process's call or function is never the end of a chosen one's span.
+            let may_close =
+                has(header) || self.catalog.events[usize::from(kept.number)].is_of_kernel();
+            if is_hit || kept.is_paired && may_close {
+                let event = kept.number + if is_hit { 0 } else { meta::SPAN_ONLY };
+                keep(&[(offset_of!(Header, event), event), (offset_of!(Header, flags), flags)]);
+            }
         }
     }
 
@@ -135,6 +176,7 @@ impl<'a> Selector<'a> {
     /// gets books of its own, like a file that has none.
     pub fn summary(&self, stored: Option<&Summary>) -> Summary {
         let mut summary = self.tally.summary();
+        summary.ended = stored.and_then(|it| it.ended).map(|ended| ended.min(*self.time.end()));
         let Some(stored) = stored.filter(|_| self.args.time.is_none()) else { return summary };
         let stored = stored.events.iter().zip(&self.kept).filter(|(_, kept)| kept.is_some());
         for (books, (stored, _)) in summary.events.iter_mut().zip(stored) {

@@ -15,7 +15,7 @@ use crate::decode::{context, escape};
 use crate::model::books::{Gap, Summary};
 use crate::model::catalog::Catalog;
 use crate::model::record::Record;
-use crate::model::span::Span;
+use crate::model::span::{Span, Unfinished};
 use crate::model::stream::{Block, Frame, Sink};
 
 const SCHEMA: u32 = 1;
@@ -33,7 +33,10 @@ const END: Keys = Keys {
     truncated: br#","end_truncated":["#,
 };
 
-const FLAGS: [(u16, &[u8]); 3] = [
+const FLAGS: [(u16, &[u8]); 6] = [
+    (flag::HARDIRQ, br#","context":"hardirq""#),
+    (flag::SOFTIRQ, br#","context":"softirq""#),
+    (flag::IN_PROGRESS, br#","began_earlier":true"#),
     (flag::LATE, br#","late":true"#),
     (flag::UNDECIDED, br#","undecided":true"#),
     (flag::KERNEL_MODE, br#","kernel_mode":true"#),
@@ -168,6 +171,19 @@ impl Layout for Json {
         start.fields.put(out, &span.start, &START, &mut self.scratch);
         end.fields.put(out, &span.end, &END, &mut self.scratch);
         self.put_extras(out, &span.start, record.header.flags, block);
+        out.put(b"}\n");
+    }
+
+    fn unfinished(&mut self, out: &mut Vec<u8>, record: &Record, span: &Unfinished, block: &Block) {
+        let Some(start) = self.events.get(usize::from(span.start.header.event)) else { return };
+        out.put(br#"{"type":"unfinished","ts":"#);
+        self.origin.put(out, record, block.wall_offset);
+        put_number(out, "duration", span.duration);
+        out.put(br#","span":"#);
+        escape::json(out, span.name);
+        start.fields.put(out, &span.start, &START, &mut self.scratch);
+        self.put_extras(out, &span.start, record.header.flags, block);
+        out.put(if span.has_exited { &br#","exited":true"#[..] } else { b"" });
         out.put(b"}\n");
     }
 

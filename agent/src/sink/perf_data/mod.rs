@@ -20,7 +20,7 @@ use crate::model::books::{Cause, Gap, Summary};
 use crate::model::catalog::{Catalog, EventKind};
 use crate::model::perf_data::record;
 use crate::model::record::Record;
-use crate::model::span::Span;
+use crate::model::span::{Span, Unfinished};
 use crate::model::stream::{Block, Sink};
 
 /// With the largest entry, this many keep a sample within the 64 KiB that its size can express.
@@ -141,6 +141,8 @@ impl Layout for PerfData {
     }
 
     fn span(&mut self, _: &mut Vec<u8>, _: &Record, _: &Span, _: &Block) {}
+
+    fn unfinished(&mut self, _: &mut Vec<u8>, _: &Record, _: &Unfinished, _: &Block) {}
 
     /// perf can only say that so many were lost, not that some may have been.
     fn gap(&mut self, out: &mut Vec<u8>, gap: &Gap) {

@@ -17,7 +17,7 @@ use crate::decode::{Value, value};
 use crate::model::books::{Gap, Summary};
 use crate::model::catalog::{Catalog, EventKind, EventType, Field};
 use crate::model::record::Record;
-use crate::model::span::Span;
+use crate::model::span::{Span, Unfinished};
 use crate::model::stream::{Block, Sink};
 
 pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink + use<W>> {
@@ -78,6 +78,35 @@ fn track_event(
             write(event);
         });
     });
+}
+
+impl Perfetto {
+    /// `ends` are a span's start, and its end if it has one.
+    fn put_slice(
+        &mut self,
+        out: &mut Vec<u8>,
+        name: &[u8],
+        ends: &[Record],
+        duration: u64,
+        block: &Block,
+    ) {
+        let out = &mut Message(out);
+        let (start, end) = (ends[0].header.ts, ends[0].header.ts + duration);
+        let thread = self.tracks.thread(out, &ends[0]);
+        let lane = self.tracks.lane(out, Some(thread), "spans", (start, end));
+        track_event(out, start, lane, event::SLICE_BEGIN, |slice| {
+            slice.escaped(event::NAME, name);
+            for (name, record) in ["start", "end"].into_iter().zip(ends) {
+                slice.nested(event::ANNOTATIONS, |group| {
+                    group.text(annotation::NAME, name);
+                    let fields = &self.events[usize::from(record.header.event)].fields;
+                    fields.put(group, annotation::ENTRIES, record);
+                });
+            }
+            put_stack(slice, &ends[0], block);
+        });
+        track_event(out, end, lane, event::SLICE_END, |_| {});
+    }
 }
 
 impl Layout for Perfetto {
@@ -149,22 +178,12 @@ impl Layout for Perfetto {
     }
 
     fn span(&mut self, out: &mut Vec<u8>, _: &Record, span: &Span, block: &Block) {
-        let out = &mut Message(out);
-        let (start, end) = (span.start.header.ts, span.start.header.ts + span.duration());
-        let thread = self.tracks.thread(out, &span.start);
-        let lane = self.tracks.lane(out, Some(thread), "spans", (start, end));
-        track_event(out, start, lane, event::SLICE_BEGIN, |slice| {
-            slice.escaped(event::NAME, span.name);
-            for (name, record) in [("start", &span.start), ("end", &span.end)] {
-                slice.nested(event::ANNOTATIONS, |group| {
-                    group.text(annotation::NAME, name);
-                    let fields = &self.events[usize::from(record.header.event)].fields;
-                    fields.put(group, annotation::ENTRIES, record);
-                });
-            }
-            put_stack(slice, &span.start, block);
-        });
-        track_event(out, end, lane, event::SLICE_END, |_| {});
+        self.put_slice(out, span.name, &[span.start, span.end], span.duration(), block);
+    }
+
+    fn unfinished(&mut self, out: &mut Vec<u8>, _: &Record, span: &Unfinished, block: &Block) {
+        let name = [span.name, b" (unfinished)"].concat();
+        self.put_slice(out, &name, &[span.start], span.duration, block);
     }
 
     fn gap(&mut self, out: &mut Vec<u8>, gap: &Gap) {

@@ -119,10 +119,12 @@ impl<W> Stacks<W> {
 
     fn take(&mut self, record: &Record, block: &Block) {
         let event = record.header.event;
-        if let Some(span) = record.span() {
+        let finished = record.span().map(|span| (span.name, span.start, span.duration()));
+        let unfinished = || record.unfinished().map(|span| (span.name, span.start, span.duration));
+        if let Some((name, start, duration)) = finished.or_else(unfinished) {
             self.has_spans = true;
-            let name = group(&mut self.groups, &mut self.tree, span.name);
-            self.add(SPANS, name, &span.start, block, span.duration());
+            let name = group(&mut self.groups, &mut self.tree, name);
+            self.add(SPANS, name, &start, block, duration);
         } else if record.is_meta() {
             self.gaps.note(record);
         } else if let Some(ty) = self.catalog.events.get(usize::from(event))

@@ -60,6 +60,11 @@ struct Tables {
     processes: Groups,
     writers: Groups,
     durations: Groups,
+    /// Those that had begun before the capture, and those that had not ended by its end.
+    began_earlier: Groups,
+    unfinished: Groups,
+    /// Of `--hist`, for the unfinished ones.
+    unfinished_fields: Vec<Groups>,
     fields: Vec<Groups>,
 }
 
@@ -86,6 +91,9 @@ impl Summarizer {
             processes: Groups::new(memory),
             writers: Groups::new(memory),
             durations: Groups::new(memory),
+            began_earlier: Groups::new(memory),
+            unfinished: Groups::new(memory),
+            unfinished_fields: histograms.iter().map(|_| Groups::new(memory)).collect(),
             fields: histograms.iter().map(|_| Groups::new(memory)).collect(),
         };
         units.insert(Unit::Hits);
@@ -112,6 +120,16 @@ impl Summarizer {
         let (span, unit) = (record.span(), self.weights.unit(record.header.event));
         let tables = self.tables.get_mut(&unit).expect("every unit has tables");
         let weight = self.weights.of(record);
+        if let Some(open) = record.unfinished() {
+            let item = Item { name: open.name, start: &open.start, end: &open.start };
+            let labels = || self.grouping.labels(item);
+            self.grouping.identify(&mut self.key, item);
+            tables.unfinished.add(&self.key, 1, Some(open.duration.into()), labels);
+            for ((_, column), groups) in self.fields.iter().zip(&mut tables.unfinished_fields) {
+                column.number(item).inspect(|&number| groups.add(&self.key, 1, number, labels));
+            }
+            return;
+        }
         let item = match (&span, self.catalog.events.get(usize::from(record.header.event))) {
             (Some(span), _) => Item { name: span.name, start: &span.start, end: &span.end },
             (None, Some(event)) => {
@@ -124,6 +142,11 @@ impl Summarizer {
             }
             (None, None) => return self.gaps.note(record),
         };
+        if let Some(span) = span.filter(|span| !span.is_whole()) {
+            self.grouping.identify(&mut self.key, item);
+            let labels = || self.grouping.labels(item);
+            return tables.began_earlier.add(&self.key, 1, Some(span.duration().into()), labels);
+        }
         let (from, to) = (item.start.header.ts, item.end.header.ts);
         self.times =
             Some(self.times.map_or((from, to), |(first, last)| (first.min(from), last.max(to))));
@@ -195,6 +218,17 @@ impl Summarizer {
         render::distributions(out, "duration", heading, &tables.durations, render::duration);
         for ((name, _), groups) in self.fields.iter().zip(&tables.fields) {
             render::distributions(out, name, heading, groups, |number| number.to_string());
+        }
+        let partial = [
+            ("began earlier, time since", &tables.began_earlier),
+            ("unfinished, time so far", &tables.unfinished),
+        ];
+        for (what, groups) in partial {
+            render::percentiles(out, what, heading, groups, render::duration);
+        }
+        for ((name, _), groups) in self.fields.iter().zip(&tables.unfinished_fields) {
+            let what = format!("unfinished, {name}");
+            render::percentiles(out, &what, heading, groups, |number| number.to_string());
         }
     }
 }

@@ -81,8 +81,23 @@ pub fn counts(out: &mut Vec<u8>, heading: Heading, groups: &Groups, elapsed: u64
     put_note(out, eviction(groups, groups.error.count.to_string()));
 }
 
-/// `what` is the name of the number, and `show` writes one.
+/// The percentiles, and then histograms of the largest groups.
 pub fn distributions(
+    out: &mut Vec<u8>,
+    what: &str,
+    heading: Heading,
+    groups: &Groups,
+    show: fn(Number) -> String,
+) {
+    percentiles(out, what, heading, groups, show);
+    for group in groups.ranked().iter().filter(|it| it.values.count > 0).take(HISTOGRAMS) {
+        out.put_display(format_args!("\n{what} of {}:\n", group.labels.join(" ")));
+        histogram(out, &group.values, show);
+    }
+}
+
+/// `what` is the name of the number, and `show` writes one.
+pub fn percentiles(
     out: &mut Vec<u8>,
     what: &str,
     heading: Heading,
@@ -113,10 +128,6 @@ pub fn distributions(
     if groups.precision < FINEST {
         let error = 200.0 / f64::from(1 << groups.precision);
         out.put_display(format_args!("With so many groups, percentiles are within {error:.0}%.\n"));
-    }
-    for group in ranked.iter().filter(|it| it.values.count > 0).take(HISTOGRAMS) {
-        out.put_display(format_args!("\n{what} of {}:\n", group.labels.join(" ")));
-        histogram(out, &group.values, show);
     }
 }
 

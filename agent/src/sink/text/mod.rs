@@ -17,7 +17,7 @@ use crate::decode::{context, escape, plain};
 use crate::model::books::{Cause, Gap, Summary};
 use crate::model::catalog::{Catalog, EventKind};
 use crate::model::record::Record;
-use crate::model::span::Span;
+use crate::model::span::{Span, Unfinished};
 use crate::model::stream::{Block, Frame, Sink};
 
 /// A longer name pushes its own fields aside, rather than those of every event.
@@ -31,7 +31,10 @@ const EVENT_COLOURS: [AnsiColor; 5] =
 const LOSS: Style = AnsiColor::Red.on_default().bold();
 const HEADING: Style = Style::new().bold();
 
-const FLAGS: [(u16, &[u8]); 3] = [
+const FLAGS: [(u16, &[u8]); 6] = [
+    (flag::HARDIRQ, b" [in hardirq]"),
+    (flag::SOFTIRQ, b" [in softirq]"),
+    (flag::IN_PROGRESS, b" [began before the trace]"),
     (flag::KERNEL_MODE, b" [kernel mode]"),
     (flag::UNDECIDED, b" [filter undecided]"),
     (flag::LATE, b" [late]"),
@@ -140,6 +143,19 @@ impl Origin {
     }
 }
 
+impl Origin {
+    /// The same, and then how long a span took and its name.
+    #[inline]
+    fn put_span(&mut self, out: &mut Vec<u8>, record: &Record, name: &[u8], duration: u64) {
+        self.put(out, record);
+        let column = out.len();
+        plain::put_duration(out, duration);
+        plain::align_right(out, column, DURATION_WIDTH, b' ');
+        out.push(b' ');
+        escape::text(out, name);
+    }
+}
+
 impl Text {
     /// What few records have. A lone frame stays on its event's line.
     fn put_extras(&mut self, out: &mut Vec<u8>, record: &Record, flags: u16, block: &Block) {
@@ -172,9 +188,12 @@ impl Layout for Text {
     /// It waits for the first line, whose time gives the width of a column.
     fn heading(&mut self, out: &mut Vec<u8>, block: &Block) {
         if let Some(style) = self.heading
-            && let Some(first) = block
-                .records()
-                .find(|it| !it.is_meta() || it.span().is_some() || it.gap().is_some())
+            && let Some(first) = block.records().find(|it| {
+                !it.is_meta()
+                    || it.span().is_some()
+                    || it.unfinished().is_some()
+                    || it.gap().is_some()
+            })
         {
             self.heading = None;
             out.put_display(style);
@@ -198,12 +217,7 @@ impl Layout for Text {
     fn span(&mut self, out: &mut Vec<u8>, record: &Record, span: &Span, block: &Block) {
         let event = |record: Record| self.events.get(usize::from(record.header.event));
         let Some((start, end)) = event(span.start).zip(event(span.end)) else { return };
-        self.origin.put(out, record);
-        let column = out.len();
-        plain::put_duration(out, span.duration());
-        plain::align_right(out, column, DURATION_WIDTH, b' ');
-        out.push(b' ');
-        escape::text(out, span.name);
+        self.origin.put_span(out, record, span.name, span.duration());
         if start.is_call && end.is_call && !span.name.contains(&b'(') {
             start.fields.put_as_arguments(out, &span.start);
             end.fields.put_as_result(out, &span.end);
@@ -212,6 +226,18 @@ impl Layout for Text {
             out.put(b" ..");
             end.fields.put(out, &span.end);
         }
+        self.put_extras(out, &span.start, record.header.flags, block);
+        out.push(b'\n');
+    }
+
+    fn unfinished(&mut self, out: &mut Vec<u8>, record: &Record, span: &Unfinished, block: &Block) {
+        let Some(start) = self.events.get(usize::from(span.start.header.event)) else { return };
+        self.origin.put_span(out, record, span.name, span.duration);
+        match start.is_call && !span.name.contains(&b'(') {
+            true => start.fields.put_as_arguments(out, &span.start),
+            false => start.fields.put(out, &span.start),
+        }
+        out.put(if span.has_exited { &b" <unfinished: exited>"[..] } else { b" <unfinished>" });
         self.put_extras(out, &span.start, record.header.flags, block);
         out.push(b'\n');
     }
