@@ -8,7 +8,7 @@ use super::compile::Logic;
 use super::operand::Operand;
 use super::parse::Operator;
 use crate::model::c_type;
-use crate::model::catalog::{Place, Type};
+use crate::model::catalog::{EventKind, EventType, Place, Type};
 
 /// Where a number's bits are in a record.
 #[derive(Clone, Copy, PartialEq)]
@@ -173,6 +173,20 @@ pub fn integer(text: &str, ty: &Type) -> Option<i128> {
 
 fn errno(name: &str) -> Option<i128> {
     (1..4096).find(|&it| syscalls::Errno::new(it).name() == Some(name)).map(i128::from)
+}
+
+/// Among a system call's arguments, -1 and 4294967295 are the same `int`: a user id may be either.
+pub fn as_argument(event: &EventType, operand: &Operand, operator: Operator, value: i128) -> i128 {
+    let is_int = matches!(
+        (&event.kind, operand.place, &operand.ty),
+        (EventKind::SyscallEnter(_), Place::Fixed { size: 4, .. }, Type::Int { signed: true })
+    );
+    match u32::try_from(value) {
+        Ok(bits) if is_int && matches!(operator, Operator::Equal | Operator::NotEqual) => {
+            bits.cast_signed().into()
+        }
+        _ => value,
+    }
 }
 
 /// Why [`integer`] does not read `text`.

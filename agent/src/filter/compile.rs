@@ -136,7 +136,9 @@ impl<'a> Binder<'a> {
         match (mask, integer(value), other.as_ref().and_then(Bits::of)) {
             (Some(mask), value, _) => bits.compare_masked(integer(mask)?, operator, value?),
             (None, Err(_), Some(other)) => bits.compare_fields(operator, other),
-            (None, value, _) => bits.compare(operator, value?),
+            (None, value, _) => {
+                bits.compare(operator, compare::as_argument(self.event, operand, operator, value?))
+            }
         }
     }
 

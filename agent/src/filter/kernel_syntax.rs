@@ -68,6 +68,7 @@ fn comparison(comparison: &Comparison, event: &EventType) -> Result<String, &'st
         };
     }
     let number = compare::integer(value, &operand.ty).ok_or("one field against another")?;
+    let number = compare::as_argument(event, &operand, *operator, number);
     let Place::Fixed { size, .. } = operand.place else { return Err("this field") };
     let is_signed = matches!(
         operand.ty,
