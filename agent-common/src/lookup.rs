@@ -19,6 +19,7 @@ pub struct Layout {
     pub mounts: HashTable,
     /// The agent's root directory: its mount and its dentry.
     pub agent_root: [u64; 2],
+    pub uring: Uring,
     pub dentry_hash: u32,
     pub dentry_hash_len: u32,
     pub dentry_inode: u32,
@@ -46,6 +47,27 @@ pub struct Layout {
     pub proc_inode_fd: u32,
     pub proc_inode_pde: u32,
     pub proc_entry_data: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromZeros, IntoBytes, Immutable)]
+pub struct Uring {
+    /// Whether this instance's event is the submission of a request.
+    pub is_traced: u32,
+    /// This architecture's `O_NOFOLLOW`.
+    pub no_follow: u32,
+    /// These two are offsets in the payload.
+    pub opcode: u32,
+    pub user_data: u32,
+    pub ring_flags: u32,
+    pub ring_sq_entries: u32,
+    pub ring_cached_sq_head: u32,
+    pub ring_sq_array: u32,
+    pub ring_sq_sqes: u32,
+    /// The array of registered files, or zero. Each element is a file, or has one at `node_file`.
+    pub ring_files: u32,
+    pub ring_file_count: u32,
+    pub node_file: u32,
 }
 
 #[repr(C)]
@@ -126,6 +148,17 @@ pub mod how {
     /// Set once there is a name to look up.
     pub const HAS_NAMES: u32 = 1 << 6;
     pub const LEN_SHIFT: u32 = 16;
+
+    #[inline(always)]
+    pub fn socket(len: u32) -> u32 {
+        SOCKET | len.min(u8::MAX.into()) << LEN_SHIFT
+    }
+
+    /// For a call that acts on what a name leads to, and may be told to stop at a link.
+    #[inline(always)]
+    pub fn following(follows: bool) -> u32 {
+        if follows { FOLLOW } else { FOLLOW_WITH_SLASH }
+    }
 }
 
 /// The start of a `LOOKUP` section. The part of the path that was not looked up follows it.

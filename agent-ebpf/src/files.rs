@@ -15,7 +15,7 @@ const ENOENT: i64 = 2;
 const EACCES: i64 = 13;
 const ENOTDIR: i64 = 20;
 /// `O_CREAT | O_EXCL`, which follows no link in the last place.
-const CREATE_NEW: u64 = 0o300;
+pub const CREATE_NEW: u64 = 0o300;
 const RESOLVE_IN_ROOT: u64 = 0x10;
 
 /// For a call that has just been entered. Returns whether its exit should look again.
@@ -55,6 +55,16 @@ fn flags(draft: Draft, file: FileArgument) -> u64 {
         FileArgument::NO_FLAGS => 0,
         position => argument(draft, position),
     }
+}
+
+/// The flags in a `struct open_how`, and what it adds to a lookup's [`how`].
+#[inline(always)]
+pub fn open_how(address: u64) -> Option<(u64, u32)> {
+    let mut words = [0u64; 3];
+    // SAFETY: the length is that of `words`.
+    let failed = unsafe { bpf_probe_read_user(words.as_mut_ptr().cast(), 24, address as _) };
+    let [flags, _, resolve] = words;
+    (failed == 0).then_some((flags, if resolve & RESOLVE_IN_ROOT != 0 { how::IN_ROOT } else { 0 }))
 }
 
 /// The `struct path` of a descriptor argument, unless the call ignores it.
@@ -113,25 +123,19 @@ extern "C" fn add_file(draft: u32, file: u32, proof: u32, at_exit: u32, mut how:
             return add_file_at(draft.index, index, described(draft, file), outcome::FOUND);
         }
         form::HANDLE => return add_file_at(draft.index, index, 0, outcome::UNREADABLE) | 1,
-        form::SOCKET => {
-            let len = (argument(draft, position + 1) as u32).min(u8::MAX.into());
-            how |= how::SOCKET | len << how::LEN_SHIFT;
-        }
+        form::SOCKET => how |= how::socket(argument(draft, position + 1) as u32),
         form::PATH_HOW => {
-            let mut words = [0u64; 3];
-            // SAFETY: the length is that of `words`.
-            if unsafe { bpf_probe_read_user(words.as_mut_ptr().cast(), 24, flags as _) } != 0 {
+            let Some(found) = open_how(flags) else {
                 return add_file_at(draft.index, index, 0, outcome::UNREADABLE) | 1;
-            }
-            flags = words[0];
-            how |= if words[2] & RESOLVE_IN_ROOT != 0 { how::IN_ROOT } else { 0 };
+            };
+            (flags, how) = (found.0, how | found.1);
         }
         _ => {}
     }
     if file.rule() != rule::NEVER
         && (proof as u8 != proof::DESCRIPTOR || flags & CREATE_NEW != CREATE_NEW)
     {
-        how |= if file.holds(flags) { how::FOLLOW } else { how::FOLLOW_WITH_SLASH };
+        how |= how::following(file.holds(flags));
     }
     let directory = match file.form() {
         form::PATH_AT | form::PATH_HOW => argument(draft, position.wrapping_sub(1)) as u32,

@@ -43,6 +43,7 @@ mod syscall;
 mod tail_call;
 mod task;
 mod tracepoint;
+mod uring;
 mod watch;
 mod watch_hooks;
 mod writer;

@@ -133,6 +133,11 @@ impl Entry {
 
 impl Source for Entry {
     #[inline(always)]
+    fn elaborate(&self, draft: Draft) {
+        crate::uring::add(draft);
+    }
+
+    #[inline(always)]
     fn describe(&self, draft: Draft) {
         let (payload, fixed_end) = (draft.payload(), setting!(tracepoint.fixed_end) as usize);
         if fixed_end <= DIRECT_END && fixed_end.is_multiple_of(4) {

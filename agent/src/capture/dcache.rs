@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{Mode, OFlags};
-use tripline_common::lookup::{HashTable, Layout, Sample};
+use tripline_common::lookup::{HashTable, Layout, Sample, Uring};
 use zerocopy::FromBytes;
 
 use super::{Capture, Error, shared};
@@ -87,6 +87,7 @@ fn layout(types: &KernelTypes) -> Result<Layout, btf::Error> {
         dentries: HashTable::default(),
         mounts: HashTable::default(),
         agent_root: [0; 2],
+        uring: Uring::default(),
         dentry_hash: dentry.offset("d_hash")?,
         dentry_hash_len: dentry.offset("d_name.hash_len")?,
         dentry_inode: dentry.offset("d_inode")?,

@@ -33,6 +33,7 @@ mod stepping;
 mod synthetic;
 mod syscalls;
 mod tracepoint;
+mod uring;
 mod watch;
 mod withheld;
 

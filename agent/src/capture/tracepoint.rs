@@ -54,6 +54,9 @@ impl Capture {
         };
         let mut settings = self.settings_for(number, event);
         describe(&event.ty, fixed_len, &mut settings.tracepoint);
+        if settings.features & feature::DIRECTORIES != 0 && event.submits_to_uring() {
+            settings.lookup.uring = super::uring::layout(self.kernel.types()?, &event.ty)?;
+        }
         // Programs run in the order that anyone first opened their kind of attachment.
         if tracepoint.name == "sched_process_exec" {
             settings.features |= feature::AT_EXEC;

@@ -28,6 +28,8 @@ enum Role {
         call: u32,
         files: usize,
     },
+    /// It is submitted to io_uring, and has no exit.
+    Request,
     /// It shares its entry's fate. There is no `call` if that entry is not an event.
     Exit {
         call: Option<u32>,
@@ -60,14 +62,15 @@ impl Paths {
             (Origin::Syscall(call), _) if !patterns.is_empty() => {
                 Role::Exit { call: call.hidden_entry.is_none().then_some(call.number) }
             }
+            _ if event.submits_to_uring() => Role::Request,
             _ => Role::Untouched,
         };
         let roles = events.iter().map(role).collect();
         Self { lookups: Lookups::new(patterns), roles, entered: HashMap::default(), filtered, next }
     }
 
-    fn enter(&mut self, tid: u32, call: Option<u32>, files: usize, named: &[Named]) -> Verdict {
-        let verdict = if named.iter().any(|it| it.matches && it.is_certain) {
+    fn verdict(&self, files: usize, named: &[Named]) -> Verdict {
+        if named.iter().any(|it| it.matches && it.is_certain) {
             Verdict::Accept
         } else if named.len() < files || named.iter().any(|it| !it.is_certain) {
             Verdict::Undecided
@@ -75,7 +78,11 @@ impl Paths {
             Verdict::Accept
         } else {
             Verdict::Reject
-        };
+        }
+    }
+
+    fn enter(&mut self, tid: u32, call: Option<u32>, files: usize, named: &[Named]) -> Verdict {
+        let verdict = self.verdict(files, named);
         if self.entered.len() >= MOST_OPEN_CALLS {
             self.entered.clear();
         }
@@ -93,6 +100,7 @@ impl Paths {
                 _ if call.is_some() => Verdict::Reject,
                 _ => Verdict::Undecided,
             },
+            Some(Role::Request) => self.verdict(0, named),
             _ => Verdict::Accept,
         }
     }

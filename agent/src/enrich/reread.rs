@@ -46,8 +46,9 @@ impl Reread {
     }
 
     fn answer(&self, tid: u32, after: u64) -> Option<Record<'_>> {
-        let answers = self.answers.get(&tid)?.iter().filter_map(|bytes| Record::parse(bytes));
-        { answers }.find(|answer| answer.header.ts >= after)
+        let answers = self.answers.get(&tid)?;
+        let is_earlier = |it: &Bytes| Record::parse(it).is_some_and(|it| it.header.ts < after);
+        Record::parse(answers.get(answers.partition_point(is_earlier))?)
     }
 
     fn release(&mut self, all: bool) -> io::Result<()> {

@@ -41,6 +41,12 @@ impl PlannedEvent {
         matches!(&self.origin, Origin::Syscall(call) if !call.strings.is_empty())
     }
 
+    /// Older kernels have the second name.
+    pub fn submits_to_uring(&self) -> bool {
+        let name = self.ty.kind.tracepoint().map(|it| it.name.as_str());
+        matches!(name, Some("io_uring_submit_req" | "io_uring_submit_sqe"))
+    }
+
     /// The call's number, if it is known to name a file.
     pub fn call_on_files(&self) -> Option<u32> {
         let Origin::Syscall(call) = &self.origin else { return None };

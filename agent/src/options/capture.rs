@@ -65,7 +65,7 @@ impl CaptureArgs {
     pub fn selections(&self) -> Result<Vec<Selection>> {
         let mut selections = self.events.selections.clone();
         if selections.is_empty() && !self.path.is_empty() {
-            let events = spec::parse("syscalls:sys_enter_*")?;
+            let events = spec::parse(session::paths::default_events())?;
             selections.push(Selection { events, ..Selection::default() });
         }
         Ok(selections)

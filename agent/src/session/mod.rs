@@ -5,7 +5,7 @@ pub mod ending;
 mod entry;
 mod gauges;
 pub mod import;
-mod paths;
+pub mod paths;
 mod plan;
 mod probes;
 mod pump;

@@ -1,17 +1,42 @@
-//! What `--path` changes in a plan.
+//! What `--path` and `--with path` change in a plan.
 
 use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 
+use super::Request;
 use crate::host::tracefs::Tracefs;
-use crate::model::catalog::EventKind;
-use crate::model::plan::{Origin, PlannedEvent, Syscall};
+use crate::model::catalog::{EventKind, Field, Place, Type};
+use crate::model::plan::{Detail, Origin, PlannedEvent, Syscall};
 use crate::resolve::tracepoint;
+
+/// What `--path` traces without `-e`.
+pub fn default_events() -> &'static str {
+    let has_uring = Tracefs::find()
+        .is_ok_and(|it| tracepoint::resolve(&it, "io_uring", "io_uring_submit_*").is_ok());
+    match has_uring {
+        true => "syscalls:sys_enter_*,io_uring:io_uring_submit_*",
+        false => "syscalls:sys_enter_*",
+    }
+}
+
+pub(super) fn adapt(request: &Request, events: &mut Vec<PlannedEvent>) -> Result<()> {
+    if request.details.contains(&Detail::Path) {
+        let field = |(name, index): (&str, u16)| Field {
+            name: name.into(),
+            place: Place::Text { index },
+            ty: Type::Text,
+        };
+        for event in events.iter_mut().filter(|it| it.submits_to_uring()) {
+            event.ty.fields.extend([("filename", 0), ("newname", 1)].map(field));
+        }
+    }
+    if request.paths.is_empty() { Ok(()) } else { narrow(events) }
+}
 
 /// Of a glob's system calls, leaves those that name a file. Only an entry shows which file that is,
 /// so an exit that is traced alone gets a hidden one.
-pub fn narrow(events: &mut Vec<PlannedEvent>) -> Result<()> {
+fn narrow(events: &mut Vec<PlannedEvent>) -> Result<()> {
     let numbers = |is_exit| -> HashSet<_> {
         let number = |event: &PlannedEvent| match (&event.origin, &event.ty.kind) {
             (Origin::Syscall(call), kind) => {
@@ -33,7 +58,7 @@ pub fn narrow(events: &mut Vec<PlannedEvent>) -> Result<()> {
         }
     }
     ensure!(
-        events.iter().any(|it| it.call_on_files().is_some()),
+        events.iter().any(|it| it.call_on_files().is_some() || it.submits_to_uring()),
         "--path needs a system call that takes a path or a descriptor, such as syscalls:sys_enter_openat"
     );
     events.retain(|event| match &event.origin {

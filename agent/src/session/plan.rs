@@ -48,9 +48,7 @@ pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
     for expression in &shared {
         expression.check_applies(events.iter().map(|event| &event.ty))?;
     }
-    if !request.paths.is_empty() {
-        super::paths::narrow(&mut events)?;
-    }
+    super::paths::adapt(request, &mut events)?;
     Ok(events)
 }
 
