@@ -57,7 +57,7 @@ impl Counters {
         }
         let is_enabled = groups.iter().flat_map(Opened::switches).try_for_each(Event::enable);
         self.groups.append(&mut groups);
-        is_enabled.is_ok()
+        is_enabled.inspect(|()| log::debug!("counting again in process {pid}")).is_ok()
     }
 
     /// Closes what [`Self::extend_to`] opened, once that process and its descendants have gone.
@@ -112,6 +112,7 @@ impl Counters {
             if !is_whole || path.as_deref().is_some_and(cgroup_path::may_have_run) {
                 self.mark(Missed::Cgroup, |_| true);
             }
+            log::debug!("counting again in the new cgroup");
         } else if !revived.is_empty() {
             let list = cpus::format_list(&Vec::from_iter(revived));
             log::warn!("CPU {list} came online, and was not counted until now");

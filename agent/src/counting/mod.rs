@@ -74,11 +74,10 @@ impl Counting {
     ) -> Result<Option<Tracee>> {
         let mut execs = lookout.and_then(|it| it.execs.as_mut());
         let is_setuid = scope.program.as_deref().is_some_and(setuid::may_drop_events);
-        let can_hold = !is_setuid || setuid::survives_ptrace();
-        ensure!(
-            can_hold || !self.has_variables(),
-            "finding a setuid program's variables needs CAP_SYS_PTRACE, or it would run without its privileges"
-        );
+        let can_hold = match setuid::check_hold(scope.program.as_deref()) {
+            Err(error) if self.has_variables() => return Err(error.into()),
+            checked => checked.is_ok(),
+        };
         let seized =
             (self.has_variables() || is_setuid && can_hold).then(|| Tracee::seize(child.pid()));
         let mut tracee = match seized {

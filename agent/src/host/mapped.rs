@@ -53,6 +53,15 @@ pub fn mappings(tid: impl std::fmt::Display) -> io::Result<Vec<Mapping>> {
     Ok(text.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
 }
 
+/// Whether an address is in memory that other mappings can reach.
+pub fn is_shared(tid: u32, address: u64) -> bool {
+    let maps = procfs::process::Process::new(tid as i32).and_then(|it| it.maps());
+    maps.into_iter().flatten().any(|it| {
+        (it.address.0..it.address.1).contains(&address)
+            && it.perms.contains(procfs::process::MMPermissions::SHARED)
+    })
+}
+
 impl Mapping {
     /// A path need not be UTF-8, so the line is taken as bytes.
     fn parse(line: &[u8]) -> Option<Self> {

@@ -23,7 +23,15 @@ pub fn may_drop_events(program: &Path) -> bool {
         || rustix::fs::access(program, Access::READ_OK).is_err()
 }
 
-/// Whether such a program still gains its privileges while the agent holds it under `ptrace`.
-pub fn survives_ptrace() -> bool {
-    capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE))
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "without CAP_SYS_PTRACE, stopping a setuid program to find its variables would take its privileges away"
+)]
+pub struct CannotHold;
+
+/// Refuses a program that `ptrace` would change, as `cap_bprm_creds_from_file` has it.
+pub fn check_hold(program: Option<&Path>) -> Result<(), CannotHold> {
+    let may_trace =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE));
+    if may_trace || !program.is_some_and(may_drop_events) { Ok(()) } else { Err(CannotHold) }
 }

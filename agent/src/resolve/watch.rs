@@ -1,7 +1,7 @@
 //! From `mem:…` to the hardware slots that cover it.
 
 use super::variable::{self, KERNEL, Located, Process, Wanted};
-use crate::host::threads;
+use crate::host::{mapped, threads};
 use crate::model::spec::{Access, EventSpec, Location, Watch};
 use crate::model::variable::{Route, TooWide, Value, slots};
 use crate::open::Request;
@@ -62,6 +62,11 @@ pub fn locate_in_each(
     }
     if found.is_empty() {
         return Err(failures.into_iter().next().map_or(Error::NoProcess, |(_, error)| error));
+    }
+    if found.iter().any(|(pid, at)| mapped::is_shared(threads::live(*pid), at.address)) {
+        log::warn!(
+            "{label} is in shared memory: accesses by processes outside the scope are unseen"
+        );
     }
     let mut without = Vec::new();
     for (pid, error) in failures.into_iter().filter(|it| threads::is_alive(threads::live(it.0))) {

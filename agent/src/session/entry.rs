@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Session, plan};
+use crate::host::setuid;
 use crate::launch::Child;
 use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::scope::Tasks;
@@ -51,7 +52,9 @@ impl Session {
         if self.request.scope.tasks != Tasks::Command(pid) || !(has_names || has_addresses) {
             return Ok(None);
         }
-        let tracee = match Tracee::seize(pid) {
+        let allowed = setuid::check_hold(self.request.scope.program.as_deref());
+        let tracee = match allowed.map_err(std::io::Error::other).and_then(|()| Tracee::seize(pid))
+        {
             Err(_) if !has_names => return Ok(None),
             seized => seized.context("cannot stop the command to find its variables")?,
         };

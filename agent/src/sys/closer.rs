@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
+use super::detached;
+
 /// The last close of a tracepoint's perf event waits tens of milliseconds for the kernel. Dropping
 /// these leaves that to a detached process, which holds nothing else and does nothing else.
 #[derive(Default)]
@@ -40,7 +42,10 @@ fn write((file, lines): &Commands) {
     }
 }
 
-fn close_in_background(descriptors: Vec<OwnedFd>, commands: Option<&Commands>) -> io::Result<()> {
+fn close_in_background(
+    mut descriptors: Vec<OwnedFd>,
+    commands: Option<&Commands>,
+) -> io::Result<()> {
     if descriptors.is_empty() {
         commands.into_iter().for_each(write);
         return Ok(());
@@ -50,39 +55,11 @@ fn close_in_background(descriptors: Vec<OwnedFd>, commands: Option<&Commands>) -
     let mut kept: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
     kept.push(ours_closed.as_raw_fd());
     kept.extend(commands.map(|(file, _)| file.as_raw_fd()));
-    kept.sort_unstable();
-    // SAFETY: the child makes only system calls, and never returns to its descriptors' owners.
-    unsafe {
-        match libc::fork() {
-            0 => {}
-            ..0 => return Err(io::Error::last_os_error()),
-            child => {
-                libc::waitpid(child, std::ptr::null_mut(), 0);
-                drop((descriptors, writer));
-                return Ok(());
-            }
-        }
-        // An orphan leaves no zombie with a service that goes on running.
-        if libc::fork() != 0 {
-            libc::_exit(0);
-        }
-        libc::setsid();
-        libc::chdir(c"/".as_ptr());
-        libc::prctl(libc::PR_SET_NAME, c"tripline-close".as_ptr());
-        let mut first = 0;
-        for &fd in kept.iter().chain(&[i32::MAX]) {
-            if first < fd {
-                libc::syscall(libc::SYS_close_range, first, fd - 1, 0);
-            }
-            first = fd.saturating_add(1);
-        }
-        // A sandbox may forbid close_range, and the read must still end.
-        libc::close(writer.as_raw_fd());
-        libc::read(ours_closed.as_raw_fd(), (&raw mut first).cast(), 1);
-        if let Some(commands) = commands {
-            descriptors.iter().for_each(|it| _ = libc::close(it.as_raw_fd()));
-            write(commands);
-        }
-        libc::_exit(0)
-    }
+    detached::run(c"tripline-close", kept, || {
+        let _ = rustix::io::retry_on_intr(|| rustix::io::read(&ours_closed, &mut [0]));
+        descriptors.clear();
+        commands.into_iter().for_each(write);
+    })?;
+    drop((descriptors, writer));
+    Ok(())
 }

@@ -2,14 +2,13 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Runs `work` in an orphan that has only the descriptors in `kept`, and may use no others of the
 /// agent's. It may allocate, since the C library's `fork` takes care of the allocator's locks, but
 /// any other lock may be held for ever by a thread that was left behind.
-pub fn run(name: &CStr, kept: &[BorrowedFd], work: impl FnOnce()) -> io::Result<()> {
-    let mut kept: Vec<_> = kept.iter().map(AsRawFd::as_raw_fd).collect();
+pub fn run(name: &CStr, mut kept: Vec<RawFd>, work: impl FnOnce()) -> io::Result<()> {
     kept.sort_unstable();
     // SAFETY: the child never returns to its descriptors' owners.
     unsafe {

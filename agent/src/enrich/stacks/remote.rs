@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -114,7 +114,7 @@ impl Reader {
         sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
         sockopt::set_socket_send_buffer_size_force(&socket, QUEUE_LEN)
             .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, QUEUE_LEN))?;
-        detached::run(c"tripline-files", &[theirs.as_fd()], || reader::serve(&theirs))?;
+        detached::run(c"tripline-files", vec![theirs.as_raw_fd()], || reader::serve(&theirs))?;
         Ok(Self { socket, overdue: Mutex::default() })
     }
 
