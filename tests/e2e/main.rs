@@ -3,6 +3,7 @@
 mod analysis;
 mod attribute_dump;
 mod cookbook;
+mod coverage;
 mod decoding;
 mod descendants;
 mod doctor;

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use tripline_tests::lseek::EVENT;
-use tripline_tests::{Run, Signal, Stream, fixture, tripline, wait_until};
+use tripline_tests::{Run, Running, Signal, Stream, fixture, tripline, wait_until};
 
 const CHAIN: [&str; 5] = ["leaf", "folded", "middle", "outer", "main"];
 
@@ -131,16 +131,20 @@ fn libraries_that_share_an_address_keep_their_own_names() {
     assert_calls(seeks(&stream)[1], &["leaf", "in_second", "plugin"]);
 }
 
-/// Traces a waiting program with the agent stopped until the program has exited and `then` has run.
-fn read_late(mut program: Command, then: impl FnOnce()) -> Stream {
-    let mut target = program.start().ready();
-    let options = format!("trace --format json -g -e {EVENT} -p {}", target.pid());
-    let agent = tripline(&options).start().armed();
+pub fn stop(agent: &Running) {
     agent.signal(Signal::STOP);
     wait_until("each of the agent's threads has stopped", || {
         let mut threads = fs::read_dir(format!("/proc/{}/task", agent.pid())).unwrap().flatten();
         threads.all(|it| fs::read_to_string(it.path().join("stat")).unwrap().contains(") T "))
     });
+}
+
+/// Traces a waiting program with the agent stopped until the program has exited and `then` has run.
+fn read_late(mut program: Command, then: impl FnOnce()) -> Stream {
+    let mut target = program.start().ready();
+    let options = format!("trace --format json -g -e {EVENT} -p {}", target.pid());
+    let agent = tripline(&options).start().armed();
+    stop(&agent);
     target.send_line();
     target.finish().success();
     then();

@@ -75,9 +75,16 @@ impl Service {
     pub fn usage(&self) -> Usage {
         let process = PathBuf::from(format!("/proc/{}", self.process.pid()));
         let list = |name| fs::read_dir(process.join(name)).expect("it is running").flatten();
+        // A thread may end after it has been listed.
         let figure = |path: PathBuf, position| -> f64 {
-            let text = fs::read_to_string(path).unwrap_or_default();
-            text.split_whitespace().nth(position).map_or(0.0, |it| it.parse().unwrap())
+            let Ok(text) = fs::read_to_string(&path) else {
+                assert!(
+                    !path.with_file_name("").exists() && process.exists(),
+                    "cannot read {path:?}"
+                );
+                return 0.0;
+            };
+            text.split_whitespace().nth(position).expect("it has that column").parse().unwrap()
         };
         let of_threads = |at| list("task").map(|it| figure(it.path().join("schedstat"), at)).sum();
         let (nanoseconds, wakeups): (f64, f64) = (of_threads(0), of_threads(2));

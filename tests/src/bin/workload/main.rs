@@ -4,11 +4,15 @@
 
 mod assorted;
 mod confine;
+mod fuse;
 mod loops;
 mod lseek;
+mod map_calls;
 mod nap;
 mod oddities;
 mod timed;
+
+use std::path::PathBuf;
 
 use clap::Parser;
 
@@ -33,6 +37,10 @@ enum Workload {
     PingPong { count: u32 },
     /// Fork children that exit at once, one after another
     ForkStorm { count: u32 },
+    /// Serve a program from a FUSE filesystem, which hangs after a line of input
+    Fuse { directory: PathBuf, program: PathBuf },
+    /// Look up an element of an eBPF map, for ever
+    MapCalls,
     /// Run a command, and say how long it took and how much CPU time it used
     Timed(timed::Options),
 }
@@ -50,6 +58,8 @@ fn main() -> anyhow::Result<()> {
         Workload::OpenMissing { count } => loops::open_missing(count),
         Workload::PingPong { count } => loops::ping_pong(count),
         Workload::ForkStorm { count } => loops::fork_storm(count),
+        Workload::Fuse { directory, program } => fuse::run(&directory, &program),
+        Workload::MapCalls => map_calls::run(),
         Workload::Timed(options) => timed::run(&options),
     }
 }
