@@ -1,6 +1,7 @@
 //! A launched command: forked first, so that events can be armed on it, and run afterwards.
 
 use std::ffi::{CString, OsStr, OsString};
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -55,7 +56,9 @@ impl Child {
         let program = find_program(&command[0]).map_err(cannot_run)?;
         let arguments: Vec<_> = command.iter().map(|it| c_string(it)).collect::<Result<_, _>>()?;
         let path = c_string(program.as_os_str())?;
-        let exec = Exec { inherited, program: &path, arguments: &arguments, stdout_to_stderr };
+        let is_text = is_text(&program);
+        let exec =
+            Exec { inherited, program: &path, arguments: &arguments, stdout_to_stderr, is_text };
         Ok(Self::fork(Some(exec), program)?)
     }
 
@@ -116,6 +119,15 @@ impl Drop for Child {
             let _ = self.wait();
         }
     }
+}
+
+/// Shells run a file without `#!` as a script, but not a damaged or foreign executable.
+fn is_text(program: &Path) -> bool {
+    let mut head = Vec::new();
+    let is_read = program.is_file()
+        && File::open(program).and_then(|it| it.take(80).read_to_end(&mut head)).is_ok();
+    let mut first_line = head.iter().take_while(|&&byte| byte != b'\n');
+    is_read && first_line.all(|&byte| byte != 0) && !head.starts_with(&object::elf::ELFMAG)
 }
 
 /// Searched before the fork, so that a trace shows one `execve`.

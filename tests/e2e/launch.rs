@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use tripline_tests::{Run, Signal, tripline, tripline_path};
+use tripline_tests::{Run, Signal, fixture, tripline, tripline_path, wait_until};
 
 const STAT: &str = "stat -e cs --format json";
 
@@ -27,6 +27,25 @@ fn an_exec_that_fails_late_is_reported_too() {
     fs::set_permissions(&script, PermissionsExt::from_mode(0o700)).unwrap();
     let run = tripline(&format!("{STAT} -- {}", script.display())).run().exits_with(127);
     assert_eq!(run.stdout, "");
+}
+
+#[test]
+fn a_file_that_the_kernel_cannot_run_is_a_script_only_if_it_is_text() {
+    let directory = tempfile::tempdir().unwrap();
+    let write = r"echo 'exit 7' > text; printf '\177ELF\nexit 7' > damaged; chmod +x text damaged";
+    Command::new("sh").args(["-c", write]).current_dir(&directory).run().success();
+    let run = |name| tripline(&format!("{STAT} -- ./{name}")).current_dir(&directory).run();
+    run("text").exits_with(7);
+    run("damaged").exits_with(126).says("Exec format error");
+}
+
+#[test]
+fn a_command_that_has_not_reached_its_entry_point_dies_with_the_agent() {
+    let line = format!("trace -e mem:counter:w -- {} slow-start", fixture("family").display());
+    let agent = tripline(&line).start().ready();
+    let pid: u32 = agent.stderr().lines().find_map(|it| it.parse().ok()).unwrap();
+    agent.signal(Signal::KILL);
+    wait_until("it has ended", || fs::read_link(format!("/proc/{pid}/exe")).is_err());
 }
 
 #[test]

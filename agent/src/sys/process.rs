@@ -122,6 +122,8 @@ pub struct Exec<'a> {
     pub program: &'a CStr,
     pub arguments: &'a [CString],
     pub stdout_to_stderr: bool,
+    /// Whether `/bin/sh` should run it if the kernel cannot.
+    pub is_text: bool,
 }
 
 /// Forks a child that waits for one byte on the returned socket, and exits if the socket closes
@@ -168,7 +170,8 @@ fn hold_then_exec(
             libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
         }
         if let (1, Some(exec)) = (libc::read(gate, (&raw mut byte).cast(), 1), exec) {
-            libc::execvp(exec.program.as_ptr(), argv.as_ptr());
+            let execute = if exec.is_text { libc::execvp } else { libc::execv };
+            execute(exec.program.as_ptr(), argv.as_ptr());
             libc::write(gate, libc::__errno_location().cast(), size_of::<c_int>());
         }
         libc::_exit(125)

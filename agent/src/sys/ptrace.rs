@@ -27,9 +27,10 @@ pub struct Tracee {
 }
 
 impl Tracee {
-    /// Attaches to a child that has yet to call `execve`.
+    /// Attaches to a child that has yet to call `execve`. If the agent dies, so does the child,
+    /// none of whose own code has run.
     pub fn seize(pid: u32) -> io::Result<Self> {
-        let options = libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACEFORK;
+        let options = libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_EXITKILL;
         request(libc::PTRACE_SEIZE, pid, options)?;
         Ok(Self { pid, planted: None, _thread: PhantomData })
     }
