@@ -19,6 +19,7 @@ mod model_on_host;
 mod nesting;
 mod order;
 mod output_file;
+mod paths;
 mod probes;
 mod recording;
 mod refusals;
