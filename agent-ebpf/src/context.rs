@@ -36,7 +36,7 @@ extern "C" fn add_context(draft: u32) -> u32 {
     }
     let mm = peek(task, setting!(kernel.task_mm));
     if has(feature::EXECUTABLE) {
-        paths::add_path(draft.index, section::EXECUTABLE.into(), 0, paths::of_executable(task));
+        paths::add_path(draft, section::EXECUTABLE, 0, paths::place(paths::of_executable(task)));
     }
     if has(feature::PARENTS) {
         paths::walk(draft, section::PARENTS, 0, [task, 0], |it| parent_step(it));

@@ -86,9 +86,8 @@ extern "C" fn may_be_file(draft: u32, file: u32) -> u32 {
     }
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn add_file_again(draft: u32, file: u32, proof: u32, result: u64) -> u32 {
+#[inline(always)]
+fn add_file_again(draft: u32, file: u32, proof: u32, result: u64) -> u32 {
     let argument = FileArgument(file as u16);
     if !has(feature::DIRECTORIES) || argument.form() <= form::DESCRIPTOR {
         return 0;

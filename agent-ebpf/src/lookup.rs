@@ -1,4 +1,6 @@
 //! Looks a path up as the kernel's `link_path_walk` does, but only in its cache of names.
+//!
+//! Older verifiers allow eight nested calls, global ones included, and these come close.
 
 use aya_ebpf::helpers::generated::{
     bpf_probe_read_kernel, bpf_probe_read_kernel_str, bpf_probe_read_user, bpf_probe_read_user_str,
@@ -232,9 +234,8 @@ extern "C" fn start_lookup(draft: u32, descriptor: u32, address: u64) -> u32 {
     if is_file(lookup.place()) { MORE } else { outcome::NO_FILE }
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn take_name(draft: u32) -> u32 {
+#[inline(always)]
+fn take_name(draft: u32) -> u32 {
     match lookup_step(draft) {
         AT_LINK => follow_link(draft),
         other => other,
@@ -374,9 +375,8 @@ pub extern "C" fn add_answer(draft: u32, outcome: u32) -> u32 {
     draft.advance(size_of::<Answer>() + len);
     draft.finish_section(if len < rest { state::CUT } else { state::WHOLE });
     if outcome < outcome::NO_FILE {
-        paths::add_names_in_filesystem(draft.index, index.into(), word!(lookup.place[1]));
-        let [mount, dentry] = lookup.place();
-        paths::add_place(draft.index, section::DIRECTORY.into(), index.into(), mount, dentry);
+        paths::add_names_in_filesystem(draft, index, word!(lookup.place[1]));
+        paths::add_path(draft, section::DIRECTORY, index, lookup.place());
     }
     0
 }

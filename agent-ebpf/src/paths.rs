@@ -2,11 +2,9 @@
 
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel_str;
 use tripline_common::record::{section, state};
-use tripline_common::settings::feature;
 
 use crate::draft::Draft;
 use crate::memory::{get, member, peek, set};
-use crate::settings::has;
 use crate::task::cgroup_node;
 
 const MAX_STEPS: u32 = 256;
@@ -58,34 +56,16 @@ pub fn place(path: u64) -> [u64; 2] {
     [peek::<u64>(path, 0).wrapping_sub(setting!(kernel.mount_mnt).into()), peek(path, PATH_DENTRY)]
 }
 
-/// Adds the names from the `struct path` at `path` up to the root of its mount namespace.
+/// Adds the names from a mount and a dentry up to the root of their mount namespace.
 #[inline(always)]
-pub fn add_path(draft: u32, kind: u32, index: u32, path: u64) {
-    let [mount, dentry] = place(path);
-    add_place(draft, kind, index, mount, dentry);
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn add_place(draft: u32, kind: u32, index: u32, mount: u64, dentry: u64) -> u32 {
-    if has(feature::DIRECTORIES | feature::EXECUTABLE)
-        && let Some(draft) = Draft::at(draft)
-    {
-        walk(draft, kind as u16, index as u16, [mount, dentry], |it| path_step(it));
-    }
-    0
+pub fn add_path(draft: Draft, kind: u16, index: u16, place: [u64; 2]) {
+    walk(draft, kind, index, place, |it| path_step(it));
 }
 
 /// Adds the names up to the root of a dentry's filesystem, which are the same under every mount.
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn add_names_in_filesystem(draft: u32, index: u32, dentry: u64) -> u32 {
-    if has(feature::DIRECTORIES)
-        && let Some(draft) = Draft::at(draft)
-    {
-        walk(draft, section::IN_FILESYSTEM, index as u16, [0, dentry], |it| dentry_step(it));
-    }
-    0
+#[inline(always)]
+pub fn add_names_in_filesystem(draft: Draft, index: u16, dentry: u64) {
+    walk(draft, section::IN_FILESYSTEM, index, [0, dentry], |it| dentry_step(it));
 }
 
 #[unsafe(no_mangle)]
