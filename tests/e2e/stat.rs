@@ -102,7 +102,7 @@ fn a_filter_means_what_it_does_in_a_trace_or_is_refused() {
     let ours = "fd == 1000 && task.comm ~ \"work*\" && !(offset == 3 || offset & 0x10)";
     assert_eq!(values(filtered(EVENT, ours)), [15, 0]);
     assert_eq!(values(filtered("syscalls:sys_exit_lseek", "ret == -EBADF")), [20, 0]);
-    filtered("syscalls:sys_enter_openat", "dfd < 0").exits_with(125).says("cannot test the sign");
+    assert_eq!(values(filtered(EVENT, "fd >= 1000 && offset > -1")), [20, 0]);
     filtered("syscalls:sys_enter_openat", "filename ~ \"/*\"")
         .exits_with(125)
         .says("cannot test a string");

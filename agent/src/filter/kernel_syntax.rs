@@ -54,13 +54,7 @@ fn comparison(comparison: &Comparison, event: &EventType) -> Result<String, &'st
     let spelling = operator.spelling();
     if operand.ty == Type::Text {
         let quote = ['"', '\''].into_iter().find(|&quote| !value.contains(quote));
-        // `filter_parse_regex` takes a pattern that starts with a digit for plain text.
-        let at = usize::from(value.starts_with('!'));
-        let mut value = value.clone();
-        if *operator == Operator::Matches && value[at..].starts_with(|it: char| it.is_ascii_digit())
-        {
-            value.insert(at, '\\');
-        }
+        let value = if *operator == Operator::Matches { as_glob(value) } else { value.clone() };
         return match (operand.place, quote) {
             (Place::Text { .. }, _) => Err("a string in a program's memory"),
             (_, None) => Err("a string with both kinds of quote"),
@@ -93,6 +87,18 @@ fn comparison(comparison: &Comparison, event: &EventType) -> Result<String, &'st
     let tests = set.map(|bit| format!("{name} & {bit}"));
     let tests = Vec::from_iter(tests.chain((clear != 0).then(|| format!("!({name} & {clear})"))));
     Ok(format!("{}({})", if *operator == Operator::NotEqual { "!" } else { "" }, tests.join("&&")))
+}
+
+/// Keeps `filter_parse_regex` from its shortcuts. It takes a pattern that starts with a digit for
+/// plain text, and `regex_match_end` looks for a suffix at the end of an array and not of its string.
+fn as_glob(pattern: &str) -> String {
+    let (not, glob) = pattern.split_at(pattern.starts_with('!').into());
+    let prefix = match glob.as_bytes() {
+        [b'0'..=b'9', ..] => "\\",
+        [b'*', _, ..] => "*",
+        _ => "",
+    };
+    [not, prefix, glob].concat()
 }
 
 /// The kernel sees each argument of a system call as 64 unsigned bits, in which a negative `int` is
