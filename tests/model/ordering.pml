@@ -13,6 +13,8 @@
  *
  * With SLEEP the doorbell is modelled too, and one writer fewer keeps the search short.
  *
+ * MAY_LOSE lets the search go past an undelivered record, to what else a broken rule causes.
+ *
  * Each other option breaks one rule; tests/e2e/model_on_host.rs expects those to fail.
  */
 
@@ -226,18 +228,18 @@ active proctype reader() {
 
     do
     ::
-#ifdef NO_FENCE_AFTER_CLOCK
-        check_idle();
-#endif
+#ifndef NO_FENCE_AFTER_CLOCK
         now = clock + 1;
+#endif
 #ifdef SLEEP
         d_step { lively = memory[NEWS]; memory[NEWS] = 0 }
 #else
         /* A round that starts after the writers have finished is the last. */
         lively = finished < WRITERS;
 #endif
-#ifndef NO_FENCE_AFTER_CLOCK
         check_idle();
+#ifdef NO_FENCE_AFTER_CLOCK
+        now = clock + 1;
 #endif
         if
         :: ok -> d_step { read_ring(memory[HEAD]); prove(now) }
@@ -281,5 +283,9 @@ active proctype reader() {
 #endif
         fi
     od;
+#ifndef MAY_LOSE
     atomic { for (i : 0 .. WRITERS - 1) { assert(delivered[i]) }; skip }
+#else
+    skip
+#endif
 }
