@@ -187,7 +187,7 @@ impl Stat<'_> {
         let counted = counted.await;
         self.spent_tracepoints.0 = counting.counters.take_of_type(abi::PERF_TYPE_TRACEPOINT);
         self.spent_software = counting.counters.take_of_type(abi::PERF_TYPE_SOFTWARE);
-        drop((counting.counters, survivors));
+        drop((counting.counters, lookout, survivors));
         let (was_interrupted, is_wanted) = (ending.was_signalled(), counted.is_ok());
         if !is_wanted {
             (self.spent_tracepoints, self.spent_software) = Default::default();
