@@ -6,7 +6,7 @@ use tripline_common::span::{Runnable, SwitchIn, SwitchOut, cause, task_state};
 use crate::Context;
 use crate::asm::context_u64;
 use crate::draft::Draft;
-use crate::memory::load;
+use crate::memory::{load, peek};
 use crate::scope::{Hit, Mark};
 use crate::task::{Current, name_of};
 use crate::writer::{self, Source};
@@ -36,7 +36,7 @@ extern "C" fn tl_runnable(context: Context) -> u32 {
     let Some(hit) = Hit::of_other_task(task) else { return 0 };
     // `try_to_wake_up` also traces a task that was about to sleep, and is still running or waiting.
     let was_preempted = Mark::of(task.global_tid()).is_some_and(|it| it.get() & PREEMPTED != 0);
-    if !was_preempted && load::<u32>(task.0, setting!(span.task_on_cpu)) as u8 == 0 {
+    if !was_preempted && peek::<u32>(task.0, setting!(span.task_on_cpu)) as u8 == 0 {
         let cpu = load(task.0, setting!(span.task_cpu));
         write(context, echoing(hit, Current::get()), Some(cpu), || {
             runnable(task, setting!(span.variant))

@@ -26,6 +26,7 @@ mod refusals;
 mod scope;
 mod serve;
 mod shares;
+mod spans;
 mod stacks;
 mod stat;
 mod syscalls;

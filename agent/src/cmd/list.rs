@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use globset::{GlobBuilder, GlobMatcher};
 use rustix::io::Errno;
 use serde::Serialize;
+use strum::IntoEnumIterator;
 
 use super::output;
 use super::output::Form;
@@ -13,6 +14,7 @@ use crate::decode::put::Put;
 use crate::host::pmu::Pmus;
 use crate::host::tracefs::Tracefs;
 use crate::model::catalog::{Field, Place, Type};
+use crate::model::synthetic::{REQUEST, Synthetic};
 use crate::open::{self, Request, abi};
 use crate::options::Usage;
 use crate::resolve::counter::generic::{self, Generic};
@@ -32,7 +34,7 @@ const NAME_WIDTH: usize = 50;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A glob, a part of a name, or a kind: tracepoint, software, hardware, cache, pmu-event, pmu
+    /// A glob, a part of a name, or a kind: tracepoint, span, software, hardware, cache, pmu-event, pmu
     #[arg(value_name = "GLOB")]
     pattern: Option<String>,
     /// Show each tracepoint's fields, which filters and spans can use
@@ -53,6 +55,7 @@ enum Kind {
     PmuEvent,
     Pmu,
     Tracepoint,
+    Span,
 }
 
 #[derive(Serialize)]
@@ -74,6 +77,12 @@ struct ListedField {
     name: String,
     #[serde(rename = "type")]
     ty: String,
+}
+
+impl ListedField {
+    fn of(field: Field) -> Self {
+        Self { ty: type_name(&field), name: field.name }
+    }
 }
 
 impl Entry {
@@ -116,6 +125,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let typed = args.pattern.as_deref().unwrap_or_default().trim();
     let pattern = Pattern::parse(typed).map_err(|error| Usage(error.to_string()))?;
     let mut entries = counters(&pattern);
+    // A glob is a list for `-e`, which a span has no place in.
+    if !matches!(pattern, Pattern::Glob(_)) {
+        entries.extend(spans(args.fields).filter(|entry| pattern.matches(entry)));
+    }
     if !matches!(pattern, Pattern::Kind(kind) if kind != Kind::Tracepoint) {
         match Tracefs::find() {
             Ok(tracefs) => {
@@ -143,6 +156,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
         out.push(b'\n');
     }
     output::print(&out)
+}
+
+/// Those that Tripline makes its own events for, with the fields of both ends.
+fn spans(with_fields: bool) -> impl Iterator<Item = Entry> {
+    let entry = move |start: Synthetic| {
+        let name = start.name().strip_suffix("_entry")?;
+        let (mut fields, end) =
+            (start.event_type().fields, Synthetic::named(&format!("{name}_exit"))?);
+        fields.extend(end.event_type().fields.into_iter().filter(|it| it.name != REQUEST));
+        let fields = with_fields.then(|| fields.into_iter().map(ListedField::of).collect());
+        Some(Entry { fields, ..Entry::new(Kind::Span, name.into()) })
+    };
+    Synthetic::iter().filter_map(entry)
 }
 
 fn counters(pattern: &Pattern) -> Vec<Entry> {
@@ -184,8 +210,7 @@ fn tracepoints(tracefs: &Tracefs, pattern: &Pattern, with_fields: bool) -> Resul
         let mut entry = Entry::new(Kind::Tracepoint, format!("{system}:{name}"));
         if pattern.matches(&entry) {
             if with_fields && let Some(found) = tracepoint::read(tracefs, &system, &name)? {
-                let listed = |field: Field| ListedField { ty: type_name(&field), name: field.name };
-                entry.fields = Some(found.event.fields.into_iter().map(listed).collect());
+                entry.fields = Some(found.event.fields.into_iter().map(ListedField::of).collect());
             }
             entries.push(entry);
         }

@@ -61,6 +61,9 @@ impl Scrubber {
                 bits.for_each(|bit| mask[start + bit / 8] |= 1 << (bit % 8));
             }
         };
+        if let EventKind::Probe { frame: Some(offset), .. } = event.kind {
+            keep(offset, 0..u64::BITS as usize);
+        }
         for field in &event.fields {
             let is_text = field.ty == Type::Text;
             match field.place {

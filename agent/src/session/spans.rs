@@ -32,6 +32,8 @@ pub fn plan(request: &Request, events: &mut [PlannedEvent]) -> Result<Spans> {
     let named = pairing.map(Pairing::into_rules).unwrap_or_default();
     for (number, event) in (0..).zip(events.iter_mut()) {
         event.span.is_unsettled = is_pending(event);
+        event.span.names_subject =
+            request.is_recorded && event.ty.subject().is_some_and(|it| it.is_acted_on);
         if let Some(starts) = spans::starts_ended_by(&named, number).filter(|_| event.span.is_added)
         {
             // A filter for all events speaks of a span's start if it can.

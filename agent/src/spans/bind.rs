@@ -42,7 +42,7 @@ fn numbered(catalog: &Catalog) -> impl Iterator<Item = (u16, &EventType)> {
 }
 
 /// By its name in the output, or as the tracepoint that it is.
-fn find<'a>(name: &str, catalog: &'a Catalog) -> Option<(u16, &'a EventType)> {
+pub fn find<'a>(name: &str, catalog: &'a Catalog) -> Option<(u16, &'a EventType)> {
     numbered(catalog).find(|(_, it)| it.name == name).or_else(|| {
         let (system, name) = name.split_once(':')?;
         numbered(catalog).find(|(_, it)| {

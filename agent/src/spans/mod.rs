@@ -2,6 +2,7 @@
 
 mod bind;
 mod departures;
+mod derive;
 mod held;
 mod owner;
 mod pairer;
@@ -15,6 +16,7 @@ use tripline_common::record::{flag, meta};
 
 pub use self::bind::implied;
 use self::departures::{Departed, Departures};
+pub use self::derive::Derivation;
 pub use self::owner::Threads;
 use self::pairer::{Pairer, Workspace};
 pub use self::rule::{Kind, Rule, Selecting, Side, Subject};

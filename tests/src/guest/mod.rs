@@ -40,6 +40,7 @@ pub struct Guest {
     cpus: u32,
     boot_arguments: String,
     perf: bool,
+    disk: bool,
     files: Vec<PathBuf>,
 }
 
@@ -52,7 +53,14 @@ pub struct Outcome {
 
 impl Guest {
     pub fn new(kernel: Kernel) -> Self {
-        Self { kernel, cpus: 4, boot_arguments: String::new(), perf: false, files: Vec::new() }
+        Self {
+            kernel,
+            cpus: 4,
+            boot_arguments: String::new(),
+            perf: false,
+            disk: false,
+            files: Vec::new(),
+        }
     }
 
     pub fn cpus(self, cpus: u32) -> Self {
@@ -67,6 +75,11 @@ impl Guest {
     /// Puts a current perf on the guest's PATH. x86-64 only.
     pub fn with_perf(self) -> Self {
         Self { perf: true, ..self }
+    }
+
+    /// Adds `/dev/nvme0n1`, which forgets what is written to it.
+    pub fn with_disk(self) -> Self {
+        Self { disk: true, ..self }
     }
 
     /// Copies a file or directory of the host to the same path in the guest.

@@ -82,6 +82,10 @@ fn command(guest: &Guest, initramfs: &Path, stub: &Path) -> Command {
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
+    if guest.disk {
+        qemu.args(["-blockdev", "null-co,node-name=disk,read-zeroes=on,latency-ns=200000"]);
+        qemu.args(["-device", "nvme,drive=disk,serial=0,write-cache=on"]);
+    }
     qemu
 }
 

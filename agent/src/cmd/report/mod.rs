@@ -76,7 +76,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let name = if args.file == Path::new("-") { Path::new("standard input") } else { &args.file };
     let cannot_read = || format!("cannot read {}", name.display());
     let mut replay = open(&args).with_context(cannot_read)?;
-    let mut selector = Selector::new(&args, replay.catalog())?;
+    let mut selector = Selector::new(&args, replay.catalog().clone())?;
     let summary = match play(&args, &mut *replay, &mut selector) {
         Ok(summary) => summary,
         Err(error) if error.is::<recording::Error>() => return Err(error.context(cannot_read())),

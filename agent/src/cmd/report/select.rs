@@ -18,7 +18,7 @@ use crate::model::stream::Block;
 use crate::model::tally::Tally;
 use crate::options::Usage;
 use crate::options::selects;
-use crate::spans::{self, Pairing, Rule, Subject, Threads};
+use crate::spans::{self, Derivation, Pairing, Rule, Subject, Threads};
 
 pub struct Selector<'a> {
     args: &'a Args,
@@ -28,6 +28,7 @@ pub struct Selector<'a> {
     kept: Vec<Option<Kept>>,
     pub time: RangeInclusive<u64>,
     keeps_all: bool,
+    derivation: Option<Derivation>,
     threads: Threads,
     tally: Tally,
 }
@@ -52,7 +53,9 @@ fn unknown_event(spec: &EventSpec, catalog: &Catalog) -> Usage {
 }
 
 impl<'a> Selector<'a> {
-    pub fn new(args: &'a Args, whole: &Catalog) -> Result<Self> {
+    pub fn new(args: &'a Args, mut whole: Catalog) -> Result<Self> {
+        let derivation = Derivation::new(&args.output.analysis.span, &mut whole);
+        let whole = &whole;
         let selections = &args.events.selections;
         let is_known = |spec: &&EventSpec| whole.events.iter().any(|event| selects(spec, event));
         if let Some(spec) = args.events.events().find(|spec| !is_known(spec)) {
@@ -100,12 +103,16 @@ impl<'a> Selector<'a> {
             kept,
             time: 0..=u64::MAX,
             keeps_all,
+            derivation,
             threads: Threads::default(),
             tally,
         })
     }
 
     pub fn apply(&mut self, mut block: Block) -> Block {
+        if let Some(derivation) = &mut self.derivation {
+            block = derivation.apply(block);
+        }
         if !self.keeps_all {
             let mut out = Vec::with_capacity(block.records.len());
             block.records().for_each(|record| self.select(&record, &mut out));
