@@ -9,7 +9,7 @@ use zstd::zstd_safe::{CCtx, CParameter};
 use crate::model::tally::Subtotal;
 
 pub const MAGIC: [u8; 12] = *b"\x89TRIPLINE\r\n\x1a";
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const FILE_HEADER_LEN: usize = MAGIC.len() + 4;
 
 pub const SYNC: [u8; 4] = *b"TLC1";

@@ -1,4 +1,4 @@
-//! The catalog and the summary as version 1 stores them.
+//! The catalog and the summary as a recording stores them.
 //!
 //! These mirror the model's types on purpose. A change to the model stops this file from
 //! compiling, where a derive on the model itself would change the format unnoticed.
