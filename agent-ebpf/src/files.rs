@@ -60,11 +60,15 @@ fn flags(draft: Draft, file: FileArgument) -> u64 {
 /// The flags in a `struct open_how`, and what it adds to a lookup's [`how`].
 #[inline(always)]
 pub fn open_how(address: u64) -> Option<(u64, u32)> {
-    let mut words = [0u64; 3];
-    // SAFETY: the length is that of `words`.
-    let failed = unsafe { bpf_probe_read_user(words.as_mut_ptr().cast(), 24, address as _) };
-    let [flags, _, resolve] = words;
-    (failed == 0).then_some((flags, if resolve & RESOLVE_IN_ROOT != 0 { how::IN_ROOT } else { 0 }))
+    const RESOLVE_OFFSET: u64 = 16;
+    let mut word = 0u64;
+    let mut read = |address: u64| {
+        // SAFETY: the length is that of `word`.
+        let failed = unsafe { bpf_probe_read_user((&raw mut word).cast(), 8, address as _) };
+        (failed == 0).then_some(word)
+    };
+    let (flags, resolve) = (read(address)?, read(address.wrapping_add(RESOLVE_OFFSET))?);
+    Some((flags, if resolve & RESOLVE_IN_ROOT != 0 { how::IN_ROOT } else { 0 }))
 }
 
 /// The `struct path` of a descriptor argument, unless the call ignores it.

@@ -17,6 +17,7 @@ use crate::maps::WALKS;
 use crate::memory::{get, member, peek, set};
 use crate::paths::{self, AT_FDCWD, MORE};
 use crate::settings::has;
+use crate::strings;
 use crate::task::Current;
 
 const MAX_STEPS: u32 = 256;
@@ -95,7 +96,7 @@ impl Lookup {
                 false => bpf_probe_read_user_str(to, room, address as _),
             }
         };
-        (copied > 0).then(|| copied as usize - 1)
+        strings::len_of(copied)
     }
 
     /// Puts the start of the spare text before an offset, and goes on from there.

@@ -15,6 +15,13 @@ pub const KERNEL: u32 = 1;
 pub const UNREADABLE: u32 = 0;
 const READ: u32 = 1;
 
+/// The length of a string, from the result of the helper that copied it. That counts the NUL, but
+/// in older kernels `strncpy_from_user_nofault` gives 0 for an empty string.
+#[inline(always)]
+pub fn len_of(copied: i64) -> Option<usize> {
+    usize::try_from(copied).ok().map(|it| it.saturating_sub(1))
+}
+
 /// Adds the string at `address`, in `space`, as the text with this index.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -30,11 +37,10 @@ pub extern "C" fn add_text(draft: u32, index: u32, address: u64, space: u32) -> 
             _ => bpf_probe_read_kernel_str(text.cast(), room, address as _),
         }
     };
-    if copied <= 0 {
+    let Some(len) = len_of(copied) else {
         draft.finish_section(state::UNREADABLE);
         return UNREADABLE;
-    }
-    let len = copied as usize - 1;
+    };
     draft.advance(len.min(MAX_LEN));
     draft.finish_section(if len > MAX_LEN { state::CUT } else { state::WHOLE });
     READ

@@ -8,7 +8,6 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tripline_tests::guest::{self, Kernel};
 use tripline_tests::{Run, Stream, fixture, tripline, wait_until};
 
 const CHMOD: &str = "-e syscalls:sys_enter_*chmod*";
@@ -191,6 +190,14 @@ fn descriptors_and_sockets_name_files_live_and_on_replay() {
 }
 
 #[test]
+fn an_empty_path_is_readable_and_names_no_file() {
+    let tree = Tree::new();
+    let trace = tree.trace(&format!("{CHMOD} --with path"), "$TOUCH empty");
+    assert_eq!(trace.of_type("event")[0]["fields"]["filename"], "");
+    assert_eq!(tree.paths(&trace), ["?"]);
+}
+
+#[test]
 fn an_exit_alone_is_narrowed_by_its_entry() {
     let tree = Tree::new();
     let [open, write] = ["syscalls:sys_exit_openat", "syscalls:sys_exit_write"];
@@ -223,9 +230,7 @@ fn io_uring_requests_name_their_files() {
     let requests = Stream { lines: trace.lines.into_iter().filter(is_request).collect() };
     let numbers = requests.lines.iter().map(|it| &it["fields"]["user_data"]);
     assert_eq!(json!(numbers.collect::<Vec<_>>()), json!([2, 3, 4, 5]));
-    // That kernel's table of registered files is not read.
-    let registered = if guest::current() == Some(Kernel::V5_10) { "??" } else { "data/f" };
-    assert_eq!(tree.paths(&requests), ["data/f", "data/f", registered, "other/f data/f"]);
+    assert_eq!(tree.paths(&requests), ["data/f", "data/f", "data/f", "other/f data/f"]);
 }
 
 #[test]
