@@ -28,9 +28,9 @@ fn count(stream: &Stream, operation: &str) -> u64 {
     stream.of_type("span").iter().filter(|it| it["start_names"]["op"] == operation).count() as u64
 }
 
-fn requests_belong_to_their_task() {
+fn requests_belong_to_their_task(schedulers: &[&str]) {
     wait_until("the disk is there", || fs::metadata(DEVICE).is_ok());
-    for scheduler in ["none", "mq-deadline"] {
+    for scheduler in schedulers {
         fs::write("/sys/block/nvme0n1/queue/scheduler", scheduler).unwrap();
         let before = completed();
         let stream = traced("--span block:request");
@@ -52,14 +52,16 @@ fn requests_belong_to_their_task() {
 
 #[test]
 fn guest_requests_belong_to_their_task_on_the_oldest_kernel() {
-    Guest::new(Kernel::V5_10).with_disk().test(requests_belong_to_their_task);
+    Guest::new(Kernel::V5_10)
+        .with_disk()
+        .test(|| requests_belong_to_their_task(&["none", "mq-deadline"]));
 }
 
 #[test]
 fn guest_requests_belong_to_their_task_on_a_later_kernel() {
     Guest::new(Kernel::V6_12).with_disk().test(|| {
-        requests_belong_to_their_task();
-        fs::write("/sys/block/nvme0n1/queue/scheduler", "none").unwrap();
+        // Its other schedulers are modules.
+        requests_belong_to_their_task(&["none"]);
         let span = "block:block_rq_issue(dev,sector)..block:block_rq_complete(dev,sector)";
         let stream = traced(&format!("--span '{span}' --filter 'rwbs == R'"));
         assert_eq!(stream.of_type("span").len() as u64, ROUNDS, "{}", stream.summary());
