@@ -3,7 +3,7 @@
 use super::put::Put;
 use super::{Value, value};
 use crate::model::catalog::{EventType, Field};
-use crate::model::record::Record;
+use crate::model::record::{Record, known};
 use crate::model::task_field::TaskField;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,12 +24,13 @@ impl Key {
     #[inline]
     pub fn value<'a>(&self, record: &'a Record) -> Value<'a> {
         let header = &record.header;
+        let id = |number| known(number).map_or(Value::Unknown, |it| Value::Unsigned(it.into()));
         match self {
             Self::Field(_, field) => value(field, record),
-            Self::Task(TaskField::Pid) => Value::Unsigned(header.pid.into()),
-            Self::Task(TaskField::Tid) => Value::Unsigned(header.tid.into()),
-            Self::Task(TaskField::Uid) => Value::Unsigned(header.uid.into()),
-            Self::Task(TaskField::Cpu) => Value::Unsigned(header.cpu.into()),
+            Self::Task(TaskField::Pid) => id(header.pid),
+            Self::Task(TaskField::Tid) => id(header.tid),
+            Self::Task(TaskField::Uid) => id(header.uid),
+            Self::Task(TaskField::Cpu) => id(header.cpu),
             Self::Task(TaskField::Comm) => Value::Text { bytes: record.comm(), cut: false },
         }
     }

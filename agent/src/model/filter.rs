@@ -1,9 +1,10 @@
 //! A compiled filter, and its verdict on a record.
 
 pub use tripline_common::filter::Verdict;
-use tripline_common::filter::{self, MISMATCH, Machine, Test, Transitions};
+use tripline_common::filter::{self, MISMATCH, Machine, Test, Transitions, kind};
+use tripline_common::record::HEADER_LEN;
 
-use super::record::Record;
+use super::record::{Record, known};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Filter {
@@ -69,6 +70,21 @@ impl Machine for Run<'_> {
     #[inline]
     fn test(&self, index: u32) -> Option<&Test> {
         self.filter.tests.get(index as usize)
+    }
+
+    #[inline]
+    fn next_steps(&self, index: u32) -> u32 {
+        let is_unknown =
+            |at: u16| usize::from(at) < HEADER_LEN && known(self.word(at.into()) as u32).is_none();
+        match self.test(index) {
+            Some(test)
+                if matches!(test.kind, kind::RANGE | kind::LESS) && is_unknown(test.offset)
+                    || test.kind == kind::LESS && is_unknown(test.other) =>
+            {
+                test.if_true | test.if_false
+            }
+            _ => filter::next_steps(self, index),
+        }
     }
 
     #[inline]

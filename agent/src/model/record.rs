@@ -32,6 +32,12 @@ impl<'a> Section<'a> {
     }
 }
 
+/// `None` for a CPU or an id that an imported file did not give.
+#[inline]
+pub fn known(number: u32) -> Option<u32> {
+    Some(number).filter(|&it| it != u32::MAX)
+}
+
 /// The bytes before the first NUL.
 #[inline]
 pub fn until_nul(bytes: &[u8]) -> &[u8] {

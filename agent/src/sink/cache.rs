@@ -6,12 +6,8 @@ use jiff::Timestamp;
 use tripline_common::record::{COMM_LEN, Header};
 
 use crate::decode::put::{Put, Snippet};
+pub use crate::model::record::known;
 use crate::model::stream::{Block, Frame};
-
-/// A CPU or a uid that an imported file did not give.
-pub fn known(number: u32) -> Option<u32> {
-    Some(number).filter(|&it| it != u32::MAX)
-}
 
 pub const SECOND: u64 = 1_000_000_000;
 

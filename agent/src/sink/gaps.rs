@@ -1,10 +1,13 @@
 //! What an output that adds a stream up says of the hits and spans that it lacks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+
+use tripline_common::record::flag;
 
 use crate::model::books::{Cause, Summary};
 use crate::model::record::Record;
+use crate::model::span::SPAN;
 use crate::model::stream::{Block, Sink};
 
 /// The log target of warnings that `-q` does not silence, since they qualify the output itself.
@@ -14,6 +17,8 @@ pub const CAVEAT: &str = "caveat";
 pub struct Gaps {
     /// The event and cause of each kind that was seen, and whether its hits were counted.
     seen: BTreeSet<(u16, Cause, bool)>,
+    /// By event: the records that were kept since a filter could not read its value.
+    undecided: BTreeMap<u16, u64>,
 }
 
 impl Gaps {
@@ -23,11 +28,31 @@ impl Gaps {
         if let Some(gap) = record.gap() {
             let is_counted = gap.count.is_some() && gap.cause != Cause::Skipped;
             self.seen.insert((gap.event, gap.cause, is_counted));
+        } else if record.header.flags & flag::UNDECIDED != 0
+            && (!record.is_meta() || record.header.event == SPAN)
+        {
+            *self.undecided.entry(record.header.event).or_default() += 1;
         }
     }
 
-    /// A sentence on what the events that `concerns` accepts have lost, if anything.
+    /// What is amiss with the events that `concerns` accepts, if anything, in sentences.
     pub fn of_events(&self, summary: &Summary, concerns: impl Fn(u16) -> bool) -> Option<String> {
+        let undecided = |noun, is_span| {
+            let counts =
+                self.undecided.iter().filter(|it| concerns(*it.0) && (*it.0 == SPAN) == is_span);
+            let count: u64 = counts.map(|it| it.1).sum();
+            (count > 0).then(|| {
+                format!("Undecided: {count} {noun} were kept though a filter could not tell.")
+            })
+        };
+        sentences([
+            self.losses(summary, &concerns),
+            undecided("hits", false),
+            undecided("spans", true),
+        ])
+    }
+
+    fn losses(&self, summary: &Summary, concerns: impl Fn(u16) -> bool) -> Option<String> {
         let seen = || self.seen.iter().filter(|(event, ..)| concerns(*event));
         let mut causes = BTreeSet::from_iter(seen().map(|(_, cause, _)| *cause));
         let mut lost = 0u64;
@@ -49,14 +74,15 @@ impl Gaps {
     /// The same for all events, with the spans that were given up.
     pub fn of_spans(&self, summary: &Summary) -> Option<String> {
         let given_up: u64 = summary.spans.iter().map(|(_, it)| it.discarded + it.evicted).sum();
-        match (self.of_events(summary, |_| true), given_up) {
-            (gaps, 0) => gaps,
-            (gaps, _) => Some(format!(
-                "{} {given_up} spans were discarded or evicted, which hits long ones most.",
-                gaps.as_deref().unwrap_or("Incomplete:")
-            )),
-        }
+        let given_up = (given_up > 0).then(|| {
+            format!("Incomplete: {given_up} spans were discarded or evicted, as long ones most often are.")
+        });
+        sentences([self.of_events(summary, |_| true), given_up])
     }
+}
+
+fn sentences(all: impl IntoIterator<Item = Option<String>>) -> Option<String> {
+    all.into_iter().flatten().reduce(|text, next| format!("{text} {next}"))
 }
 
 /// Warns at the end of an export, since a reader of the file may never see what it lacks.

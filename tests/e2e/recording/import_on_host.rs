@@ -92,3 +92,23 @@ fn a_cut_or_mangled_file_never_crashes_the_report() {
         assert!(matches!(run.status.code(), Some(0 | 1)), "{}", run.stderr);
     }
 }
+
+#[test]
+fn what_perf_did_not_record_is_not_taken_for_a_mismatch() {
+    let desk = Desk::new();
+    desk.perf(&format!("{RECORD} -c 1 -e page-faults -o in.data -- workload lseek --count 1"));
+    let faults = desk.report("in.data").of_type("event").len();
+    for narrowing in ["-C 0", "--filter 'cpu == 0'", "--filter 'uid == 0'"] {
+        let stream = desk.report(&format!("in.data {narrowing}"));
+        let undecided = stream.of_type("event").into_iter().filter(|it| it["undecided"] == true);
+        assert!(faults > 0 && undecided.count() == faults, "{narrowing}");
+        let summary = desk.run(&format!("report in.data {narrowing} --by uid")).success().stdout;
+        let note = format!("<unreadable>\nUndecided: {faults} hits");
+        assert!(summary.contains(&note), "{summary}");
+    }
+    desk.run("report in.data -p 1").success().says("no event is left");
+
+    let group = "-e '{cpu-clock,page-faults}:S'";
+    desk.perf(&format!("{RECORD} {group} -o in.data -- workload lseek --count 1"));
+    desk.run("report in.data").success().says("was only counted");
+}

@@ -157,6 +157,10 @@ fn play(args: &Args, replay: &mut dyn Replay, selector: &mut Selector) -> Result
     sink.finish(&summary).context(CANNOT_WRITE)?;
     if args.time.is_some() && summary.events.iter().all(|books| books.hits == 0) {
         log::warn!("no event lies in that time range");
+    } else if !(args.pid.is_empty() && args.tid.is_empty())
+        && summary.events.iter().all(|books| books.emitted == 0)
+    {
+        log::warn!("no event is left: in a report, -p and -t leave out the tasks' children");
     }
     Ok(summary)
 }

@@ -12,7 +12,7 @@ use crate::filter::{self, Expression};
 use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
 use crate::model::filter::{Filter, Verdict};
-use crate::model::record::Record;
+use crate::model::record::{Record, known};
 use crate::model::spec::EventSpec;
 use crate::model::stream::Block;
 use crate::model::tally::Tally;
@@ -125,7 +125,7 @@ impl<'a> Selector<'a> {
     #[inline]
     fn select(&mut self, record: &Record, out: &mut Vec<u8>) {
         let (header, Args { pid, tid, cpus, .. }) = (&record.header, self.args);
-        let on_cpu = |cpu| cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu));
+        let on_cpu = |cpu| cpus.as_ref().zip(known(cpu)).is_none_or(|(all, it)| all.contains(&it));
         let mut keep = |changes: &[(usize, u16)]| {
             let start = out.len();
             out.extend_from_slice(record.bytes);
@@ -151,6 +151,9 @@ impl<'a> Selector<'a> {
                 |task: &Header| any_task || pid.contains(&task.pid) || tid.contains(&task.tid);
             let is_chosen = has(header) && on_cpu(header.cpu);
             let mut flags = header.flags | if is_chosen { 0 } else { flag::OUTSIDE };
+            if cpus.is_some() && known(header.cpu).is_none() {
+                flags |= flag::UNDECIDED;
+            }
             if kept.is_paired && !any_task {
                 self.threads.note(header);
             }

@@ -46,6 +46,9 @@ pub fn catalog(
         while !taken.insert(event.name.clone()) {
             event.name += &format!("#{}", position + 1);
         }
+        if let Some(what) = attribute.shortcoming() {
+            log::warn!("{} {what}", event.name);
+        }
         events.push(event);
     }
     let catalog = Catalog {

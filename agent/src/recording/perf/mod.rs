@@ -59,8 +59,8 @@ struct Converter {
     latest: HashMap<u32, u64>,
     /// The time and CPU of the newest record: so far, and one and two rounds ago.
     newest: [(u64, u32); 3],
-    /// When each throttled id was stopped.
-    throttled: HashMap<u64, u64>,
+    /// When each throttled id was stopped, and its event.
+    throttled: HashMap<u64, (u64, u16)>,
     lost: HashMap<u16, u64>,
     /// The sum of the `LOST` records, whose gaps are marked.
     marked: u64,
@@ -115,7 +115,10 @@ impl PerfFile {
         out.clear();
         let until = loop {
             match self.records.next()? {
-                None => break Until::End,
+                None => {
+                    self.converter.end_throttling(out);
+                    break Until::End;
+                }
                 Some(Raw { kind: record::FINISHED_ROUND, .. }) => {
                     let [newest, (watermark, held_by), _] = self.converter.newest;
                     self.converter.newest = [newest, newest, (watermark, held_by)];
@@ -141,6 +144,17 @@ impl PerfFile {
 }
 
 impl Converter {
+    /// An event that was still throttled when its task or the capture ended has no `UNTHROTTLE`.
+    fn end_throttling(&mut self, out: &mut Vec<u8>) {
+        let (ts, _) = self.newest[0];
+        let mut throttled = Vec::from_iter(self.throttled.drain().map(|(_, it)| it));
+        throttled.sort_unstable();
+        for (from, event) in throttled {
+            Gap { from: from.min(ts), ts, cpu: None, event, count: None, cause: Cause::Throttled }
+                .write(out);
+        }
+    }
+
     fn convert(&mut self, raw: Raw, events: usize, out: &mut Vec<u8>) -> Option<()> {
         if raw.kind >= record::ATTR {
             return Some(());
@@ -214,11 +228,11 @@ impl Converter {
                 }
                 self.marked = self.marked.saturating_sub(count);
             }
-            (abi::PERF_RECORD_THROTTLE, _) => {
-                self.throttled.insert(raw.body.words::<3>()?[2], ts);
+            (abi::PERF_RECORD_THROTTLE, Some(event)) => {
+                self.throttled.insert(raw.body.words::<3>()?[2], (ts, event));
             }
             (abi::PERF_RECORD_UNTHROTTLE, Some(event)) => {
-                let from = self.throttled.remove(&raw.body.words::<3>()?[2]).unwrap_or(ts);
+                let from = self.throttled.remove(&raw.body.words::<3>()?[2]).map_or(ts, |it| it.0);
                 mark(from, event, None, Cause::Throttled, out);
             }
             _ => {}

@@ -42,6 +42,7 @@ pub struct Records {
     unpacked_used: usize,
     /// The size of the record last taken from the input, which is still there.
     lent: u64,
+    has_hardware_trace: bool,
     /// Why the records ended early.
     pub fault: Option<String>,
 }
@@ -57,6 +58,7 @@ impl Records {
             unpacked: Vec::new(),
             unpacked_used: 0,
             lent: 0,
+            has_hardware_trace: false,
             fault: None,
         })
     }
@@ -100,6 +102,11 @@ impl Records {
                 record::COMPRESSED => Some(raw.body.0),
                 record::COMPRESSED2 => raw.body.u64().and_then(|len| raw.body.take(len as usize)),
                 record::AUXTRACE => {
+                    if !std::mem::replace(&mut self.has_hardware_trace, true) {
+                        log::warn!(
+                            "the file's hardware trace is not read; perf inject --itrace makes samples of it"
+                        );
+                    }
                     self.lent = self.lent.saturating_add(raw.body.u64().unwrap_or(0));
                     continue;
                 }

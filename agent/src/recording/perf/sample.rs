@@ -58,6 +58,17 @@ impl Attribute {
         self.kind == abi::PERF_TYPE_SOFTWARE && self.config == u64::from(abi::PERF_COUNT_SW_DUMMY)
     }
 
+    /// Why the file's samples of this event cannot give a true answer, if they cannot.
+    pub fn shortcoming(&self) -> Option<&'static str> {
+        if self.period == 0 {
+            Some("was only counted, as in a group with :S, and its counts are not read")
+        } else if !self.has(abi::PERF_SAMPLE_TIME) {
+            Some("was sampled without times, so order, rates and spans mean nothing; use -T")
+        } else {
+            None
+        }
+    }
+
     pub fn is_data_watch(&self) -> bool {
         self.kind == abi::PERF_TYPE_BREAKPOINT && self.watch_type != abi::HW_BREAKPOINT_X
     }

@@ -118,6 +118,7 @@ impl<W> Stacks<W> {
     }
 
     fn take(&mut self, record: &Record, block: &Block) {
+        self.gaps.note(record);
         let event = record.header.event;
         let finished = record.span().map(|span| (span.name, span.start, span.duration()));
         let unfinished = || record.unfinished().map(|span| (span.name, span.start, span.duration));
@@ -125,8 +126,6 @@ impl<W> Stacks<W> {
             self.has_spans = true;
             let name = group(&mut self.groups, &mut self.tree, name);
             self.add(SPANS, name, &start, block, duration);
-        } else if record.is_meta() {
-            self.gaps.note(record);
         } else if let Some(ty) = self.catalog.events.get(usize::from(event))
             && !self.has_spans
         {

@@ -117,6 +117,7 @@ impl Summarizer {
     }
 
     fn add(&mut self, record: &Record, block: &Block) {
+        self.gaps.note(record);
         let (span, unit) = (record.span(), self.weights.unit(record.header.event));
         let tables = self.tables.get_mut(&unit).expect("every unit has tables");
         let weight = self.weights.of(record);
@@ -140,7 +141,7 @@ impl Summarizer {
                 }
                 Item { name: event.name.as_bytes(), start: record, end: record }
             }
-            (None, None) => return self.gaps.note(record),
+            (None, None) => return,
         };
         if let Some(span) = span.filter(|span| !span.is_whole()) {
             self.grouping.identify(&mut self.key, item);
