@@ -11,6 +11,9 @@ use tempfile::TempDir;
 use tripline_tests::lseek::EVENT;
 use tripline_tests::{Finished, Run, tripline, tripline_path, wait_until, workload_path};
 
+/// Puts something where the output will be.
+type Plant<'a> = &'a dyn Fn(&PathBuf) -> std::io::Result<()>;
+
 const STRANGER: Option<u32> = Some(4242);
 const OLD: &str = "precious\n";
 const STAT: &str = "stat -e cs";
@@ -70,9 +73,8 @@ fn data_lands_in_a_private_file_whatever_was_there() {
     let strangers = |_: &_| chown(here.write("out", 0o600), STRANGER, STRANGER);
     let readable = |_: &_| fs::exists(here.write("out", 0o644)).map(drop);
     let strangers_link = |out: &_| symlink("/dev/null", out).and(lchown(out, STRANGER, None));
-    let plants: [&dyn Fn(&PathBuf) -> std::io::Result<()>; _] =
-        [&link, &hard_link, &dangling, &strangers, &readable, &strangers_link];
-    let check = |line: &str, plant: &dyn Fn(&PathBuf) -> std::io::Result<()>| {
+    let plants: [Plant; _] = [&link, &hard_link, &dangling, &strangers, &readable, &strangers_link];
+    let check = |line: &str, plant: Plant| {
         plant(&here.path("out")).unwrap();
         let spy = File::open(here.path("out"));
         here.run(line).success();

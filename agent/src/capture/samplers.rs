@@ -9,7 +9,7 @@ use crate::host::cpus;
 use crate::host::hotplug::Life;
 use crate::host::threads::Lineage;
 use crate::model::scope::{Scope, Tasks};
-use crate::open::inherited::open_on_all;
+use crate::open::inherited::{SwapGuard, open_on_all};
 use crate::open::{self, Event, Request, Target};
 
 #[derive(Clone, Debug)]
@@ -82,11 +82,11 @@ impl Sampler {
         self.enable().map(|()| true)
     }
 
-    /// Opens each request in each place, disabled.
+    /// Opens each request in each place. Those that tasks inherit are enabled at once.
     pub fn open(&mut self, requests: &[Request], coverage: Coverage) -> Result<(), Error> {
         let before = self.events.len();
         let mut open = |places: &[Place]| {
-            self.events.truncate(before);
+            self.events.split_off(before).iter().for_each(|(_, event)| self.retire(event));
             self.open_in(requests, places)
         };
         match requests.iter().find(|it| it.attr.inherit() != 0) {
@@ -101,7 +101,13 @@ impl Sampler {
 
     fn open_in(&mut self, requests: &[Request], places: &[Place]) -> Result<(), Error> {
         for request in requests {
+            let (is_inherited, mut guard) = (request.attr.inherit() != 0, SwapGuard::default());
             let each = places.iter().map(|(target, life)| (target.clone(), life.map(|it| it.cpu)));
+            let each = each.inspect(|(target, _)| {
+                if is_inherited {
+                    guard.hold(target)
+                }
+            });
             for (opened, (_, life)) in open::open_each(request, each).zip(places) {
                 let event = match opened {
                     Err(error) if error.errno == Errno::SRCH => continue,
@@ -109,6 +115,9 @@ impl Sampler {
                 };
                 (event.set_bpf(self.program.as_fd()))
                     .map_err(|source| Error::Attach { event: request.event.clone(), source })?;
+                if is_inherited {
+                    event.enable()?;
+                }
                 self.events.push((*life, event));
             }
         }
@@ -130,10 +139,13 @@ impl Sampler {
     }
 
     fn close_where(&mut self, is_done: impl Fn(Option<Life>) -> bool) {
-        for (_, event) in self.events.extract_if(.., |(life, _)| is_done(*life)) {
-            let _ = event.disable();
-            self.closed = self.closed.zip(count(&event)).map(|(sum, count)| sum + count);
-        }
+        let done = Vec::from_iter(self.events.extract_if(.., |(life, _)| is_done(*life)));
+        done.iter().for_each(|(_, event)| self.retire(event));
+    }
+
+    fn retire(&mut self, event: &Event) {
+        let _ = event.disable();
+        self.closed = self.closed.zip(count(event)).map(|(sum, count)| sum + count);
     }
 
     /// The kernel's own count of hits, whether or not it ran the program for them.

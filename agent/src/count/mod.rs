@@ -22,7 +22,7 @@ use crate::host::cgroup_path;
 use crate::host::hotplug::Life;
 use crate::host::threads::Lineage;
 use crate::model::scope::{Scope, Tasks};
-use crate::open::inherited::open_on_all;
+use crate::open::inherited::{SwapGuard, open_on_all};
 use crate::open::{self, Event, OpenError, Request, Target, abi};
 
 #[derive(Debug, thiserror::Error)]
@@ -91,6 +91,8 @@ pub struct Counters {
     origins: Vec<(Vec<Member>, Scope)>,
     /// What the groups that have been closed had counted.
     retired: Readings,
+    /// What the groups that were enabled as they opened had counted at the start.
+    early: Option<Readings>,
     /// The id of the cgroup that they count in.
     cgroup: Option<u64>,
     /// By row.
@@ -138,7 +140,13 @@ impl Counters {
     }
 
     /// Enables all but those that wait for a launched command's `execve`.
-    pub fn enable(&self) -> io::Result<()> {
+    pub fn enable(&mut self) -> io::Result<()> {
+        if self.early.is_none() {
+            let mut early = Readings::new();
+            let mut running = self.groups.iter().filter(|it| it.place.may_vanish);
+            running.try_for_each(|it| it.add_to(&mut early))?;
+            self.early = Some(early);
+        }
         let waiting = self.groups.iter().filter(|group| !group.place.starts_at_exec);
         waiting.flat_map(Opened::switches).try_for_each(Event::enable)
     }
@@ -150,7 +158,12 @@ impl Counters {
     pub fn read(&self) -> io::Result<Readings> {
         let mut readings = self.retired.clone();
         self.groups.iter().try_for_each(|group| group.add_to(&mut readings))?;
-        for ((row, _), reading) in &mut readings {
+        for (key @ (row, _), reading) in &mut readings {
+            if let Some(early) = self.early.as_ref().and_then(|it| it.get(key)) {
+                reading.value = reading.value.wrapping_sub(early.value);
+                reading.enabled = reading.enabled.saturating_sub(early.enabled);
+                reading.running = reading.running.saturating_sub(early.running);
+            }
             reading.missed = self.missed.get(row).copied().unwrap_or_default();
         }
         Ok(readings)
@@ -196,9 +209,20 @@ fn open_everywhere(
     let list = || places::of(scope, lineages, &members[0]).map_err(|error| (0, error));
     let open = |places: &[Place]| {
         let (mut opened, mut refusal, mut denied) = (Vec::new(), None, Vec::new());
+        let mut guard = SwapGuard::default();
         for place in places {
+            // These threads are running, and may be starting others.
+            let is_early = scope.inherit && place.may_vanish;
+            if is_early {
+                guard.hold(&place.target);
+            }
             match open_in(place, members, scope, opened.is_empty()) {
-                Ok(group) => opened.push(group),
+                Ok(group) => {
+                    let mut switches = group.switches().filter(|_| is_early);
+                    switches.try_for_each(Event::enable).map_err(|error| (0, error.into()))?;
+                    drop(switches);
+                    opened.push(group);
+                }
                 // A descendant may have gone, or may be another user's.
                 Err((at, Error::Refused(error)))
                     if matches!(error.errno, Errno::SRCH | Errno::ACCESS) && place.may_vanish =>

@@ -7,16 +7,34 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::Target;
 use super::task_records::{Birth, TaskRecords, Wake};
+use super::{Event, Request, Target, abi};
 
 const ATTEMPTS: usize = 8;
 /// How long doubtful threads are given to exit. Where many start, most are short-lived.
 const PATIENCE: Duration = Duration::from_millis(40);
 const POLL: Duration = Duration::from_millis(1);
 
+/// Keeps a running thread's events on that thread while they are set up and enabled.
+///
+/// A switch between a thread and its child swaps their events if they have the same ones
+/// (`perf_event_context_sched_out`). A child's copy that was made before a program was attached, or
+/// that missed the enabling (`inherit_event`), could so become the parent's for good. An event that
+/// is not inherited rules the swap out.
+#[derive(Default)]
+pub struct SwapGuard(Option<Event>);
+
+impl SwapGuard {
+    /// Lets the last thread go. A refusal is left for the real event to meet.
+    pub fn hold(&mut self, target: &Target) {
+        let request = Request::software("a guard against swaps", abi::PERF_COUNT_SW_DUMMY);
+        let request = request.with(|attr| attr.set_exclude_kernel(1)).on(target.clone(), None);
+        self.0 = super::call(&request, None).ok();
+    }
+}
+
 /// Calls `open` on what `list` gives, and again if a task may have slipped through. `target` says
-/// what each place is on.
+/// what each place is on. `open` must also enable the events, under a [`SwapGuard`].
 pub fn open_on_all<Place, Opened, Error>(
     event: &str,
     list: impl Fn() -> Result<Vec<Place>, Error>,

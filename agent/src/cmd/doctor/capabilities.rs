@@ -76,7 +76,7 @@ fn counts(event: &str) -> Result<()> {
 fn counts_while(event: &str, mut work: impl FnMut()) -> Result<()> {
     // Where the scheduler's clock is the tick, even `task-clock` takes that long to move.
     const PATIENCE: Duration = Duration::from_millis(200);
-    let counters = opens(event, this_thread())?.counters;
+    let mut counters = opens(event, this_thread())?.counters;
     counters.enable()?;
     let (began, mut has_counted) = (Instant::now(), false);
     while !has_counted && began.elapsed() < PATIENCE {
