@@ -63,7 +63,7 @@ fn guest_requests_belong_to_their_task_on_a_later_kernel() {
         // Its other schedulers are modules.
         requests_belong_to_their_task(&["none"]);
         let span = "block:block_rq_issue(dev,sector)..block:block_rq_complete(dev,sector)";
-        let stream = traced(&format!("--span '{span}' --filter 'rwbs == R'"));
+        let stream = traced(&format!("--span '{span}' --filter 'rwbs ~ R*'"));
         assert_eq!(stream.of_type("span").len() as u64, ROUNDS, "{}", stream.summary());
     });
 }
