@@ -121,8 +121,14 @@ impl Placement {
         let sites: Vec<_> = sites.iter().map(uprobe_site).collect();
         let open = |_: &str, id| {
             let request = Request::tracepoint(&self.name, id);
-            let events = open_on_tasks(&inherited(request.clone(), scope.inherit), scope)?;
+            // An inherited event would take the program away from all the others when its task
+            // exits (`perf_event_detach_bpf_prog`), so one that is not inherited has it.
+            let mut events =
+                open_on_tasks(&request, scope, if scope.inherit { 1 } else { usize::MAX })?;
             events.first().map(|it| it.set_bpf(program)).transpose()?;
+            if scope.inherit {
+                events.extend(open_on_tasks(&inherited(request.clone()), scope, usize::MAX)?);
+            }
             Ok((request, events))
         };
         let defined = definitions(&mut self.definitions, "uprobe_events")
@@ -188,21 +194,20 @@ fn is_in_setuid_file(site: &Request) -> bool {
 /// `perf_event_context_sched_out` swaps the events of tasks that inherited the same ones. A task
 /// that exits then takes the other's with it, and that one's process loses its breakpoints. Only
 /// an inherited event that reads its count into samples is never swapped.
-fn inherited(request: Request, inherit: bool) -> Request {
+fn inherited(request: Request) -> Request {
     request.with(|attr| {
-        attr.set_inherit(inherit.into());
+        attr.set_inherit(1);
         attr.sample_type = (abi::PERF_SAMPLE_READ | abi::PERF_SAMPLE_TID).into();
     })
 }
 
 fn can_inherit() -> bool {
-    let request =
-        inherited(Request::software("a test of inheritance", abi::PERF_COUNT_SW_DUMMY), true);
+    let request = inherited(Request::software("a test of inheritance", abi::PERF_COUNT_SW_DUMMY));
     !open::open(&request).is_err_and(|it| it.errno == Errno::INVAL)
 }
 
 /// A second event on a task that has inherited one does no harm: the program still runs once.
-fn open_on_tasks(request: &Request, scope: &Scope) -> io::Result<Vec<open::Event>> {
+fn open_on_tasks(request: &Request, scope: &Scope, most: usize) -> io::Result<Vec<open::Event>> {
     let (mut seen, mut events) = (HashSet::new(), vec![]);
     for _ in 0..MAX_PASSES {
         let mut tids = scope.ids().to_vec();
@@ -224,6 +229,9 @@ fn open_on_tasks(request: &Request, scope: &Scope) -> io::Result<Vec<open::Event
             match opened {
                 Err(error) if error.errno == Errno::SRCH => {}
                 opened => events.push(opened.map_err(|it| it.errno)?),
+            }
+            if events.len() == most {
+                return Ok(events);
             }
         }
     }
