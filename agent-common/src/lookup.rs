@@ -216,15 +216,18 @@ pub mod proof {
 pub mod form {
     pub const NONE: u32 = 0;
     pub const DESCRIPTOR: u32 = 1;
-    pub const PATH: u32 = 2;
+    /// The `struct iocb`s of `io_submit`, with their number before them. Each has a descriptor.
+    pub const REQUESTS: u32 = 2;
+    /// From here on, a call's exit has more to tell.
+    pub const PATH: u32 = 3;
     /// A path whose directory descriptor is the argument before it.
-    pub const PATH_AT: u32 = 3;
+    pub const PATH_AT: u32 = 4;
     /// The same, with a `struct open_how` after it.
-    pub const PATH_HOW: u32 = 4;
+    pub const PATH_HOW: u32 = 5;
     /// A socket address, with its length after it.
-    pub const SOCKET: u32 = 5;
+    pub const SOCKET: u32 = 6;
     /// A file handle. Only the call's result shows the file.
-    pub const HANDLE: u32 = 6;
+    pub const HANDLE: u32 = 7;
 }
 
 /// When a link in the last place is followed, or a descriptor is used.

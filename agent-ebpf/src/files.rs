@@ -3,6 +3,7 @@
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use tripline_common::lookup::{AT_EXIT, FileArgument, form, how, outcome, proof, rule};
 use tripline_common::settings::{Event, feature};
+use tripline_common::shared::WINDOW;
 
 use crate::draft::Draft;
 use crate::lookup::{add_file_at, is_file, look_up};
@@ -57,17 +58,65 @@ fn flags(draft: Draft, file: FileArgument) -> u64 {
     }
 }
 
+#[inline(always)]
+fn user_word(address: u64) -> Option<u64> {
+    let mut word = 0u64;
+    // SAFETY: the length is that of `word`.
+    let failed = unsafe { bpf_probe_read_user((&raw mut word).cast(), 8, address as _) };
+    (failed == 0).then_some(word)
+}
+
+/// The descriptor of the `struct iocb` that `pointer` points to, or more than any descriptor.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn descriptor_of_request(pointer: u64) -> u64 {
+    /// `aio_fildes` is the upper half of this word.
+    const WORD: u64 = 16;
+    let word = user_word(pointer).and_then(|it| user_word(it.wrapping_add(WORD)));
+    word.map_or(u64::MAX, |it| it >> 32)
+}
+
+/// Adds the file of each run of requests on one descriptor, or that there are too many to tell.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_requests(draft: u32, index: u32, array: u64, count: u64) -> u32 {
+    const MAX_REQUESTS: u64 = 256;
+    let Some(buffer) = Draft::at(draft).filter(|_| has(feature::DIRECTORIES)) else { return 0 };
+    let mut previous = u64::MAX;
+    for number in 0..=MAX_REQUESTS {
+        if number as i64 >= count as i64 {
+            return add_file_at(draft, index, 0, outcome::NO_FILE);
+        }
+        let descriptor = descriptor_of_request(array.wrapping_add(8 * number));
+        // Half of the record is left for the last answer, and for the task's details.
+        if descriptor == u64::MAX || buffer.end() > WINDOW / 2 {
+            break;
+        }
+        add_if_new(draft, index, descriptor, previous);
+        previous = descriptor;
+    }
+    add_file_at(draft, index, 0, outcome::UNREADABLE)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_if_new(draft: u32, index: u32, descriptor: u64, previous: u64) -> u32 {
+    if !has(feature::DIRECTORIES) || descriptor == previous {
+        return 0;
+    }
+    add_file_at(
+        draft,
+        index,
+        paths::of_descriptor(Current::get().0, descriptor as i32),
+        outcome::FOUND,
+    )
+}
+
 /// The flags in a `struct open_how`, and what it adds to a lookup's [`how`].
 #[inline(always)]
 pub fn open_how(address: u64) -> Option<(u64, u32)> {
     const RESOLVE_OFFSET: u64 = 16;
-    let mut word = 0u64;
-    let mut read = |address: u64| {
-        // SAFETY: the length is that of `word`.
-        let failed = unsafe { bpf_probe_read_user((&raw mut word).cast(), 8, address as _) };
-        (failed == 0).then_some(word)
-    };
-    let (flags, resolve) = (read(address)?, read(address.wrapping_add(RESOLVE_OFFSET))?);
+    let (flags, resolve) = (user_word(address)?, user_word(address.wrapping_add(RESOLVE_OFFSET))?);
     Some((flags, if resolve & RESOLVE_IN_ROOT != 0 { how::IN_ROOT } else { 0 }))
 }
 
@@ -93,7 +142,7 @@ extern "C" fn may_be_file(draft: u32, file: u32) -> u32 {
 #[inline(always)]
 fn add_file_again(draft: u32, file: u32, proof: u32, result: u64) -> u32 {
     let argument = FileArgument(file as u16);
-    if !has(feature::DIRECTORIES) || argument.form() <= form::DESCRIPTOR {
+    if !has(feature::DIRECTORIES) || argument.form() < form::PATH {
         return 0;
     }
     let (task, result) = (Current::get().0, result as i64);
@@ -124,6 +173,10 @@ extern "C" fn add_file(draft: u32, file: u32, proof: u32, at_exit: u32, mut how:
         form::NONE => return 0,
         form::DESCRIPTOR => {
             return add_file_at(draft.index, index, described(draft, file), outcome::FOUND);
+        }
+        form::REQUESTS => {
+            let count = argument(draft, position.wrapping_sub(1));
+            return add_requests(draft.index, index, argument(draft, position), count);
         }
         form::HANDLE => return add_file_at(draft.index, index, 0, outcome::UNREADABLE) | 1,
         form::SOCKET => how |= how::socket(argument(draft, position + 1) as u32),

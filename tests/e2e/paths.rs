@@ -92,7 +92,7 @@ fn a_path_is_the_one_that_the_kernel_finds() {
 }
 
 #[test]
-fn every_spelling_of_a_glob_finds_the_file() {
+fn every_spelling_of_a_glob_finds_the_file_on_host() {
     let tree = Tree::new();
     let script = "chmod 600 data/f other/f br?1?/f other/deep/../f";
     for glob in ["link/*", "ROOT//./other/deep/../?", "link/", "ROOT/other/last"] {
@@ -126,7 +126,7 @@ fn a_link_is_followed_only_by_the_calls_that_follow_it() {
 }
 
 #[test]
-fn a_link_that_a_program_cannot_read_is_certain_only_if_it_has_not_changed() {
+fn a_link_that_a_program_cannot_read_is_certain_only_if_it_has_not_changed_on_host() {
     let tree = Tree::new();
     let made = SystemTime::now();
     wait_until("the link is older than a tick", || {
@@ -167,7 +167,7 @@ fn links_and_handles_work_in_an_overlay_on_host() {
 }
 
 #[test]
-fn descriptors_and_sockets_name_files_live_and_on_replay() {
+fn descriptors_and_sockets_name_files() {
     let tree = Tree::new();
     let command = format!("exec {} descriptors", fixture("touch").display());
     let script = format!("exec 3>>data/f; echo ready; read line; {command}");
@@ -177,13 +177,18 @@ fn descriptors_and_sockets_name_files_live_and_on_replay() {
     let live = tree.tripline(&format!("trace --format json {scope}")).start().armed();
     target.finish().success();
     let live = live.finish().trace();
-    let expected = ["ftruncate", "fchmod", "fchown", "write", "fsync", "bind", "connect"];
+    let expected =
+        ["ftruncate", "fchmod", "fchown", "write", "fsync", "io_submit", "bind", "connect"];
     assert_eq!(calls(&live), expected);
-    assert_eq!(tree.paths(&live), [&["data/f"; 5][..], &["data/socket"; 2]].concat());
+    assert_eq!(tree.paths(&live), [&["data/f"; 6][..], &["data/socket"; 2]].concat());
+}
 
-    fs::remove_file(tree.root.join("data/socket")).unwrap();
+#[test]
+fn a_recording_keeps_the_files_on_host() {
+    let tree = Tree::new();
     let events = "-e syscalls:sys_enter_write,syscalls:sys_enter_bind,syscalls:sys_exit_write";
-    let record = format!("record -o out {events} --path link -- sh -c '{command} 3>>data/f'");
+    let record =
+        format!("record -o out {events} --path link -- sh -c '$TOUCH descriptors 3>>data/f'");
     tree.tripline(&record).run().success();
     let replay = tree.tripline("report --format json out").run().trace();
     assert_eq!(tree.paths(&replay), ["data/f", "", "data/socket"]);
@@ -254,7 +259,7 @@ fn a_32_bit_call_is_shown_or_marked_as_lost() {
 }
 
 #[test]
-fn descriptors_and_ids_are_signed() {
+fn descriptors_and_ids_are_signed_on_host() {
     const EVENT: &str = "syscalls:sys_enter_fchown";
     let (tree, program) = (Tree::new(), fixture("touch"));
     let run =

@@ -23,9 +23,10 @@ const OTHER_NAMES: &str = "_llseek=lseek _newselect=select _newselect=pselect6 a
     symlink=symlinkat ugetrlimit=getrlimit umount=umount2 unlink=unlinkat utimes=utimensat \
     vfork=clone waitpid=wait4";
 
-/// Calls on files that split a number over two registers, or need its sign.
-const OTHER_ARGUMENTS: &str = "fadvise64 fallocate fanotify_mark fstatfs64 ftruncate64 lseek mmap \
-    pread64 pwrite64 readahead statfs64 sync_file_range truncate64";
+/// Calls on files that split a number over two registers, need its sign, or pass an array of
+/// pointers.
+const OTHER_ARGUMENTS: &str = "fadvise64 fallocate fanotify_mark fstatfs64 ftruncate64 io_submit \
+    lseek mmap pread64 pwrite64 readahead statfs64 sync_file_range truncate64";
 
 /// x86's `socketcall` and `ipc`, and the calls that their first argument picks, from 1.
 const MULTIPLEXED: [(&str, u16, &str); 2] = [

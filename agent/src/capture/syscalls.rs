@@ -87,7 +87,7 @@ impl Capture {
                 hidden.features = feature::STRINGS | looks_up;
                 hidden.syscalls[slot] = entry;
             }
-            let has_lookup = entry.files.iter().any(|it| it.form() > form::DESCRIPTOR);
+            let has_lookup = entry.files.iter().any(|it| it.form() >= form::PATH);
             if entry.strings != 0 || looks_up != 0 && has_lookup {
                 rereader.features = feature::STRINGS | looks_up;
                 rereader.syscalls[slot] = entry;

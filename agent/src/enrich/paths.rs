@@ -120,7 +120,11 @@ fn path_section(kind: u16, index: u16, path: Option<&[u8]>, is_certain: bool) ->
 fn rewrite(record: &Record, named: &[Named], out: &mut Vec<u8>) {
     let mut writer = RecordWriter::new(out, record.header, record.payload());
     let has_text = |it: &Named| record.section(section::TEXT, it.position).is_some();
-    for file in named.iter().filter(|it| it.is_file || has_text(it)) {
+    // An argument that holds several requests shows one file: if possible, one that is wanted.
+    let rank = |it: &&Named| (!it.matches, !it.is_file, it.is_certain);
+    let arguments = named.chunk_by(|a, b| a.position == b.position);
+    let shown = arguments.filter_map(|it| it.iter().min_by_key(rank));
+    for file in shown.filter(|it| it.is_file || has_text(it)) {
         writer.section(path_section(
             section::PATH,
             file.position,

@@ -46,6 +46,7 @@ fn form_of(call: &str, arguments: &[&Declaration], position: usize) -> Option<u3
         ("openat2", "filename") => form::PATH_HOW,
         ("execveat", "filename") => form::PATH_AT,
         ("bind", "umyaddr") | ("connect", "uservaddr") => form::SOCKET,
+        ("io_submit", "iocbpp") => form::REQUESTS,
         ("open_by_handle_at", "handle") => form::HANDLE,
         _ if is_path(call, argument) && after_directory => form::PATH_AT,
         _ if is_path(call, argument) => form::PATH,
