@@ -13,7 +13,7 @@ use super::shared::Shared;
 use super::withheld::{Reach, Withheld};
 use super::{dropped, ledger};
 use crate::model::books::{Books, Cause, Gap};
-use crate::model::trap_rate::TrapRate;
+use crate::open::trap_rate::TrapRate;
 
 /// Reading an event's count interrupts the thread that it is on.
 const POLL_INTERVAL: u64 = 500_000_000;

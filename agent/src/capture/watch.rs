@@ -20,9 +20,9 @@ use crate::model::plan::{Origin, PlannedEvent};
 use crate::model::scope::Tasks;
 use crate::model::sources::{Watch, Whereabouts};
 use crate::model::spec::Access;
-use crate::model::trap_rate::TrapRate;
 use crate::model::variable::slots;
 use crate::open::Request;
+use crate::open::trap_rate::TrapRate;
 use crate::sys::bpf;
 
 /// How many pairs of a process and a watch there can be. A child past it is reported as disarmed.

@@ -108,10 +108,11 @@ impl Counters {
                 revived.insert(cpu);
             }
         }
+        let has_run = || path.as_deref().is_some_and(cgroup_path::may_have_run);
+        if cgroup.is_some() && (has_moved || !is_whole) && has_run() {
+            self.mark(Missed::Cgroup, |_| true);
+        }
         if has_moved {
-            if !is_whole || path.as_deref().is_some_and(cgroup_path::may_have_run) {
-                self.mark(Missed::Cgroup, |_| true);
-            }
             log::debug!("counting again in the new cgroup");
         } else if !revived.is_empty() {
             let list = cpus::format_list(&Vec::from_iter(revived));

@@ -13,8 +13,8 @@ use crate::count::Missed;
 use crate::host::hotplug::Arrivals;
 use crate::host::starts::Starts;
 use crate::model::scope::{Scope, Tasks};
-use crate::model::trap_rate::TrapRate;
 use crate::open::abi;
+use crate::open::trap_rate::TrapRate;
 use crate::session::ending::or_never;
 use crate::sys::readiness::readable;
 

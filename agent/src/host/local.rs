@@ -1,6 +1,7 @@
 //! Tells the files that can be opened without waiting for a server, which may never answer.
 
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ const LOCAL_KINDS: [&str; 17] = [
     "ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "bcachefs", "zfs", "vfat", "squashfs", "erofs",
     "iso9660", "overlay", "tmpfs", "ramfs", "rootfs", "devtmpfs",
 ];
-/// A process maps its libraries in a burst, and one reading of its mounts serves for all.
+/// Programs start in bursts, and one reading of their mounts serves for all.
 const TABLE_LIFE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, PartialEq)]
@@ -29,8 +30,8 @@ type Table = Arc<[(u32, Mount)]>;
 /// It reads only procfs, since even a `stat` of such a file can hang.
 #[derive(Default)]
 pub struct Places {
-    /// The last thread's, and the agent's.
-    tables: [Option<(u32, Instant, Table)>; 2],
+    /// The last thread's, and the agent's, each with its mount namespace.
+    tables: [Option<(u64, Instant, Table)>; 2],
 }
 
 impl Places {
@@ -54,8 +55,10 @@ impl Places {
 
     fn table(&mut self, slot: usize, tid: u32) -> Option<Table> {
         let slot = &mut self.tables[slot];
-        if slot.as_ref().is_none_or(|it| it.0 != tid || it.1.elapsed() > TABLE_LIFE) {
-            *slot = mounts::of_thread(tid).ok().map(|it| (tid, Instant::now(), it.into()));
+        let namespace = std::fs::metadata(format!("/proc/{tid}/ns/mnt")).ok().map(|it| it.ino());
+        if slot.as_ref().is_none_or(|it| Some(it.0) != namespace || it.1.elapsed() > TABLE_LIFE) {
+            let table = namespace.zip(mounts::of_thread(tid).ok());
+            *slot = table.map(|(namespace, it)| (namespace, Instant::now(), it.into()));
         }
         slot.as_ref().map(|it| it.2.clone())
     }

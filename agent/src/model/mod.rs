@@ -19,6 +19,5 @@ pub mod subject;
 pub mod synthetic;
 pub mod tally;
 pub mod task_field;
-pub mod trap_rate;
 pub mod variable;
 pub mod varint;

@@ -4,6 +4,7 @@
 mod dump;
 pub mod inherited;
 pub mod task_records;
+pub mod trap_rate;
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};

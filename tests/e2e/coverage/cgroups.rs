@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use tripline_tests::{Signal, wait_until};
+use tripline_tests::{Signal, guest, wait_until};
 
 use super::*;
 
@@ -17,6 +17,10 @@ impl Cgroup {
     pub fn new(name: &str) -> Self {
         let mounts = fs::read_to_string("/proc/mounts").unwrap();
         let root = mounts.lines().find(|it| it.contains(" cgroup2 ")).unwrap().split(' ').nth(1);
+        if guest::current().is_some() {
+            // The kernel hands the perf_event controller down only once another is enabled.
+            fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+pids").unwrap();
+        }
         let parent = PathBuf::from(format!("{}/{name}-{}", root.unwrap(), std::process::id()));
         let this = Self { path: parent.join("app").display().to_string(), parent };
         fs::create_dir_all(&this.path).unwrap();

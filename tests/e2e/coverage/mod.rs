@@ -1,7 +1,7 @@
 //! Captures that could go blind, stall, or be charged a stranger's loss.
 
 mod cgroups;
-mod hot_on_host;
+mod hot;
 mod hung_on_host;
 mod names;
 mod setuid;

@@ -20,6 +20,8 @@ use crate::host::local::{Place, Places};
 use crate::host::mapped::{self, Mapping, Root};
 
 const VDSO: &str = "[vdso]";
+/// For what a capture opens after this has counted its descriptors.
+const RESERVED_DESCRIPTORS: u64 = 16;
 
 /// Tells a file from any other, and from itself after a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -146,8 +148,10 @@ impl HeldFiles {
     }
 
     pub fn for_reader() -> Self {
-        // Each takes two descriptors, and half of all are left for other uses.
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 16) / 4;
+        // Each takes two descriptors, and half of the free ones are left for other uses.
+        let used = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 16);
+        let limit = limit.saturating_sub(used + RESERVED_DESCRIPTORS) / 4;
         let (files, recorded) = Default::default();
         Self { files, recorded, limit: limit as usize, vdso: None, remote: None }
     }
