@@ -66,6 +66,14 @@ impl Service {
         sum(&self.metrics(), selector)
     }
 
+    /// A counter that must be there. A cast would turn the NaN of a missing one into 0.
+    #[track_caller]
+    pub fn count(&self, selector: &str) -> u64 {
+        let value = self.metric(selector);
+        assert!(value >= 0.0, "there is no {selector}");
+        value as u64
+    }
+
     #[track_caller]
     pub fn wait_for_metric(&mut self, selector: &str, holds: impl Fn(f64) -> bool) {
         let address = &self.address;

@@ -66,11 +66,19 @@ impl Stream {
         summary["events"].get(name).unwrap_or_else(|| panic!("no {name} in {summary}"))
     }
 
-    /// The hits of one event that the summary counts as lost, for all causes.
+    /// The hits of one event that the summary counts as lost, for all causes. Some gaps have no
+    /// count, so zero proves nothing: see [`Self::assert_nothing_lost`].
     #[track_caller]
     pub fn lost(&self, name: &str) -> u64 {
         let causes = self.books(name)["lost"].as_object().expect("`lost` is an object");
         causes.values().map(count).sum()
+    }
+
+    /// Asserts that no hit of the event was lost. A gap that nobody counted is not taken for none.
+    #[track_caller]
+    pub fn assert_nothing_lost(&self, name: &str) {
+        let uncounted = self.gaps(name).into_iter().find(|gap| !gap["count"].is_u64());
+        assert_eq!((self.lost(name), uncounted), (0, None), "{}", self.books(name));
     }
 
     /// Asserts that time never runs backwards and that nothing is marked late.

@@ -60,7 +60,7 @@ fn two_agents_each_see_everything() {
     for agent in agents {
         let trace = agent.finish().trace();
         assert_accounted(&trace, 2, 2000);
-        assert_eq!(trace.lost(EVENT), 0);
+        trace.assert_nothing_lost(EVENT);
     }
 }
 

@@ -1,11 +1,12 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use tripline_tests::Signal;
+use rustix::thread::{CpuSet, sched_setaffinity};
 use tripline_tests::guest::{self, Guest, Kernel};
 use tripline_tests::lseek::EVENT;
+use tripline_tests::{Run, Signal, workload};
 
-use super::{Traced, assert_accounted};
+use super::{Traced, assert_accounted, tracing};
 
 #[test]
 fn an_agent_stopped_for_seconds_keeps_order_and_count() {
@@ -26,13 +27,15 @@ fn a_cpu_stalled_inside_a_program_in_a_guest() {
             guest::stall_cpu("bpf_ktime_get_ns", steps);
         }
         traced.wait_for_new(&[EVENT]);
-        assert_eq!(traced.interrupt().lost(EVENT), 0);
+        traced.interrupt().assert_nothing_lost(EVENT);
     });
 }
 
 #[test]
 fn every_kind_of_writer_nests_on_one_preemptible_cpu_in_a_guest() {
-    Guest::new(Kernel::V7_3).cpus(2).test(|| {
+    // Only one CPU's tick writes the watched variable (`tick_sched_do_timer`), and a hit is in scope
+    // only if the workload is running there. Without NO_HZ that duty stays with CPU 0.
+    Guest::new(Kernel::V7_3).cpus(2).boot_arguments("nohz=off").test(|| {
         const INTRUDERS: [&str; 4] = [
             "timer:hrtimer_expire_entry",
             "sched:sched_switch",
@@ -40,7 +43,17 @@ fn every_kind_of_writer_nests_on_one_preemptible_cpu_in_a_guest() {
             "mem:tick_next_period@kernel:w",
         ];
         let options = format!("-e {} -F 1000", INTRUDERS.join(","));
-        let trace = Traced::start("--count 4000 --threads 8", &options).finish();
+        let pin = |cpu| {
+            let mut only = CpuSet::new();
+            only.set(cpu);
+            sched_setaffinity(None, &only).unwrap();
+        };
+        pin(0);
+        let mut workload = workload("lseek --wait --count 4000 --threads 8").start().ready();
+        pin(1);
+        let agent = tracing(&workload, &options).start().armed();
+        workload.send_line();
+        let trace = Traced { workload, agent }.finish();
         assert_accounted(&trace, 8, 4000);
         for intruder in INTRUDERS {
             assert!(!trace.events(intruder).is_empty(), "no {intruder} in {}", trace.summary());

@@ -84,7 +84,7 @@ fn a_full_disk_in_a_guest_is_counted_and_outlived() {
         fs::remove_file("/small/filler").unwrap();
         service.process.wait_for_stderr("the json output works again");
         target.go();
-        let dropped = service.metric("tripline_output_dropped_total output=json") as u64;
+        let dropped = service.count("tripline_output_dropped_total output=json");
         assert!(service.stop().log.contains("No space left on device"));
 
         let stream = Stream::parse(&shell("cat /small/a.*.jsonl").stdout);
