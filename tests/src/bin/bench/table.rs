@@ -1,45 +1,42 @@
 //! The results as a Markdown table.
 
-use anyhow::{Context, Result};
+use crate::results::{Ratio, Results, Row, Series, TRIPLINE, Target};
 
-use crate::results::{Results, Row, Series, TRIPLINE, Target};
+pub const HEADING: &str = "| measure | Tripline | peers | target | runs |\n|---|---|---|---|---|\n";
 
-const BEGIN: &str = "<!-- scripts/bench writes from here -->\n";
-const END: &str = "<!-- to here -->\n";
-
-pub fn markdown(results: &Results) -> String {
-    let mut table = "| measure | Tripline | peers | target |\n|---|---|---|---|\n".to_owned();
+pub fn lines(results: &Results) -> String {
+    let mut table = String::new();
     for row in &results.rows {
         let peers = row.tools.iter().filter(|series| series.tool != TRIPLINE);
         let peers: Vec<_> = peers.map(|peer| format!("{} {}", peer.tool, spread(peer))).collect();
         let targets: Vec<_> = row.measure.targets.iter().map(|&aim| verdict(row, aim)).collect();
         table += &format!(
-            "| {}, {} | {} | {} | {} |\n",
+            "| {}, {} | {} | {} | {} | {} |\n",
             row.measure.name,
             row.measure.unit,
             spread(row.series(TRIPLINE)),
             peers.join("; "),
-            targets.join("; ")
+            targets.join("; "),
+            row.series(TRIPLINE).values.len(),
         );
     }
     table
-}
-
-/// `page` with `table` between its two markers.
-pub fn replace_in(page: &str, table: &str) -> Result<String> {
-    let (before, rest) = page.split_once(BEGIN).context("the page has no opening marker")?;
-    let (_, after) = rest.split_once(END).context("the page has no closing marker")?;
-    Ok([before, BEGIN, table, "\n", END, after].concat())
 }
 
 fn verdict(row: &Row, target: Target) -> String {
     let ours = row.series(TRIPLINE).median();
     let (met, text) = match target {
         Target::AtMost(limit) => (ours <= limit, format!("≤ {limit}")),
-        Target::Ratio(limit, peers) => {
-            let (ratio, peer) = row.ratio(peers);
-            (ratio <= limit, format!("{ratio:.2} of {peer} (≤ {limit})"))
-        }
+        Target::Ratio(limit, peers) => match row.ratio(peers) {
+            Ratio::Noise(tool) => return format!("no ratio: {tool} is within the noise"),
+            Ratio::Measured { ratio, range: [low, high], peer } => {
+                let text = format!("{ratio:.2} of {peer} (≤ {limit})");
+                if low <= limit && limit < high {
+                    return format!("unclear: {text}");
+                }
+                (ratio <= limit, text)
+            }
+        },
         Target::Above(limit, peer) => {
             let excess = ours - row.series(peer).median();
             (excess <= limit, format!("{} above {peer} (≤ {limit})", number(excess)))

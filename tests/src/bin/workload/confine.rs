@@ -19,7 +19,7 @@ pub struct Options {
     #[arg(long)]
     user_namespace: bool,
     /// Fail this system call with EPERM, as a container's seccomp profile does
-    #[arg(long, value_parser = ["perf_event_open", "bpf"])]
+    #[arg(long, value_parser = ["perf_event_open", "bpf", "syslog"])]
     deny: Option<String>,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -27,7 +27,11 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     if let Some(call) = &options.deny {
-        deny(if call == "bpf" { libc::SYS_bpf } else { libc::SYS_perf_event_open })?;
+        deny(match call.as_str() {
+            "bpf" => libc::SYS_bpf,
+            "syslog" => libc::SYS_syslog,
+            _ => libc::SYS_perf_event_open,
+        })?;
     }
     if options.user_namespace {
         // SAFETY: this process has one thread, and its descriptors stay shared.

@@ -1,14 +1,15 @@
 //! The time that one event adds to the traced program.
 
+use std::fs;
+
 use anyhow::Result;
 use tripline_tests::Run;
 use tripline_tests::lseek::EVENT;
 
 use super::Experiment;
-use crate::machine::{Machine, timed};
+use crate::machine::{Machine, OUTPUT, timed};
 use crate::peers::{
-    self, BPFTRACE, FLOOR, FTRACE, LSEEK_PROBE, OPENAT_PROBE, PERF, PERF_RECORD, Probe,
-    SCHED_PROBES,
+    self, BPFTRACE, FLOOR, FTRACE, LSEEK_PROBE, OPENAT_PROBE, PERF, Probe, SCHED_PROBES,
 };
 use crate::results::Target::{Above, Ratio};
 use crate::results::{Measure, Results, TRIPLINE};
@@ -16,7 +17,7 @@ use crate::results::{Measure, Results, TRIPLINE};
 pub const EXPERIMENTS: &[Experiment] = &[
     Experiment { name: "overhead", runs: 5, run: overhead },
     Experiment { name: "rejected", runs: 5, run: rejected },
-    Experiment { name: "openat", runs: 11, run: openat },
+    Experiment { name: "openat", runs: 7, run: openat },
     Experiment { name: "ping-pong", runs: 3, run: ping_pong },
 ];
 
@@ -28,18 +29,47 @@ fn overhead(machine: &Machine, results: &mut Results) -> Result<()> {
         unit: "ns",
         targets: &[Ratio(0.33, &[PERF]), Ratio(0.5, &[BPFTRACE]), Ratio(0.7, &[FTRACE])],
     };
-    let program = timed(&format!("workload lseek --count {CALLS}"));
+    const THROUGH_PERF: Measure = Measure {
+        name: "the same, attached through perf as on a 7.x kernel that preempts",
+        targets: &[Ratio(0.33, &[PERF]), Ratio(0.5, &[BPFTRACE])],
+        ..ADDED
+    };
+    let calls = machine.sized(CALLS);
+    let program = timed(&format!("workload lseek --count {calls}"));
     let bare = machine.untraced(&program)?;
-    for (tool, cost) in [
-        (TRIPLINE, machine.run(&format!("tripline trace -e {EVENT} -- {program}"))?),
-        (PERF, machine.run(&format!("{PERF_RECORD} -e {EVENT} -- {program}"))?),
-        (BPFTRACE, machine.run(&peers::bpftrace(&[LSEEK_PROBE], &program))?),
-        (FTRACE, peers::ftrace(machine, EVENT, &program)?),
-        (FLOOR, machine.run(&peers::floor(&program))?),
-    ] {
-        results.add(ADDED, tool, (cost.traced - bare) / f64::from(CALLS));
+    let costs = [
+        (TRIPLINE, machine.run(&format!("tripline trace -e {EVENT} -- {program}"))?.traced),
+        (PERF, machine.run(&peers::perf_record(&format!("-e {EVENT}"), &program))?.traced),
+        (BPFTRACE, machine.run(&peers::bpftrace(&[LSEEK_PROBE], &program))?.traced),
+        (FTRACE, peers::ftrace(machine, EVENT, &program)?.traced),
+        (FLOOR, machine.run(&peers::floor(&program))?.traced),
+    ];
+    for (tool, traced) in costs {
+        results.add_excess(ADDED, tool, traced, bare, calls.into());
+    }
+    if let Some(ours) = through_perf(machine, &program)? {
+        for (tool, traced) in [(TRIPLINE, ours), costs[1], costs[2]] {
+            results.add_excess(THROUGH_PERF, tool, traced, bare, calls.into());
+        }
     }
     Ok(())
+}
+
+/// From Linux 7.0, Tripline takes a kernel whose log it cannot read for one that preempts. It
+/// attaches to the program, which would otherwise pay for the seccomp filter. `None` if it used the
+/// raw tracepoint all the same.
+fn through_perf(machine: &Machine, program: &str) -> Result<Option<f64>> {
+    let mut waiting = machine.waiting(program);
+    let _ = fs::remove_file(machine.path(OUTPUT));
+    let trace = format!("tripline trace -v -e {EVENT} -o {OUTPUT} -p {}", waiting.pid());
+    let mut agent = machine.command(&format!("workload confine --deny syslog -- {trace}"))?.start();
+    agent.wait_for_stderr("armed");
+    let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", agent.pid()))?.flatten();
+    let is_raw = (descriptors.filter_map(|it| fs::read_to_string(it.path()).ok()))
+        .any(|info| info.contains("tp_name:\tsys_enter"));
+    let traced = waiting.run()?;
+    agent.interrupt().success();
+    Ok((!is_raw).then_some(traced))
 }
 
 fn rejected(machine: &Machine, results: &mut Results) -> Result<()> {
@@ -50,22 +80,24 @@ fn rejected(machine: &Machine, results: &mut Results) -> Result<()> {
     };
     const OUT_OF_SCOPE: Measure =
         Measure { name: "time added to an `lseek` out of scope", ..FILTERED };
-    let program = timed(&format!("workload lseek --count {CALLS}"));
+    let calls = machine.sized(CALLS);
+    let program = timed(&format!("workload lseek --count {calls}"));
     let bare = machine.untraced(&program)?;
-    let added = |line: &str| anyhow::Ok((machine.run(line)?.traced - bare) / f64::from(CALLS));
+    let mut add =
+        |measure, tool, traced| results.add_excess(measure, tool, traced, bare, calls.into());
 
-    let filter = format!("-e {EVENT} --filter 'fd == 7' -- {program}");
-    results.add(FILTERED, TRIPLINE, added(&format!("tripline trace {filter}"))?);
-    results.add(FILTERED, PERF, added(&format!("{PERF_RECORD} {filter}"))?);
+    let filter = format!("-e {EVENT} --filter 'fd == 7'");
+    add(FILTERED, TRIPLINE, machine.run(&format!("tripline trace {filter} -- {program}"))?.traced);
+    add(FILTERED, PERF, machine.run(&peers::perf_record(&filter, &program))?.traced);
 
     let elsewhere = format!("tripline trace --format json -e {EVENT} -- cat");
     let tracing_another = machine.command(&elsewhere)?.start().armed();
-    results.add(OUT_OF_SCOPE, TRIPLINE, added(&program)?);
+    add(OUT_OF_SCOPE, TRIPLINE, machine.run(&program)?.traced);
     tracing_another.finish().success();
 
-    let floor = added(&peers::floor(&program))?;
-    results.add(FILTERED, FLOOR, floor);
-    results.add(OUT_OF_SCOPE, FLOOR, floor);
+    let floor = machine.run(&peers::floor(&program))?.traced;
+    add(FILTERED, FLOOR, floor);
+    add(OUT_OF_SCOPE, FLOOR, floor);
     Ok(())
 }
 
@@ -104,10 +136,11 @@ pub fn added_to_each(
     events: &str,
     probes: &[Probe],
 ) -> Result<()> {
+    let count = machine.sized(count);
     let program = timed(&format!("{program} {count}"));
     let bare = machine.untraced(&program)?;
-    for (tool, line) in peers::side_by_side(events, probes, &program) {
-        results.add(measure, tool, (machine.run(&line)?.traced - bare) / f64::from(count));
+    for (tool, traced) in peers::side_by_side(machine, events, probes, &program)? {
+        results.add_excess(measure, tool, traced, bare, count.into());
     }
     Ok(())
 }

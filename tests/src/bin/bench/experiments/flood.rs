@@ -9,7 +9,7 @@ use tripline_tests::lseek::EVENT;
 use super::Experiment;
 use crate::lines::for_each_seek;
 use crate::machine::{Cost, Machine, OUTPUT, timed};
-use crate::peers::{self, BPFTRACE, LSEEK_PROBE, PERF};
+use crate::peers::{self, BPFTRACE, LSEEK_PROBE, PERF, PERF_SCRIPT};
 use crate::results::Target::{AtMost, Ratio};
 use crate::results::{Measure, Results, TRIPLINE};
 
@@ -34,23 +34,28 @@ struct Flood {
 
 /// Floods with `threads`, under each tool in turn: Tripline's text, its JSON, and the peers.
 fn floods(machine: &Machine, threads: u32) -> Result<[Flood; 4]> {
-    let program = timed(&format!("workload lseek --threads {threads} --count {CALLS}"));
-    let flood = |line: String| -> Result<Flood> {
-        let cost = machine.run(&line)?;
+    let calls = machine.sized(CALLS);
+    let program = timed(&format!("workload lseek --threads {threads} --count {calls}"));
+    // perf loses least when it formats nothing until the flood is over.
+    let perf = || -> Result<Cost> {
+        let record = machine.run(&peers::perf_record(&format!("-e {EVENT}"), &program))?;
+        Ok(Cost { cpu: record.cpu + machine.run(&format!("{PERF_SCRIPT} --ns"))?.cpu, ..record })
+    };
+    let flood = |cost: Cost| -> Result<Flood> {
         let (mut printed, mut misordered, mut latest) = (0.0, 0.0, 0);
         for_each_seek(BufReader::new(File::open(machine.path(OUTPUT))?), |seek| {
             printed += 1.0;
             misordered += f64::from(seek.time < latest);
             latest = latest.max(seek.time);
         })?;
-        let lost_percent = 100.0 * (1.0 - printed / f64::from(CALLS * threads));
+        let lost_percent = 100.0 * (1.0 - printed / f64::from(calls * threads));
         Ok(Flood { cost, printed, lost_percent, misordered_percent: 100.0 * misordered / printed })
     };
     Ok([
-        flood(format!("tripline trace -e {EVENT} -- {program}"))?,
-        flood(format!("tripline trace --format json -e {EVENT} -- {program}"))?,
-        flood(peers::perf_pipe(EVENT, &program, ""))?,
-        flood(peers::bpftrace(&[LSEEK_PROBE], &program))?,
+        flood(machine.run(&format!("tripline trace -e {EVENT} -- {program}"))?)?,
+        flood(machine.run(&format!("tripline trace --format json -e {EVENT} -- {program}"))?)?,
+        flood(perf()?)?,
+        flood(machine.run(&peers::bpftrace(&[LSEEK_PROBE], &program))?)?,
     ])
 }
 
@@ -89,7 +94,7 @@ fn one_thread(machine: &Machine, results: &mut Results) -> Result<()> {
     add(results, [WRITING, WRITING_JSON], &floods, |flood| flood.cost.cpu / flood.printed);
     for (measure, format) in [(FORMATTING, "text"), (FORMATTING_JSON, "json")] {
         let cost = discarding(machine, format, 1, CALLS)?;
-        results.add(measure, TRIPLINE, cost.cpu / f64::from(CALLS));
+        results.add(measure, TRIPLINE, cost.cpu / f64::from(machine.sized(CALLS)));
     }
     Ok(())
 }
@@ -102,8 +107,13 @@ fn two_threads(machine: &Machine, results: &mut Results) -> Result<()> {
     const MISORDERED: Measure = Measure { name: "out of order, two threads flooding", ..NONE };
     let floods = floods(machine, 2)?;
     add(results, LOST, &floods, |flood| flood.lost_percent);
-    add(results, [MISORDERED; 2], &floods, |flood| flood.misordered_percent);
-    add(results, [MEMORY; 2], &floods, |flood| flood.cost.peak_mib);
+    let [text, json, perf, bpftrace] = &floods;
+    for (tool, floods) in [(TRIPLINE, &[text, json][..]), (PERF, &[perf]), (BPFTRACE, &[bpftrace])]
+    {
+        let worst = |of: fn(&Flood) -> f64| floods.iter().map(|it| of(it)).fold(0.0, f64::max);
+        results.add(MISORDERED, tool, worst(|flood| flood.misordered_percent));
+        results.add(MEMORY, tool, worst(|flood| flood.cost.peak_mib));
+    }
     Ok(())
 }
 
@@ -114,6 +124,7 @@ fn long(machine: &Machine, results: &mut Results) -> Result<()> {
 }
 
 fn discarding(machine: &Machine, format: &str, threads: u32, calls: u32) -> Result<Cost> {
+    let calls = machine.sized(calls);
     let program = timed(&format!("workload lseek --threads {threads} --count {calls}"));
     machine.run(&format!("tripline trace --format {format} -o /dev/null -e {EVENT} -- {program}"))
 }

@@ -4,14 +4,13 @@ use anyhow::Result;
 
 use super::Experiment;
 use crate::machine::Machine;
-use crate::peers::{PERF, PERF_RECORD};
+use crate::peers::{PERF, PERF_RECORD, PERF_SCRIPT as SCRIPT};
 use crate::results::Target::Ratio;
 use crate::results::{Measure, Results, TRIPLINE};
 
 pub const EXPERIMENTS: &[Experiment] = &[Experiment { name: "formats", runs: 3, run: formats }];
 
-const SCRIPT: &str = "perf script";
-const FOLDED: &str = "perf report --stdio --no-children -g folded,0,caller,count";
+const FOLDED: &str = "perf report --stdio --no-inline --no-children -g folded,0,caller,count";
 
 /// The name, our arguments and perf's command.
 const ROWS: [(&str, &str, &str); 8] = [
@@ -30,11 +29,9 @@ const ROWS: [(&str, &str, &str); 8] = [
 ];
 
 fn formats(machine: &Machine, results: &mut Results) -> Result<()> {
-    if !machine.path("a.tl").exists() {
-        let capture = "-g -m 64M -e raw_syscalls:* -- du -s /usr/share /usr/include";
-        machine.run(&format!("tripline record -o a.tl {capture}"))?;
-        machine.run(&format!("{PERF_RECORD} {capture}"))?;
-    }
+    let capture = "-g -m 64M -e raw_syscalls:* -- du -s /usr/share /usr/include";
+    machine.run(&format!("tripline record -o a.tl {capture}"))?;
+    machine.run(&format!("{PERF_RECORD} {capture}"))?;
     for (name, ours, perfs) in ROWS {
         let measure = Measure { name, unit: "ms", targets: &[Ratio(0.5, &[PERF])] };
         for (tool, line) in [(TRIPLINE, format!("tripline report {ours}")), (PERF, perfs.into())] {

@@ -33,7 +33,7 @@ fn flood(machine: &Machine, results: &mut Results) -> Result<()> {
         unit: "ms",
         targets: &[AtMost(20.0)],
     };
-    measure(machine, results, LATENCY, "--count 1000000", "")
+    measure(machine, results, LATENCY, &format!("--count {}", machine.sized(1_000_000)), "")
 }
 
 fn measure(

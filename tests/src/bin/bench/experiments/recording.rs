@@ -2,13 +2,13 @@
 
 use std::fs;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tripline_tests::Stream;
 use tripline_tests::lseek::EVENT;
 
 use super::Experiment;
 use crate::machine::{Machine, OUTPUT, timed};
-use crate::peers::{PERF, PERF_RECORD};
+use crate::peers::{self, PERF, PERF_SCRIPT};
 use crate::results::Target::{AtMost, Ratio};
 use crate::results::{Measure, Results, TRIPLINE};
 
@@ -58,7 +58,8 @@ fn seeks(
 ) -> Result<()> {
     let [added, lost, size, report, memory] = measures;
     let program = |calls| timed(&format!("workload lseek --count {calls}"));
-    let bare = machine.untraced(&program(CALLS))? / f64::from(CALLS);
+    let (calls, perf_calls) = (machine.sized(calls), machine.sized(CALLS));
+    let bare = machine.untraced(&program(perf_calls))?.fastest / f64::from(perf_calls);
 
     let ours = machine
         .run(&format!("tripline record --force -o a.tl -e {EVENT} -- {}", program(calls)))?;
@@ -70,15 +71,14 @@ fn seeks(
     results.add(report, TRIPLINE, replay.wall / kept);
     results.add(memory, TRIPLINE, replay.peak_mib);
 
-    let capture = format!("-e {EVENT} -- {}", program(CALLS));
-    let theirs = machine.run(&format!("{PERF_RECORD} {capture}"))?;
+    let theirs = machine.run(&peers::perf_record(&format!("-e {EVENT}"), &program(perf_calls)))?;
     let kept = perf_recorded(machine)?;
-    results.add(added, PERF, theirs.traced / f64::from(CALLS) - bare);
-    results.add(lost, PERF, 100.0 * (1.0 - kept / f64::from(CALLS)));
-    let replay = machine.run("sh -c 'exec perf script >/dev/null'")?;
+    results.add(added, PERF, theirs.traced / f64::from(perf_calls) - bare);
+    results.add(lost, PERF, 100.0 * (1.0 - kept / f64::from(perf_calls)));
+    let replay = machine.run(&format!("sh -c 'exec {PERF_SCRIPT} >/dev/null'"))?;
     results.add(report, PERF, replay.wall / kept);
     results.add(memory, PERF, replay.peak_mib);
-    results.add(size, PERF_Z, perf_compressed_size(machine, &capture)?);
+    results.add(size, PERF_Z, perf_compressed_size(machine, EVENT, &program(perf_calls))?);
     Ok(())
 }
 
@@ -89,8 +89,7 @@ fn mixed(machine: &Machine, results: &mut Results) -> Result<()> {
         "sh -c 'workload ping-pong 50000 & workload fork-storm 2000; ls -lR /usr/share; wait'";
     machine.run(&format!("tripline record --force -o a.tl -e sched:*,syscalls:* -- {program}"))?;
     results.add(MIXED, TRIPLINE, file_len(machine, "a.tl")? / recorded(machine)?);
-    let capture = format!("-e sched:*,raw_syscalls:* -- {program}");
-    results.add(MIXED, PERF_Z, perf_compressed_size(machine, &capture)?);
+    results.add(MIXED, PERF_Z, perf_compressed_size(machine, "sched:*,raw_syscalls:*", program)?);
     Ok(())
 }
 
@@ -103,7 +102,7 @@ fn recorded(machine: &Machine) -> Result<f64> {
     machine.run("tripline report a.tl --format json -p 1")?;
     let stream = Stream::parse(&fs::read_to_string(machine.path(OUTPUT))?);
     let books = stream.summary()["events"].as_object().into_iter().flatten();
-    Ok(books.filter_map(|(_, books)| books["filtered"].as_f64()).sum())
+    books.map(|(_, books)| books["filtered"].as_f64().context("the books have no count")).sum()
 }
 
 fn perf_recorded(machine: &Machine) -> Result<f64> {
@@ -113,7 +112,7 @@ fn perf_recorded(machine: &Machine) -> Result<f64> {
     Ok(count.unwrap_or_default().replace(',', "").parse()?)
 }
 
-fn perf_compressed_size(machine: &Machine, capture: &str) -> Result<f64> {
-    machine.run(&format!("{PERF_RECORD} -z {capture}"))?;
+fn perf_compressed_size(machine: &Machine, events: &str, program: &str) -> Result<f64> {
+    machine.run(&peers::perf_record(&format!("-z -e {events}"), program))?;
     Ok(file_len(machine, "perf.data")? / perf_recorded(machine)?)
 }

@@ -1,17 +1,16 @@
 //! What the service costs: idle, under a steady load, and when it only aggregates.
 
-use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tripline_tests::Run;
 use tripline_tests::lseek::EVENT;
 use tripline_tests::service::{Service, Target, Usage};
 
 use super::Experiment;
-use crate::machine::{Machine, timed, traced_group};
-use crate::peers::BPFTRACE;
+use crate::machine::{Machine, timed, traced_group, wait_for_closers};
+use crate::peers::{self, BPFTRACE, LSEEK_PROBE};
 use crate::results::Target::{AtMost, Ratio};
 use crate::results::{Measure, Results, TRIPLINE};
 
@@ -27,13 +26,14 @@ fn idle(_: &Machine, results: &mut Results) -> Result<()> {
     let target = Target::start("true");
     let packaged = include_str!("../../../../../packaging/tripline.toml");
     let captures = packaged.lines().skip_while(|line| !line.starts_with("[capture."));
+    let count = packaged.lines().filter(|line| line.starts_with("[capture.")).count();
     let scoped = captures.map(|line| match line.starts_with("[capture.") {
         true => format!("{line}\npid = {}\n", target.pid()),
         false => format!("{line}\n"),
     });
     let service = Service::start(&scoped.collect::<String>());
     ensure!(
-        service.metric("tripline_capture_state state=running") == 4.0,
+        service.metric("tripline_capture_state state=running") == count as f64,
         service.process.stderr()
     );
     sleep(Duration::from_secs(1));
@@ -44,7 +44,7 @@ fn idle(_: &Machine, results: &mut Results) -> Result<()> {
     let mut add =
         |name, unit, targets, value| results.add(Measure { name, unit, targets }, TRIPLINE, value);
     add(
-        "idle service, four captures: CPU",
+        "idle service, with the packaged captures: CPU",
         "% of a core",
         &[AtMost(0.1)],
         100.0 * each_second(cpu - before.cpu),
@@ -61,7 +61,7 @@ fn idle(_: &Machine, results: &mut Results) -> Result<()> {
         "idle service: calls sent to other CPUs",
         "in 11 s",
         &[AtMost(0.0)],
-        calls.unwrap_or(f64::NAN),
+        calls.context("the calls were not counted")?,
     );
     Ok(())
 }
@@ -77,6 +77,7 @@ fn load(_: &Machine, results: &mut Results) -> Result<()> {
         "[capture.a]\npid = {}\nevent = '{EVENT}'\nby = 'comm'\nrate-limit = 0\nrecording = true",
         target.pid()
     ));
+    wait_for_closers()?;
     let (before, began) = (service.usage(), Instant::now());
     target.go();
     service.metrics();
@@ -91,10 +92,10 @@ fn load(_: &Machine, results: &mut Results) -> Result<()> {
 }
 
 fn aggregate(machine: &Machine, results: &mut Results) -> Result<()> {
-    const CALLS: u32 = 1_000_000;
-    let (program, group) = (timed(&format!("workload lseek --count {CALLS}")), traced_group());
-    let on = |end| format!("tracepoint:syscalls:sys_{end}_lseek /gid == {group}/");
-    let (entry, exit) = (on("enter"), on("exit"));
+    let calls = machine.sized(1_000_000);
+    let program = timed(&format!("workload lseek --count {calls}"));
+    let entry = LSEEK_PROBE.head();
+    let exit = format!("rawtracepoint:sys_exit /gid == {}/", traced_group());
     let bare = machine.untraced(&program)?;
     for (name, keys, script) in [
         (
@@ -111,23 +112,18 @@ fn aggregate(machine: &Machine, results: &mut Results) -> Result<()> {
             "the same, in a histogram of its duration",
             "span = 'syscalls:lseek'".into(),
             format!(
-                "{entry} {{ @s[tid] = nsecs; }} {exit} {{ @ = hist(nsecs - @s[tid]); delete(@s, tid); }}"
+                "{entry} {{ @s[tid] = nsecs; }} {exit} {{ $s = @s[tid]; if ($s) {{ @ = hist(nsecs - $s); @s[tid] = 0; }} }}"
             ),
         ),
     ] {
         let measure = Measure { name, unit: "ns", targets: &[Ratio(1.0, &[BPFTRACE])] };
-        let mut target = Target::start(&format!("{program} 2>{}", machine.path("timed").display()));
-        let service = Service::start(&format!("[capture.a]\npid = {}\n{keys}", target.pid()));
-        target.go();
-        ensure!(service.metric(&format!("tripline_events_total event={EVENT}")) >= CALLS.into());
+        let mut waiting = machine.waiting(&program);
+        let service = Service::start(&format!("[capture.a]\npid = {}\n{keys}", waiting.pid()));
+        results.add_excess(measure, TRIPLINE, waiting.run()?, bare, calls.into());
+        ensure!(service.metric(&format!("tripline_events_total event={EVENT}")) >= calls.into());
         service.stop();
-        let traced = crate::machine::reported(
-            &fs::read_to_string(machine.path("timed"))?,
-            "timed: wall_ns ",
-        )?;
-        results.add(measure, TRIPLINE, (traced - bare) / f64::from(CALLS));
-        let theirs = machine.run(&format!("bpftrace -q -e '{script}' -c '{program}'"))?.traced;
-        results.add(measure, BPFTRACE, (theirs - bare) / f64::from(CALLS));
+        let theirs = machine.run(&peers::bpftrace_script(&script, &program))?.traced;
+        results.add_excess(measure, BPFTRACE, theirs, bare, calls.into());
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use tripline_tests::fixture;
 use super::cost::added_to_each;
 use super::{Experiment, programs};
 use crate::machine::{Machine, OUTPUT, timed};
-use crate::peers::{BPFTRACE, PERF, PERF_RECORD, Probe};
+use crate::peers::{self, BPFTRACE, PERF, PERF_SCRIPT, Probe};
 use crate::results::Target::Ratio;
 use crate::results::{Measure, Results, TRIPLINE};
 
@@ -29,40 +29,39 @@ fn watch(machine: &Machine, results: &mut Results) -> Result<()> {
         unit: "µs",
         targets: &[Ratio(1.1, &[PERF])],
     };
-    const WRITES: u32 = 100_000;
-    const WRITES_UNDER_GDB: u32 = 5_000;
+    let (writes, under_gdb) = (machine.sized(100_000), machine.sized(5_000));
     let busy = fixture("busy").display().to_string();
     machine.run(&busy)?;
     let address = fs::read_to_string(machine.path(OUTPUT))?;
-    let program = timed(&format!("{busy} write {WRITES}"));
+    let program = timed(&format!("{busy} write {writes}"));
     let bare = machine.untraced(&program)?;
     // The outer command is `workload`, which has no such variable, so Tripline is timed whole.
     let named = format!("tripline trace -e mem:{MEMBER}:w -- {busy} write");
     let ours =
-        machine.run(&format!("{named} {WRITES}"))?.wall - machine.run(&format!("{named} 1"))?.wall;
-    let perf = machine.run(&format!("{PERF_RECORD} -c 1 -e mem:{address}/8:w -- {program}"))?;
-    results.add(ADDED, TRIPLINE, ours / f64::from(WRITES) / 1e3);
-    results.add(ADDED, PERF, (perf.traced - bare) / f64::from(WRITES) / 1e3);
+        machine.run(&format!("{named} {writes}"))?.wall - machine.run(&format!("{named} 1"))?.wall;
+    let perf = machine.run(&peers::perf_record(&format!("-c 1 -e mem:{address}/8:w"), &program))?;
+    results.add(ADDED, TRIPLINE, ours / f64::from(writes) / 1e3);
+    results.add_excess(ADDED, PERF, perf.traced, bare, 1e3 * f64::from(writes));
 
     let gdb =
-        format!("gdb -batch -ex 'watch {MEMBER}' -ex 'ignore 1 {WRITES}' -ex run --args {busy}");
-    let gdb = machine.run(&format!("{gdb} write {WRITES_UNDER_GDB}"))?.wall
+        format!("gdb -batch -ex 'watch {MEMBER}' -ex 'ignore 1 {writes}' -ex run --args {busy}");
+    let gdb = machine.run(&format!("{gdb} write {under_gdb}"))?.wall
         - machine.run(&format!("{gdb} write 1"))?.wall;
-    results.add(ADDED, GDB, gdb / f64::from(WRITES_UNDER_GDB) / 1e3);
+    results.add(ADDED, GDB, gdb / f64::from(under_gdb) / 1e3);
     Ok(())
 }
 
 fn stacks(machine: &Machine, results: &mut Results) -> Result<()> {
-    let calls = format!("{} call 200000", fixture("busy").display());
+    let calls = format!("{} call {}", fixture("busy").display(), machine.sized(200_000));
     for (name, events, program) in [
         ("tracer's CPU time for 200,000 named stacks", "syscalls:sys_enter_getppid", calls),
         ("tracer's CPU time to profile a compile", "cpu-clock -F 5000", programs::make(machine)),
     ] {
         let measure = Measure { name, unit: "ms", targets: &[Ratio(0.5, &[PERF])] };
-        let options = format!("-g -e {events} -- {}", timed(&program));
-        let ours = machine.run(&format!("tripline trace {options}"))?.cpu;
-        let perf =
-            machine.run(&format!("{PERF_RECORD} {options}"))?.cpu + machine.run("perf script")?.cpu;
+        let (options, program) = (format!("-g -e {events}"), timed(&program));
+        let ours = machine.run(&format!("tripline trace {options} -- {program}"))?.cpu;
+        let perf = machine.run(&peers::perf_record(&options, &program))?.cpu
+            + machine.run(PERF_SCRIPT)?.cpu;
         results.add(measure, TRIPLINE, ours / 1e6);
         results.add(measure, PERF, perf / 1e6);
     }
@@ -70,8 +69,8 @@ fn stacks(machine: &Machine, results: &mut Results) -> Result<()> {
 }
 
 fn stack_cost(machine: &Machine, results: &mut Results) -> Result<()> {
-    const CALL: Probe = ("tracepoint:syscalls:sys_enter_getppid", "%s%s", "kstack, ustack");
-    const SWITCH: Probe = ("tracepoint:sched:sched_switch", "%s%s", "kstack, ustack");
+    const CALL: Probe = Probe::syscall(libc::SYS_getppid, "%s%s", "kstack, ustack");
+    const SWITCH: Probe = Probe::new("sched_switch", "%s%s", "kstack, ustack");
     let added = |name| Measure { name, unit: "ns", targets: &[Ratio(0.5, &[PERF, BPFTRACE])] };
     let calls = (&*format!("{} call", fixture("busy").display()), 200_000);
     let measure = added("time added to each system call, with its stack");
@@ -89,20 +88,20 @@ fn uprobe(machine: &Machine, results: &mut Results) -> Result<()> {
         unit: "ns",
         targets: &[Ratio(1.1, &[BPFTRACE])],
     };
-    const CALLS: u32 = 2_000_000;
+    let calls = machine.sized(2_000_000);
     let program = fixture("calls").display().to_string();
     let probe = format!("uprobe:{program}:leaf");
     let print = r#"printf("%llu %s %d %d %lx\n", nsecs, comm, tid, cpu, arg0)"#;
     // bpftrace probes only its command's own process, so each tool is timed whole.
-    let each_call = |before: &str, after: &str| {
-        let wall =
-            |count| machine.run(&format!("{before}{program} {count}{after}")).map(|it| it.wall);
-        anyhow::Ok((wall(CALLS)? - wall(1)?) / f64::from(CALLS))
+    let each_call = |line: &dyn Fn(String) -> String| {
+        let wall = |count| machine.run(&line(format!("{program} {count}"))).map(|it| it.wall);
+        anyhow::Ok((wall(calls)? - wall(1)?) / f64::from(calls))
     };
-    let bare = each_call("", "")?;
-    results.add(ADDED, TRIPLINE, each_call(&format!("tripline trace -e {probe} -- "), "")? - bare);
-    let bpftrace = format!("bpftrace -q -e '{probe} {{ {print}; }}' -c '");
-    results.add(ADDED, BPFTRACE, each_call(&bpftrace, "'")? - bare);
+    let bare = each_call(&|it| it)?;
+    let ours = each_call(&|it| format!("tripline trace -e {probe} -- {it}"))?;
+    results.add(ADDED, TRIPLINE, ours - bare);
+    let script = format!("{probe} {{ {print}; }}");
+    results.add(ADDED, BPFTRACE, each_call(&|it| peers::bpftrace_script(&script, &it))? - bare);
     Ok(())
 }
 
