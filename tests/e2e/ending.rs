@@ -94,7 +94,7 @@ fn a_closed_pipe_detaches_quietly_and_the_command_runs_to_its_end() {
 }
 
 #[test]
-fn a_closed_pipe_leaves_the_time_limit_in_force() {
+fn a_closed_pipe_leaves_the_time_limit_in_force_on_host() {
     let (mut reader, writer) = pipe().unwrap();
     let agent = tripline(&format!("trace -d 1s -m 64K -e {EVENT} -- {ENDLESS}")).start_into(writer);
     reader.read_exact(&mut [0]).unwrap();
@@ -160,7 +160,7 @@ fn a_stray_signal_changes_nothing() {
 }
 
 #[test]
-fn a_quit_an_alarm_or_the_cpu_limit_leaves_a_whole_trace_and_no_orphan() {
+fn a_quit_an_alarm_or_the_cpu_limit_leaves_a_whole_trace_and_no_orphan_on_host() {
     let command = "sh -c 'ulimit -c 0; echo started >&2; exec cat'";
     for (signal, status) in
         [(Signal::QUIT, 128 + 3), (Signal::ALARM, 128 + 15), (Signal::XCPU, 125)]
@@ -177,7 +177,7 @@ fn a_quit_an_alarm_or_the_cpu_limit_leaves_a_whole_trace_and_no_orphan() {
 }
 
 #[test]
-fn a_command_that_ignores_sigterm_is_waited_for_and_named() {
+fn a_command_that_ignores_sigterm_is_waited_for_and_named_on_host() {
     let command = r#"sh -c 'trap "" TERM; kill -ALRM $PPID; read x; exit 3'"#;
     let mut agent = tripline(&format!("stat -e cs -- {command}")).start();
     agent.wait_for_stderr("which was asked to stop");

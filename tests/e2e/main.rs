@@ -18,7 +18,7 @@ mod loss;
 mod model_on_host;
 mod nesting;
 mod order;
-mod output_file;
+mod output_file_on_host;
 mod paths;
 mod probes;
 mod recording;

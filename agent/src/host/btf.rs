@@ -29,9 +29,10 @@ impl KernelTypes {
             Ok(copy)
         };
         let map = |path: &str| Btf::from_file_with_backend(path, Backend::Mmap);
-        Ok(Self(map(VMLINUX).or_else(|_| {
-            let copy = copy()?;
-            map(&format!("/proc/self/fd/{}", copy.as_raw_fd()))
+        Ok(Self(map(VMLINUX).or_else(|_| match copy() {
+            Ok(copy) => map(&format!("/proc/self/fd/{}", copy.as_raw_fd())),
+            // `ulimit -f` limits a file in memory too.
+            Err(_) => Btf::from_file(VMLINUX),
         })?))
     }
 

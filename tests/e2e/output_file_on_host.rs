@@ -1,4 +1,4 @@
-//! What `-o` does to whatever has that name already.
+//! What `-o` does to whatever has that name already. No kernel differs in that, so guests are spared.
 
 use std::fs::{self, File};
 use std::io::read_to_string;
