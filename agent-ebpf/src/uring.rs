@@ -87,7 +87,7 @@ fn last_entry(ring: u64) -> u64 {
         array => peek(array, 4 * slot),
     };
     let is_wide = peek::<u32>(ring, setting!(lookup.uring.ring_flags)) & SETUP_SQE128 != 0;
-    let offset = u64::from(index) * u64::from(sqe::LEN) << u32::from(is_wide);
+    let offset = (u64::from(index) * u64::from(sqe::LEN)) << u32::from(is_wide);
     peek::<u64>(ring, setting!(lookup.uring.ring_sq_sqes)).wrapping_add(offset)
 }
 

@@ -2,28 +2,25 @@
 //!
 //! Older verifiers allow eight nested calls, global ones included, and these come close.
 
-use aya_ebpf::helpers::generated::{
-    bpf_probe_read_kernel, bpf_probe_read_kernel_str, bpf_probe_read_user, bpf_probe_read_user_str,
-};
-use tripline_common::lookup::{Answer, PATH_MAX, TEXT_LEN, Walk, how, note, outcome};
-use tripline_common::record::{section, state};
-use tripline_common::settings::feature;
+mod answer;
+mod state;
+
+pub use answer::add_answer;
+pub use state::Lookup;
+use state::TEXT_END;
+pub(crate) use state::word;
+use tripline_common::lookup::{PATH_MAX, how, outcome};
 
 use crate::asm::opaque;
 use crate::dcache::{NameHash, find_child, find_mount};
-use crate::draft::Draft;
 use crate::links::follow_link;
-use crate::maps::WALKS;
-use crate::memory::{get, member, peek, set};
+use crate::memory::{get, peek};
 use crate::paths::{self, AT_FDCWD, MORE};
-use crate::settings::has;
-use crate::strings;
 use crate::task::Current;
 
 const MAX_STEPS: u32 = 256;
 const MAX_STACKED_MOUNTS: u32 = 16;
 const MAX_FINAL_SLASHES: u32 = 4;
-const TEXT_END: usize = TEXT_LEN - 1;
 /// A step has stopped at a link.
 const AT_LINK: u32 = MORE - 1;
 
@@ -32,119 +29,6 @@ const DIRECTORY: u32 = 0o040000;
 pub const LINK: u32 = 0o120000;
 /// `MNT_NS_INTERNAL`: the namespace of the mounts that hold pipes, sockets and the like.
 const INTERNAL: u64 = -22i64 as u64;
-
-#[derive(Clone, Copy)]
-pub struct Lookup(pub *mut Walk);
-
-/// Reads or sets a word of a [`Lookup`].
-macro_rules! word {
-    ($lookup:ident . $path:ident $([$index:literal])?) => {
-        $crate::memory::get($crate::memory::member!($lookup.0, $path $([$index])?))
-    };
-    ($lookup:ident . $path:ident $([$index:literal])? = $value:expr) => {
-        $crate::memory::set($crate::memory::member!($lookup.0, $path $([$index])?), $value)
-    };
-}
-pub(crate) use word;
-
-impl Lookup {
-    #[inline(always)]
-    pub fn of(draft: u32) -> Option<Self> {
-        has(feature::DIRECTORIES).then(|| WALKS.get_ptr_mut(draft))?.map(Self)
-    }
-
-    #[inline(always)]
-    pub fn text(self, offset: u64) -> *mut u8 {
-        member!(self.0, text).cast::<u8>().wrapping_add(opaque(offset as usize) % TEXT_LEN)
-    }
-
-    #[inline(always)]
-    pub fn byte(self, offset: u64) -> u8 {
-        // SAFETY: it is inside the text.
-        unsafe { self.text(offset).read_volatile() }
-    }
-
-    #[inline(always)]
-    pub fn place(self) -> [u64; 2] {
-        [word!(self.place[0]), word!(self.place[1])]
-    }
-
-    #[inline(always)]
-    pub fn root(self) -> [u64; 2] {
-        [word!(self.root[0]), word!(self.root[1])]
-    }
-
-    #[inline(always)]
-    pub fn move_to(self, place: [u64; 2]) {
-        word!(self.place[0] = place[0]);
-        word!(self.place[1] = place[1]);
-    }
-
-    #[inline(always)]
-    pub fn spare(self) -> *mut u8 {
-        member!(self.0, spare).cast()
-    }
-
-    /// Copies a string to the spare text, and returns its length.
-    #[inline(always)]
-    pub fn fetch(self, address: u64, in_kernel: bool) -> Option<usize> {
-        let (to, room) = (self.spare().cast(), PATH_MAX as u32 + 1);
-        // SAFETY: the spare text has that room.
-        let copied = unsafe {
-            match in_kernel {
-                true => bpf_probe_read_kernel_str(to, room, address as _),
-                false => bpf_probe_read_user_str(to, room, address as _),
-            }
-        };
-        strings::len_of(copied)
-    }
-
-    /// Puts the start of the spare text before an offset, and goes on from there.
-    #[inline(always)]
-    pub fn prepend(self, len: usize, before: u64) {
-        let next = before.wrapping_sub(len as u64);
-        word!(self.next = next);
-        let len = opaque(len) % PATH_MAX;
-        // SAFETY: a path fits after any offset.
-        unsafe { bpf_probe_read_kernel(self.text(next).cast(), len as u32, self.spare().cast()) };
-    }
-
-    /// A rename or a removal changes a dentry's `d_seq`.
-    #[inline(always)]
-    fn pass(self, dentry: u64) {
-        let mut route = NameHash::salted(word!(self.route));
-        route.add(dentry);
-        word!(self.route = route.finish(peek::<u32>(dentry, setting!(lookup.dentry_seq)).into()));
-    }
-
-    #[inline(always)]
-    fn begin(self, index: u32, how: u32) {
-        word!(self.index = index.into());
-        word!(self.how = how.into());
-        word!(self.next = TEXT_END as u64);
-        word!(self.links = 0);
-        word!(self.route = 0);
-    }
-
-    /// Copies the path of a Unix socket to the spare text. Any other address has an empty one.
-    #[inline(always)]
-    fn fetch_socket(self, address: u64, len: u32) -> Option<usize> {
-        const AF_UNIX: u16 = 1;
-        const MAX_LEN: usize = 110;
-        let (copy, len) = (self.text(0), opaque(len as usize).min(MAX_LEN));
-        // SAFETY: the text has room for an address and a NUL.
-        unsafe {
-            if bpf_probe_read_user(copy.cast(), len as u32, address as _) != 0 {
-                return None;
-            }
-            copy.add(len).write(0);
-            if len <= 2 || copy.cast::<u16>().read() != AF_UNIX {
-                return Some(0);
-            }
-            self.fetch(copy.add(2) as u64, true)
-        }
-    }
-}
 
 #[inline(always)]
 pub fn file_type(inode: u64) -> u32 {
@@ -348,53 +232,4 @@ extern "C" fn enter_mounts(draft: u32) -> u32 {
         lookup.move_to([mount, peek(mount, setting!(kernel.mount_root))]);
     }
     0
-}
-
-/// Adds the sections that say how far a lookup has come.
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn add_answer(draft: u32, outcome: u32) -> u32 {
-    let Some((lookup, draft)) = Lookup::of(draft).zip(Draft::at(draft)) else { return 0 };
-    let index = word!(lookup.index) as u16;
-    let Some(room) = draft.begin_section(section::LOOKUP, index) else { return 0 };
-    let answer = room.cast::<Answer>();
-    let is_nowhere = outcome < outcome::NO_FILE && !is_file(lookup.place());
-    let outcome = if is_nowhere { outcome::NO_FILE } else { outcome };
-    let rest = TEXT_END.wrapping_sub(word!(lookup.next) as usize);
-    let len = opaque(rest).min(PATH_MAX);
-    let sb = peek(word!(lookup.place[1]), setting!(lookup.dentry_sb));
-    set(member!(answer, route), word!(lookup.route));
-    set(member!(answer, dentry), word!(lookup.place[1]));
-    // SAFETY: the section has room for an answer and a path.
-    unsafe {
-        (*answer).device = peek(sb, setting!(lookup.sb_dev));
-        (*answer).outcome = outcome as u16;
-        (*answer).notes = lookup_notes(draft.index) as u16;
-        let text = lookup.text(word!(lookup.next));
-        bpf_probe_read_kernel(answer.add(1).cast(), len as u32, text.cast());
-    }
-    draft.advance(size_of::<Answer>() + len);
-    draft.finish_section(if len < rest { state::CUT } else { state::WHOLE });
-    if outcome < outcome::NO_FILE {
-        paths::add_names_in_filesystem(draft, index, word!(lookup.place[1]));
-        paths::add_path(draft, section::DIRECTORY, index, lookup.place());
-    }
-    0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn lookup_notes(draft: u32) -> u32 {
-    let Some(lookup) = Lookup::of(draft) else { return 0 };
-    let proxy = peek(Current::get().0, setting!(lookup.task_nsproxy));
-    let own: u64 = peek(proxy, setting!(lookup.nsproxy_mnt_ns));
-    let is_foreign = own != peek(word!(lookup.place[0]), setting!(lookup.mount_ns));
-    let has_agent_root = word!(lookup.root[0]) == setting!(lookup.agent_root[0])
-        && word!(lookup.root[1]) == setting!(lookup.agent_root[1]);
-    let notes = u16::from(is_foreign) * note::FOREIGN
-        + u16::from(word!(lookup.links) != 0) * note::PASSED_LINKS
-        + u16::from(has_agent_root) * note::AGENT_ROOT
-        + u16::from(word!(lookup.how) as u32 & how::FOLLOW != 0) * note::FOLLOWS
-        + u16::from(word!(lookup.how) as u32 & how::HAS_NAMES == 0) * note::EMPTY;
-    notes.into()
 }
