@@ -1,5 +1,9 @@
 //! Function probes, USDT probes and sampled events.
 
+mod placement;
+mod returns;
+mod values;
+
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -80,6 +84,9 @@ fn a_probe_that_cannot_work_is_explained() {
         ("calls", "uprobe:APP:prise", "did you mean `price`?"),
         ("calls", "uprobe:APP:price/arg0=text/", "takes one of u8"),
         ("calls", "uretprobe:APP:price/arg0=str/", "its fields are: retval"),
+        ("calls", "uprobe:APP:price+0x100000", "past the function's"),
+        ("calls", "uretprobe:APP:price/return=fast/", "takes only `kernel`"),
+        ("passing", "uretprobe:APP:half/retval=s64/", "its fields are: none"),
         ("calls", "usdt:APP:shop:refund", "shop:sale"),
         ("calls", "uprobe:/dev/null:main", "not a regular file"),
         ("calls_stripped", "uprobe:APP:price", "stripped"),
