@@ -105,7 +105,9 @@ impl Source for Call {
                 heap::let_go_of_object(watch as u32, object, draft.header().pid);
             }
             if let Some(object) = object(setting!(probe.arms[watch])) {
-                heap::choose_object(watch as u32, object, draft.header().pid, writer::now());
+                // A hit that is not recorded has no time yet.
+                let ts = Some(draft.header().ts).filter(|&it| it != 0).unwrap_or_else(writer::now);
+                heap::choose_object(watch as u32, object, draft.header().pid, ts);
             }
         }
     }

@@ -62,6 +62,7 @@ impl Landings {
                 let Some(site) = (source.find)(&source.like, pid, address) else { continue };
                 let Some(placement) = placement.upgrade() else { return };
                 let Ok(mut placement) = placement.lock() else { return };
+                placement.include(pid);
                 match placement.place(std::slice::from_ref(&site), program.as_fd()) {
                     Ok(()) => marks.mark_placed(&site),
                     Err(error) => {

@@ -10,8 +10,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 
 use super::Error;
+use crate::host::threads::Lineage;
 use crate::host::tracefs::dynamic::Definitions;
-use crate::host::{cpus, setuid, threads};
+use crate::host::{cpus, setuid};
 use crate::model::scope::{Scope, Tasks};
 use crate::model::sources::{KERNEL_RETURN, SEMAPHORE_SHIFT};
 use crate::open::{self, Request, Target, abi};
@@ -51,6 +52,16 @@ impl Placement {
 
     pub fn is_on_tasks(&self) -> bool {
         !self.is_everywhere && !self.on_tasks.is_empty()
+    }
+
+    /// Later sites go into this process too, which is in scope but may have lost its parent.
+    pub fn include(&mut self, pid: u32) {
+        if self.is_on_tasks() && self.scope.inherit {
+            let mut pids = self.scope.ids().to_vec();
+            pids.retain(|&it| it != pid);
+            pids.push(pid);
+            self.scope.tasks = Tasks::Processes(pids);
+        }
     }
 
     /// Runs one program at all these sites.
@@ -211,14 +222,9 @@ fn open_on_tasks(request: &Request, scope: &Scope, most: usize) -> io::Result<Ve
     let (mut seen, mut events) = (HashSet::new(), vec![]);
     for _ in 0..MAX_PASSES {
         let mut tids = scope.ids().to_vec();
-        if scope.inherit {
-            tids.extend(threads::descendants(scope.ids(), &[]));
-        }
         if !matches!(scope.tasks, Tasks::Threads(_)) {
-            tids = tids
-                .into_iter()
-                .flat_map(|it| threads::of_process(it).unwrap_or_default())
-                .collect();
+            let each = tids.iter().map(|&pid| Lineage::of(pid, scope).threads());
+            tids = each.collect::<io::Result<Vec<_>>>()?.concat();
         }
         tids.retain(|&it| seen.insert(it));
         if tids.is_empty() {

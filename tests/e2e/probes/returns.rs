@@ -17,7 +17,7 @@ fn calls(stream: &Stream) -> Value {
 
 #[test]
 fn exceptions_longjmp_cancellation_and_fibers_pass_through() {
-    let stream = run("returns", "--span uprobe:APP:call/name=it/", "unwind").success().stdout;
+    let stream = run("returns", "--span uprobe:APP:call", "unwind").success().stdout;
     assert_eq!(calls(&Stream::parse(&stream)), json!([[4, 104], [10, 110], [11, 111], [12, 112]]));
 }
 
@@ -81,7 +81,7 @@ fn a_return_to_an_unknown_caller_is_counted_as_lost_until_that_is_probed() {
 
 #[test]
 fn the_kernels_return_probe_pairs_when_it_is_asked_for() {
-    let stream = run("returns", "--span uprobe:APP:other/name=it,return=kernel/", "tails");
+    let stream = run("returns", "--span uprobe:APP:other/return=kernel/", "tails");
     let calls = calls(&Stream::parse(&stream.success().stdout));
     assert_eq!(
         calls.as_array().unwrap()[..3],

@@ -55,15 +55,14 @@ fn optimised_functions_have_the_same_fields_on_host() {
 }
 
 #[test]
-fn a_clone_has_its_originals_arguments_and_inlined_calls_are_announced() {
-    let refused = run("passing", "-e uprobe:APP:_ZL6clonedlll", "").exits_with(125);
-    let clone = refused.stderr.split('`').find(|it| it.contains(".constprop")).unwrap();
-    let probes = format!(
-        "-e 'uprobe:APP:\"{clone}\"/name=in/' -e 'uretprobe:APP:\"{clone}\"/name=out/' \
-         -e uprobe:APP:step/name=step/ -e uprobe:APP:variadic/name=more,arg1=s32/"
-    );
-    let stream =
-        run("passing", &probes, "").says("step: the function is inlined in 1 place").trace();
+fn a_clone_has_its_originals_arguments_and_unseen_calls_are_announced() {
+    let probes = "-e uprobe:APP:cloned/name=in/ -e uretprobe:APP:cloned/name=out/ \
+                  -e uprobe:APP:step/name=step/ -e uprobe:APP:twin/name=twin/ \
+                  -e uprobe:APP:variadic/name=more,arg1=s32/";
+    let stream = run("passing", probes, "")
+        .says("step: the function is inlined in 1 place")
+        .says("twin: calls of the function's clones have no hit")
+        .trace();
     assert_eq!(fields(&stream, "in"), json!([counting_up(3)]));
     assert_eq!(fields(&stream, "out"), json!([{}]));
     assert_eq!(fields(&stream, "more"), json!([counting_up(2)]));

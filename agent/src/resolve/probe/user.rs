@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tripline_common::probe::Role;
 
+use super::function::is_clone;
 use super::locate::{self, Located};
 use super::{Error, Site, request, usdt};
 use crate::host::elf::Elf;
@@ -47,7 +48,13 @@ impl Probed {
     pub fn function(&self, function: &Function) -> Result<Symbol, Error> {
         let name = function.symbol.clone();
         let fits = |kind| matches!(kind, Kind::Function | Kind::Resolver);
-        match symbol::find(&self.symbols, &name, fits)[..] {
+        let mut found = symbol::find(&self.symbols, &name, fits);
+        // Demangled, a C++ function's clones and its cold part have its name.
+        let is_original = |it: &Symbol| !is_clone(self.symbols.name(it));
+        if found.iter().any(is_original) {
+            found.retain(is_original);
+        }
+        match found[..] {
             [Symbol { kind: Kind::Resolver, .. }] => Err(Error::Resolver(name)),
             [it] if function.offset > 0 && function.offset >= it.size => {
                 Err(Error::PastEnd(it.size))
