@@ -174,6 +174,12 @@ impl Keeper {
                 }
             }
             if is_last {
+                if let Some(percent) = kept.sampler.short_share() {
+                    let name = &kept.name;
+                    log::warn!(
+                        "{name} had a counter, and was sampled, for only {percent}% of the time"
+                    );
+                }
                 kept.sampler.close();
             }
             if let Some(withheld) = kept.withheld.as_mut().filter(|_| is_due)

@@ -34,13 +34,18 @@ impl Capture {
         let mut cpus = self.scope.cpus.clone().or(sampled.cpus.clone());
         let is_served = |cpu: &u32| sampled.cpus.as_ref().is_none_or(|it| it.contains(cpu));
         cpus.iter_mut().for_each(|it| it.retain(is_served));
-        let on_cpus = [sampled.request.clone().with(|attr| attr.set_inherit(0))];
+        let mut request = sampled.request.clone();
+        if request.attr.type_ != abi::PERF_TYPE_SOFTWARE {
+            request.attr.read_format =
+                (abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+        }
+        let on_cpus = [request.clone().with(|attr| attr.set_inherit(0))];
         let mut sampler = Sampler::new(number, program);
         if is_on_cpus {
             sampler.open(&on_cpus, Coverage::Cpus(cpus))?;
         } else {
             let inherit = self.scope.inherit.into();
-            let request = [sampled.request.clone().with(|attr| attr.set_inherit(inherit))];
+            let request = [request.with(|attr| attr.set_inherit(inherit))];
             Coverage::of_tasks(&self.scope).try_for_each(|it| sampler.open(&request, it))?;
             sampler.fall_back_to(on_cpus.to_vec(), Coverage::Cpus(cpus));
             self.notice_dropped_events(number)?;

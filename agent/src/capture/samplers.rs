@@ -154,6 +154,14 @@ impl Sampler {
         self.events.iter().map(|(_, event)| count(event)).chain([self.closed]).sum()
     }
 
+    /// For an event whose `read_format` asks for its times: the percentage of its time for which
+    /// it had a hardware counter, if that was not nearly all.
+    pub fn short_share(&self) -> Option<u64> {
+        let times = self.events.iter().filter_map(|(_, event)| event.read::<3>().ok());
+        let (enabled, running) = times.fold((0, 0), |sum, it| (sum.0 + it[1], sum.1 + it[2]));
+        running.checked_div(enabled / 100).filter(|&percent| percent < 99)
+    }
+
     /// Opens it on the CPUs that have come online since it was opened, and returns them.
     pub fn revive(&mut self) -> Vec<u32> {
         let Some((requests, coverage)) = self.on_cpus.clone() else { return vec![] };
@@ -173,5 +181,5 @@ impl Sampler {
 }
 
 fn count(event: &Event) -> Option<u64> {
-    event.read().ok().map(|[count]| count)
+    event.read::<3>().ok().map(|[count, ..]| count)
 }

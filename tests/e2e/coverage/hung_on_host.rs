@@ -5,14 +5,14 @@ use tripline_tests::workload;
 use super::*;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Hang {
-    BeforeTheTrace,
-    BeforeTheHits,
-    BeforeTheEnd,
+enum HangBefore {
+    Trace,
+    Hits,
+    End,
 }
 
 /// The seeks that have their caller's name. The server is still hung when the agent has exited.
-fn named_seeks(hang: Hang) -> (usize, String) {
+fn named_seeks(hang: HangBefore) -> (usize, String) {
     let (directory, toil) = (tempfile::tempdir().unwrap(), fixture("toil"));
     let mut server = workload(&format!("fuse {:?} {toil:?}", directory.path())).start().ready();
     let steps = ["lock", "wait", "work", "wait"];
@@ -25,13 +25,13 @@ fn named_seeks(hang: Hang) -> (usize, String) {
             server.wait_for_stderr("workload: hung");
         }
     };
-    hang_if(Hang::BeforeTheTrace);
+    hang_if(HangBefore::Trace);
     let pids = format!("{},{}", targets[0].pid(), targets[1].pid());
     let mut agent = trace(&format!("-g -e {EVENT} -p {pids}")).start().armed();
-    hang_if(Hang::BeforeTheHits);
+    hang_if(HangBefore::Hits);
     targets.iter_mut().for_each(Running::send_line);
     agent.wait_for("every seek", |it| it.stdout().matches(r#""fd":1000"#).count() == 2 * SEEKS);
-    hang_if(Hang::BeforeTheEnd);
+    hang_if(HangBefore::End);
     let finished = agent.interrupt();
     drop(server);
     let stderr = finished.stderr.clone();
@@ -40,7 +40,7 @@ fn named_seeks(hang: Hang) -> (usize, String) {
 
 #[test]
 fn a_hung_filesystem_costs_only_its_own_names() {
-    for hang in [Hang::BeforeTheTrace, Hang::BeforeTheHits] {
+    for hang in [HangBefore::Trace, HangBefore::Hits] {
         let (named, stderr) = named_seeks(hang);
         assert_eq!(named, SEEKS);
         assert!(stderr.contains("its filesystem does not answer"), "{stderr}");
@@ -49,5 +49,5 @@ fn a_hung_filesystem_costs_only_its_own_names() {
 
 #[test]
 fn one_that_answers_gives_names_and_its_later_hang_does_not_hold_up_the_exit() {
-    assert_eq!(named_seeks(Hang::BeforeTheEnd).0, 2 * SEEKS);
+    assert_eq!(named_seeks(HangBefore::End).0, 2 * SEEKS);
 }

@@ -62,3 +62,15 @@ fn a_watch_on_shared_memory_says_what_it_cannot_see() {
         assert_eq!(agent.interrupt().success().stderr.contains("shared memory"), is_shared);
     }
 }
+
+/// The emulated PMU has 7 counters.
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn samples_that_take_turns_on_the_counters_say_so() {
+    let run = |events: usize| {
+        let events = (0..events).map(|it| format!("-e cycles/name=c{it},period=100000000/ "));
+        trace(&format!("{} -- workload lseek --count 200000", String::from_iter(events))).run()
+    };
+    run(14).success().says("% of the time");
+    assert!(!run(1).success().stderr.contains("% of the time"));
+}

@@ -21,7 +21,7 @@ use crate::model::stream::Frame;
 const MAX_MEMORY: usize = 1 << 30;
 /// What a module costs besides its sections.
 const MODULE_MEMORY: usize = 256 << 10;
-const MAX_INLINED: usize = 64;
+pub const MAX_INLINED: usize = 64;
 
 pub struct Module {
     segments: Segments,

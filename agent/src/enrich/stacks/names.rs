@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 use super::EXACT;
 use super::kernel::KernelNames;
 use super::layout::Layout;
-use super::module::Modules;
+use super::module::{MAX_INLINED, Modules};
+use super::unnamed::Unnamed;
 use crate::model::stream::Frame;
 
 /// Past this many bytes the caches start again.
@@ -166,7 +167,13 @@ impl Names {
         unnamed.build_id = region.recorded_build_id().into();
         let Some(module) = self.modules.of(region) else { return vec![unnamed] };
         match module.address_of(offset) {
-            Some(address) => module.frames(address, past, unnamed),
+            Some(address) => {
+                let frames = module.frames(address, past, unnamed);
+                if frames.len() > MAX_INLINED {
+                    self.modules.warnings.note(&region.mapping.path, Unnamed::TooManyInlined);
+                }
+                frames
+            }
             // A loader maps a file's whole span first, and the kernel may reuse the holes unannounced.
             None => vec![Frame { ip, offset: ip, ..Frame::default() }],
         }

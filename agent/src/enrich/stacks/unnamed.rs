@@ -24,6 +24,8 @@ pub enum Unnamed {
     NoMappings,
     #[error("it has more code mappings than are kept")]
     TooManyMappings,
+    #[error("it has more inlined calls at one address than are kept")]
+    TooManyInlined,
 }
 
 /// Warns of each cause at the first frame that it costs its name.
