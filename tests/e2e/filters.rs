@@ -136,32 +136,40 @@ fn a_filter_before_any_event_applies_where_its_fields_are() {
         .says("no event has");
 }
 
+/// Asserts how many hits of the event each filter keeps, in a trace and in a counter.
+#[track_caller]
+fn assert_kept(event: &str, cases: &[(&str, usize)], command: &str) {
+    let mut capture = String::from("--format json");
+    for (number, (filter, _)) in cases.iter().enumerate() {
+        write!(capture, " -e {event}/name=f{number}/ --filter '{filter}'").unwrap();
+    }
+    let trace = tripline(&format!("trace {capture} -- {command}")).run().trace();
+    let counted = tripline(&format!("stat {capture} -- {command}")).run().success().stdout;
+    let counted = Stream::parse(&counted);
+    for (number, &(filter, expected)) in cases.iter().enumerate() {
+        assert_eq!(trace.events(&format!("f{number}")).len(), expected, "{filter}");
+        assert_eq!(counted.of_type("count")[number]["value"], expected, "{filter}");
+    }
+}
+
 #[test]
 fn masks_and_patterns_mean_the_same_to_a_trace_and_a_counter() {
     let directory = tempfile::tempdir().unwrap();
     let program = directory.path().join("7z.b");
-    std::fs::copy(tripline_tests::workload_path(), &program).unwrap();
-    for (filter, expected) in [
+    std::os::unix::fs::symlink(tripline_tests::workload_path(), &program).unwrap();
+    let cases = [
         ("fd == 1000 && whence & 3 == 0", 16),
         ("fd & 0x3eb == 0x3e9", 16),
         ("fd >= 1000 && (fd & 3) != 1", 32),
         ("fd == 1000 && comm ~ 7z*", 16),
         ("fd == 1000 && comm ~ *.{a,b}", 16),
         ("fd == 1000 && comm ~ !*.{a,b}", 0),
-    ] {
-        let capture = format!(
-            "--format json -e {EVENT} --filter '{filter}' -- {} lseek --count 16 --threads 3",
-            program.display()
-        );
-        let trace = tripline(&format!("trace {capture}")).run().trace();
-        let counted = Stream::parse(&tripline(&format!("stat {capture}")).run().success().stdout);
-        assert_eq!(trace.events(EVENT).len(), expected, "{filter}");
-        assert_eq!(counted.of_type("count")[0]["value"], expected, "{filter}");
-    }
+    ];
+    assert_kept(EVENT, &cases, &format!("{} lseek --count 16 --threads 3", program.display()));
 }
 
 #[test]
-fn what_could_never_match_is_refused_with_its_cause() {
+fn what_could_never_match_is_refused_with_its_cause_on_host() {
     for (arguments, cause) in [
         ("-e syscalls:sys_enter_read --filter 'count < 0'", "never below 0"),
         ("-e syscalls:sys_enter_openat --filter 'flags & 0'", "never true"),
@@ -181,12 +189,8 @@ fn what_could_never_match_is_refused_with_its_cause() {
 fn a_counter_reads_the_sign_of_an_argument() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "-3 0 a\n-2 0 a\n-2 0 a\n1000 0 a\n1001 0 a\n").unwrap();
-    for (filter, expected) in [("< 0", 3), ("== -2", 2), ("!= -2", 3), ("> -3", 4), ("<= 1000", 4)]
-    {
-        let event = format!("-e syscalls:sys_enter_fchmodat --filter 'dfd {filter}'");
-        let line =
-            format!("stat --format json {event} -- workload calls {}", file.path().display());
-        let counted = Stream::parse(&tripline(&line).run().success().stdout);
-        assert_eq!(counted.of_type("count")[0]["value"], expected, "{filter}");
-    }
+    let cases =
+        [("dfd < 0", 3), ("dfd == -2", 2), ("dfd != -2", 3), ("dfd > -3", 4), ("dfd <= 1000", 4)];
+    let command = format!("workload calls {}", file.path().display());
+    assert_kept("syscalls:sys_enter_fchmodat", &cases, &command);
 }

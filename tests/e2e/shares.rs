@@ -11,9 +11,9 @@ fn run(directory: &TempDir, arguments: &str) -> Finished {
     tripline(arguments).current_dir(directory).run().success()
 }
 
-/// The sum of the folded stacks that contain `part`.
-fn weight(folded: &str, part: &str) -> u64 {
-    let lines = folded.lines().filter(|line| line.contains(part));
+/// The sum of the folded stacks that have this frame.
+fn weight(folded: &str, frame: &str) -> u64 {
+    let lines = folded.lines().filter(|line| line.split([';', ' ']).any(|it| it == frame));
     lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<u64>().unwrap()).sum()
 }
 
@@ -37,8 +37,8 @@ fn a_sample_weighs_its_period_and_units_stay_apart() {
         let (faults, calls) = (faults.concat(), calls.concat());
         // Each CPU counts towards its own next sample.
         let slack = 100 * std::thread::available_parallelism().unwrap().get() as u64;
-        assert!(weight(&faults, ";burst").abs_diff(20_000) <= slack, "{folded}");
-        assert_eq!(weight(&calls, "sys_enter_madvise;"), 102, "{folded}");
+        assert!(weight(&faults, "burst").abs_diff(20_000) <= slack, "{folded}");
+        assert_eq!(weight(&calls, "syscalls:sys_enter_madvise"), 102, "{folded}");
 
         let graph = written("--format flamegraph").stdout;
         assert!(
@@ -64,15 +64,16 @@ fn periods_that_vary_add_up_as_in_perf_script_on_host() {
         let options = "-q -B -N --no-bpf-event -g -F 1000 -o in.data";
         perf(&format!("record {options} -e {event} -- {}", program.display()));
         let script = perf("script --no-inline -F period,ip,sym -i in.data");
-        let periods = |part| {
-            let samples = script.split_terminator("\n\n").filter(move |it| it.contains(part));
+        let periods = |part: &'static str| {
+            let samples = script.split_terminator("\n\n").filter(move |it| {
+                part.is_empty() || it.split_whitespace().any(|word| word == part)
+            });
             samples.map(|it| it.split_whitespace().next().unwrap().parse::<u64>().unwrap())
         };
         assert!(periods("").any(|period| period > 1), "{script}");
         let folded = run(&directory, "report in.data --format folded").stdout;
         for function in ["slow", "burst"] {
-            let in_function = format!(";{function}");
-            assert_eq!(weight(&folded, &in_function), periods(function).sum::<u64>(), "{event}");
+            assert_eq!(weight(&folded, function), periods(function).sum::<u64>(), "{event}");
         }
         let summary = run(&directory, "report in.data --by event").stdout;
         assert_eq!(row(&summary, event)[0], periods("").sum::<u64>().to_string());
@@ -80,7 +81,7 @@ fn periods_that_vary_add_up_as_in_perf_script_on_host() {
 }
 
 #[test]
-fn whatever_is_built_across_gaps_says_so_even_when_quiet() {
+fn whatever_is_built_across_gaps_says_so_even_when_quiet_on_host() {
     let directory = TempDir::new().unwrap();
     let capture = format!("--rate-limit 10 -e {EVENT} -- workload lseek --count 2000");
     run(&directory, &format!("record -o a.tl {capture}"));
@@ -106,6 +107,6 @@ fn a_heavy_stack_that_follows_a_million_frames_keeps_its_share_on_host() {
     let line = format!("record -o a.tl -m 32M -g -e {EVENT} -- {} 20000", program.display());
     run(&directory, &line);
     let report = run(&directory, "report -q a.tl --format folded").says("merged into [other]");
-    assert_eq!(weight(&report.stdout, ";late;"), 5000);
-    assert_eq!(weight(&report.stdout, ""), 25_000);
+    assert_eq!(weight(&report.stdout, "late"), 5000);
+    assert_eq!(weight(&report.stdout, "branching"), 25_000);
 }
