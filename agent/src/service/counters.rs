@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::count::Readings;
 use crate::count::tally::{self, Row};
+use crate::count::{Missed, Readings};
 use crate::counting::{Counting, Lookout};
 use crate::host::pmu::Pmus;
 use crate::host::starts::Starts;
@@ -30,6 +30,8 @@ struct State {
     cgroup: Option<PathBuf>,
     last: Readings,
     totals: Vec<f64>,
+    /// How often they have missed something.
+    gaps: u64,
 }
 
 impl Counters {
@@ -40,7 +42,7 @@ impl Counters {
         let this = Self { events, scope: scope.clone(), state: Mutex::default() };
         // For a unit, which need not be running, this only shows that they can be opened.
         this.open_in(scope.tasks.clone(), scope.unit.is_none())?;
-        this.move_to_unit()?;
+        this.move_to_unit(false)?;
         Ok(this)
     }
 
@@ -70,28 +72,44 @@ impl Counters {
         const FAILURE: &str = "cannot watch the cgroups for the unit's starts";
         let Some(name) = &self.scope.unit else { return std::future::pending().await };
         let starts = Starts::of_unit(name).context(FAILURE)?;
+        let mut uncounted = 0;
         loop {
-            self.move_to_unit()?;
-            while starts.take().context(FAILURE)?.is_none() {
-                readable(&starts.inotify).await;
+            let has_moved = self.move_to_unit(true)?;
+            // A life that was announced and never counted in has come and gone.
+            uncounted -= i64::from(has_moved);
+            if uncounted > 0 {
+                self.state().miss_cgroup();
             }
+            uncounted = if has_moved { uncounted.clamp(-1, 0) } else { 0 };
+            uncounted += loop {
+                match starts.take().context(FAILURE)? {
+                    Some(made) => break i64::from(made),
+                    None => readable(&starts.inotify).await,
+                }
+            };
         }
     }
 
-    /// Does nothing unless the unit has a new cgroup.
-    fn move_to_unit(&self) -> Result<()> {
-        let Some(cgroup) = self.scope.unit.as_deref().and_then(unit::cgroup) else { return Ok(()) };
+    /// Tells whether the unit has a new cgroup. What ran there before is a gap if they `were_running`.
+    fn move_to_unit(&self, were_running: bool) -> Result<bool> {
+        let Some(cgroup) = self.scope.unit.as_deref().and_then(unit::cgroup) else {
+            return Ok(false);
+        };
         if self.state().cgroup.as_ref() == Some(&cgroup) {
-            return Ok(self.state().open.counters.revive().map(drop)?);
+            return Ok(self.state().open.counters.revive()?);
         }
         let id = cgroup_path::id(&cgroup);
         match self.open_in(Tasks::Cgroup(cgroup.clone()), true) {
-            Ok(()) => self.state().cgroup = Some(cgroup),
+            Ok(()) => {}
             Err(error) if id.is_some() && cgroup_path::id(&cgroup) == id => return Err(error),
             // The unit has stopped meanwhile.
-            Err(_) => {}
+            Err(_) => return Ok(false),
         }
-        Ok(())
+        if were_running && cgroup_path::may_have_run(&cgroup) {
+            self.state().miss_cgroup();
+        }
+        self.state().cgroup = Some(cgroup);
+        Ok(true)
     }
 
     /// Resumes wherever the kernel has ended them, as on a CPU that comes online, for as long as it is polled.
@@ -101,6 +119,13 @@ impl Counters {
             lookout.tend(&mut self.state().open, false)?;
             lookout.next().await;
         }
+    }
+
+    pub fn gaps(&self) -> u64 {
+        let state = &mut *self.state();
+        // A failure is the next reading's to report.
+        let _ = state.add_up();
+        state.gaps
     }
 
     /// Each row with its value, in the row's unit.
@@ -118,17 +143,27 @@ impl Counters {
 }
 
 impl State {
+    fn miss_cgroup(&mut self) {
+        match self.open.counters.is_empty() {
+            // Nothing is open that could carry the mark.
+            true => self.gaps += 1,
+            false => self.open.counters.mark(Missed::Cgroup, |_| true),
+        }
+    }
+
     /// Each interval is scaled by itself: scaling the whole could make a total fall.
     fn add_up(&mut self) -> Result<()> {
         let now = self.open.counters.read()?;
         let levels = self.open.rows.iter().zip(&mut self.totals).filter(|(row, _)| row.is_snapshot);
         levels.for_each(|(_, total)| *total = 0.0);
+        let mut gaps = 0;
         for ((row, _), change) in tally::between(&self.last, &now, &self.open.rows) {
+            gaps = change.missed.iter().sum::<u64>().max(gaps);
             let share = change.enabled as f64 / change.running as f64;
             self.totals[row] +=
                 change.value as f64 * if share.is_finite() { share.max(1.0) } else { 1.0 };
         }
-        self.last = now;
+        (self.last, self.gaps) = (now, self.gaps + gaps);
         Ok(())
     }
 }

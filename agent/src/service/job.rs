@@ -200,8 +200,9 @@ impl Work {
         let view = run.as_ref().map(|run| run.view.clone());
         let capture = &self.config.options.capture;
         let ends = self.ends;
+        self.setting.shared.lock().show(&self.name, view.clone());
         self.status(|status| {
-            (status.view, status.counters) = (view.clone(), counters.clone());
+            status.counters = counters.clone();
             status.fails_on_loss = capture.fail_on_loss;
         });
         self.report(State::Running, description);

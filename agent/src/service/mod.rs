@@ -119,8 +119,9 @@ impl Service {
                 || !states.get(name).is_some_and(|it| is_alive(it.state))
         })
         .await;
-        drop(states);
-        shared.lock().captures.retain(|name, _| self.jobs.contains_key(name));
+        for name in states.into_keys().filter(|name| !self.jobs.contains_key(name)) {
+            shared.lock().remove(&name);
+        }
         for (name, capture) in config.captures {
             match self.jobs.get(&name) {
                 Some(job) => _ = job.debug.send_replace(capture.options.capture.queue_debug),

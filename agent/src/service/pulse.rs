@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 
-use super::view::{Overview, Shared, State, View};
+use super::view::{Losses, Overview, Shared, State, View};
 
 const LONGEST_TICK: Duration = Duration::from_secs(10);
 /// A capture that does not advance for this many ticks has stalled.
@@ -71,10 +71,8 @@ pub async fn watch(shared: Shared) -> Infallible {
 }
 
 pub fn losses(overview: &Overview) -> String {
-    let views = || overview.captures.values().filter_map(|it| it.view.as_ref());
-    let lost: u64 = views().flat_map(|it| it.books().events).map(|it| it.total_lost()).sum();
-    let dropped = views().flat_map(|it| &it.queues).flat_map(|it| &it.dropped);
-    format!("{lost} lost, {} dropped by outputs", dropped.map(|it| it.load(Relaxed)).sum::<u64>())
+    let Losses { lost, dropped } = overview.losses();
+    format!("{lost} lost, {dropped} dropped by outputs")
 }
 
 pub fn status_line(overview: &Overview, rate: Option<f64>) -> String {

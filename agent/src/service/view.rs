@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::counters::Counters;
@@ -35,12 +36,34 @@ impl View {
         summary
     }
 
+    fn losses(&self) -> Losses {
+        let dropped = self.queues.iter().flat_map(|it| &it.dropped);
+        Losses {
+            lost: self.books().events.iter().map(|it| it.total_lost()).sum(),
+            dropped: dropped.map(|it| it.load(Relaxed)).sum(),
+        }
+    }
+
     pub fn rows(&self) -> io::Result<Vec<Row>> {
         if let Some(streamed) = &self.streamed {
             return Ok(streamed.rows());
         }
         let numbers: HashMap<_, _> = self.events.iter().map(String::as_str).zip(0..).collect();
         self.gauges.rows(|name| numbers.get(name).copied())
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Losses {
+    /// Before the outputs' queues.
+    pub lost: u64,
+    /// By outputs.
+    pub dropped: u64,
+}
+
+impl Losses {
+    fn plus(self, other: Self) -> Self {
+        Self { lost: self.lost + other.lost, dropped: self.dropped + other.dropped }
     }
 }
 
@@ -74,6 +97,12 @@ impl Status {
     pub fn running(&self) -> Option<&Arc<View>> {
         self.view.as_ref().filter(|_| self.state == State::Running)
     }
+
+    /// Those in its stream, and the times that its counters have missed something.
+    pub fn gaps(&self) -> u64 {
+        let in_stream = self.view.as_ref().map_or(0, |it| it.passed.tally().summary().gaps);
+        in_stream + self.counters.as_ref().map_or(0, |it| it.gaps())
+    }
 }
 
 #[derive(Clone, Default)]
@@ -82,6 +111,29 @@ pub struct Overview {
     pub reloads: u64,
     /// Whether the last reload was.
     pub refused: bool,
+    /// Of the runs that no capture shows any longer.
+    retired: Losses,
+}
+
+impl Overview {
+    /// Since the service started.
+    pub fn losses(&self) -> Losses {
+        let views = self.captures.values().filter_map(|it| it.view.as_ref());
+        views.map(|it| it.losses()).fold(self.retired, Losses::plus)
+    }
+
+    /// Shows another run of a capture, or none, once the last has ended.
+    pub fn show(&mut self, name: &str, view: Option<Arc<View>>) {
+        let status = self.captures.entry(name.into()).or_default();
+        if let Some(last) = std::mem::replace(&mut status.view, view) {
+            self.retired = self.retired.plus(last.losses());
+        }
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.show(name, None);
+        self.captures.remove(name);
+    }
 }
 
 #[derive(Clone, Default)]
