@@ -14,7 +14,7 @@ use crate::host::cpus;
 use crate::model::books::Books;
 use crate::model::budget::{Aggregation, Budget, Cell};
 use crate::model::plan::PlannedEvent;
-use crate::sys::bpf::{self, PerCpuHash};
+use crate::sys::bpf::{self, HashTable};
 
 const SECOND: u64 = 1_000_000_000;
 /// Of spans that have started. The least recently used gives way to a new one.
@@ -65,7 +65,7 @@ pub fn shape(name: &str, map: &mut Map, budget: &Budget, events: u32) {
 /// Reads a capture's counts from any thread, while it runs and after.
 pub struct Meter {
     shared: Arc<Shared>,
-    tables: Vec<PerCpuHash>,
+    tables: Vec<HashTable>,
 }
 
 impl Capture {
@@ -83,9 +83,9 @@ impl Capture {
         for (name, numbers) in
             [("COUNTS", &aggregation.counts), ("HISTOGRAMS", &aggregation.histograms)]
         {
-            let table = PerCpuHash::new(self.object.map(name), cpus::possible()?.len())?;
+            let table = HashTable::new(self.object.map(name), cpus::possible()?.len())?;
             for &number in numbers {
-                table.insert_zeroes(Series { number, overflow: 1 }.as_bytes())?;
+                table.insert(Series { number, overflow: 1 }.as_bytes(), &[])?;
             }
             meter.tables.extend((!numbers.is_empty()).then_some(table));
         }
@@ -99,7 +99,7 @@ impl Capture {
             |step: &&Step| step.action == action::START && step.pieces[0].kind == piece::THREAD;
         for step in steps.filter(of_thread) {
             let (key, start) = ([u64::from(step.series), tid.into()], START_IS_RECORDED);
-            bpf::insert_padded(self.object.map("STARTS"), key.as_bytes(), start.as_bytes())?;
+            HashTable::new(self.object.map("STARTS"), 1)?.insert(key.as_bytes(), &[start])?;
         }
         Ok(())
     }

@@ -157,25 +157,15 @@ pub fn program_info(program: BorrowedFd) -> io::Result<bpf_prog_info> {
 
 /// A per-CPU hash map of words, from which nothing is deleted. Unlike aya's, it learns the sizes of
 /// its keys and values at run time.
-pub struct PerCpuHash {
+pub struct HashTable {
     map: OwnedFd,
     key_len: usize,
     words: usize,
     cpus: usize,
 }
 
-/// Puts an entry in a hash map that is not per CPU. Zeroes fill up its key and its value.
-pub fn insert_padded(map: BorrowedFd, key: &[u8], value: &[u8]) -> io::Result<()> {
-    let table = PerCpuHash::new(map, 1)?;
-    let (mut key, mut value) = (key.to_vec(), value.to_vec());
-    key.resize(table.key_len, 0);
-    value.resize(table.words * size_of::<u64>(), 0);
-    // SAFETY: the kernel only reads through these addresses, and checks that it can.
-    unsafe { table.call(bpf_cmd::BPF_MAP_UPDATE_ELEM, key.as_ptr(), value.as_mut_ptr()) }
-}
-
-impl PerCpuHash {
-    /// `cpus` is how many are possible.
+impl HashTable {
+    /// `cpus` is how many are possible for a per-CPU map, and 1 for any other.
     pub fn new(map: BorrowedFd, cpus: usize) -> io::Result<Self> {
         let data = aya::maps::MapData::from_fd(map.try_clone_to_owned()?);
         let info = data.and_then(|it| it.info()).map_err(io::Error::other)?;
@@ -198,39 +188,61 @@ impl PerCpuHash {
         result.map(drop)
     }
 
-    /// Under the key that is `prefix` and then zeroes.
-    pub fn insert_zeroes(&self, prefix: &[u8]) -> io::Result<()> {
-        let (mut key, mut values) = (prefix.to_vec(), vec![0u64; self.words * self.cpus]);
+    /// Zeroes fill up the key and the value.
+    pub fn insert(&self, key: &[u8], value: &[u64]) -> io::Result<()> {
+        let (mut key, mut values) = (key.to_vec(), value.to_vec());
         key.resize(self.key_len, 0);
+        values.resize(self.words * self.cpus, 0);
         // SAFETY: both have the map's own sizes.
         unsafe { self.call(bpf_cmd::BPF_MAP_UPDATE_ELEM, key.as_ptr(), values.as_mut_ptr().cast()) }
     }
 
-    /// Visits each key with its value summed over the CPUs, word by word.
+    pub fn remove(&self, key: &[u8]) -> io::Result<()> {
+        assert_eq!(key.len(), self.key_len);
+        // SAFETY: the key has the map's own size, and the command takes no value.
+        unsafe { self.call(bpf_cmd::BPF_MAP_DELETE_ELEM, key.as_ptr(), std::ptr::null_mut()) }
+    }
+
+    /// Visits each key once, with its value summed over the CPUs, word by word. An entry that comes
+    /// or goes meanwhile may be left out.
     pub fn for_each_sum(&self, mut visit: impl FnMut(&[u8], Vec<u64>)) -> io::Result<()> {
-        let (mut key, mut values) = (vec![0; self.key_len], vec![0u64; self.words * self.cpus]);
-        let mut previous = std::ptr::null();
+        let (mut keys, mut values) = (Vec::new(), Vec::<u64>::new());
+        let (mut room, mut bucket, mut has_begun) = (64, 0u32, false);
         loop {
-            // SAFETY: both have the map's own sizes, and the kernel reads a key before it writes one.
-            let found = unsafe {
-                self.call(bpf_cmd::BPF_MAP_GET_NEXT_KEY, previous, key.as_mut_ptr()).and_then(
-                    |()| {
-                        self.call(
-                            bpf_cmd::BPF_MAP_LOOKUP_ELEM,
-                            key.as_ptr(),
-                            values.as_mut_ptr().cast(),
-                        )
-                    },
-                )
+            keys.resize(room * self.key_len, 0u8);
+            values.resize(room * self.words * self.cpus, 0);
+            // SAFETY: both buffers have room for `room` entries, and a position is a `u32`.
+            let (result, count) = unsafe {
+                let mut attr: bpf_attr = std::mem::zeroed();
+                attr.batch.map_fd = self.map.as_raw_fd() as u32;
+                attr.batch.in_batch = if has_begun { &raw const bucket as u64 } else { 0 };
+                attr.batch.out_batch = &raw mut bucket as u64;
+                (attr.batch.keys, attr.batch.values) =
+                    (keys.as_mut_ptr() as u64, values.as_mut_ptr() as u64);
+                attr.batch.count = room as u32;
+                (call(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut attr), attr.batch.count as usize)
             };
-            match found {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-                found => found?,
+            let is_last = match result {
+                // One bucket holds more entries than there is room for.
+                Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => {
+                    room *= 2;
+                    continue;
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+                result => result.map(|_| false)?,
+            };
+            let entries = keys.chunks(self.key_len).zip(values.chunks(self.words * self.cpus));
+            for (key, values) in entries.take(count) {
+                let of_cpus = |word| values[word..].iter().step_by(self.words).copied();
+                visit(
+                    key,
+                    (0..self.words).map(|word| of_cpus(word).fold(0, u64::wrapping_add)).collect(),
+                );
             }
-            let of_cpus = |word| values[word..].iter().step_by(self.words).copied();
-            let sums = (0..self.words).map(|word| of_cpus(word).fold(0, u64::wrapping_add));
-            visit(&key, sums.collect());
-            previous = key.as_ptr();
+            if is_last {
+                return Ok(());
+            }
+            has_begun = true;
         }
     }
 }
