@@ -4,7 +4,7 @@ use std::io;
 
 use rustix::io::Errno;
 
-use crate::host::btf;
+use crate::host::{btf, features};
 use crate::model::variable::{TooWide, Unreachable};
 use crate::open::OpenError;
 
@@ -26,8 +26,10 @@ pub enum Error {
     Types(#[from] btf::Error),
     #[error(transparent)]
     Tracefs(#[from] crate::host::tracefs::Error),
-    #[error("Tripline needs Linux 5.10 or later, and this is {0}")]
-    OldKernel(String),
+    #[error(transparent)]
+    Features(#[from] features::Error),
+    #[error("cannot trace {event} on this kernel: {cause}")]
+    Layout { event: String, cause: String },
     #[error("a capture can have at most {} events", tripline_common::record::meta::MAX_EVENTS)]
     TooManyEvents,
     #[error("the system calls' filters are too large together")]
@@ -59,6 +61,7 @@ impl Error {
         let errno = match self {
             Self::Open(error) => Some(error.errno),
             Self::Attach { source, .. } => Errno::from_io_error(source),
+            Self::Layout { .. } => return true,
             _ => None,
         };
         errno.is_some_and(|it| ![Errno::MFILE, Errno::NFILE, Errno::NOMEM].contains(&it))
@@ -67,7 +70,7 @@ impl Error {
     fn event(&self) -> &str {
         match self {
             Self::Open(error) => &error.request.event,
-            Self::Attach { event, .. } => event,
+            Self::Attach { event, .. } | Self::Layout { event, .. } => event,
             _ => "",
         }
     }

@@ -1,64 +1,46 @@
 //! What the programs, and the choice of attach points, depend on in the running kernel.
 
-use aya::util::KernelVersion;
+use std::ops::Deref;
+use std::sync::Arc;
+
 use tripline_common::settings::{self, SYSCALL_ARGS};
 
 use super::Error;
 use crate::host::btf::{self, KernelTypes};
-use crate::sys::kernel_log;
+use crate::host::features::Features;
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 
 pub struct Kernel {
     pub layout: settings::Kernel,
     /// Megabytes, so they are kept only while events are being attached.
-    types: Option<KernelTypes>,
-    may_preempt_programs: bool,
-    /// Whether it counts the runs of perf-attached programs that it skips.
-    pub counts_skips: bool,
-    /// Whether a perf event can end when its task calls exec.
-    pub removes_on_exec: bool,
-    /// Whether programs have `bpf_snprintf`.
-    pub formats_text: bool,
+    types: Option<Arc<KernelTypes>>,
+    features: Features,
+}
+
+impl Deref for Kernel {
+    type Target = Features;
+
+    fn deref(&self) -> &Features {
+        &self.features
+    }
 }
 
 impl Kernel {
     pub fn inspect() -> Result<Self, Error> {
-        let version = KernelVersion::current().map_err(std::io::Error::other)?;
-        let at_least = |major, minor| version >= KernelVersion::new(major, minor, 0);
-        if !at_least(5, 10) {
-            return Err(Error::OldKernel(version.to_string()));
-        }
-        let types = KernelTypes::load()?;
-        Ok(Self {
-            layout: layout(&types, at_least(5, 11), at_least(5, 15))?,
-            types: Some(types),
-            may_preempt_programs: at_least(7, 0),
-            counts_skips: at_least(6, 7),
-            removes_on_exec: at_least(5, 13),
-            formats_text: at_least(5, 13),
-        })
+        let types = KernelTypes::shared()?;
+        let features = Features::get()?;
+        let layout = layout(&types, features.direct_loads, features.finds_registers)?;
+        Ok(Self { layout, types: Some(types), features })
     }
 
     pub fn types(&mut self) -> Result<&KernelTypes, btf::Error> {
-        let types = self.types.take().map_or_else(KernelTypes::load, Ok)?;
+        let types = self.types.take().map_or_else(KernelTypes::shared, Ok)?;
         Ok(self.types.insert(types))
     }
 
     pub fn forget_types(&mut self) {
         self.types = None;
-    }
-
-    /// While a raw program is preempted, the kernel skips it for every other task on that CPU.
-    /// Only its log says reliably that it does not preempt: it may ignore `preempt=none`.
-    pub fn preempts_raw_programs(&self) -> bool {
-        const NOTICE: &str = "Dynamic Preempt: ";
-        let never_preempts = || {
-            let log = kernel_log::read();
-            let mode = &log[log.rfind(NOTICE)? + NOTICE.len()..];
-            Some(mode.starts_with("none") || mode.starts_with("voluntary"))
-        };
-        self.may_preempt_programs && never_preempts() != Some(true)
     }
 }
 

@@ -57,7 +57,7 @@ use tripline_common::settings::{Settings, feature};
 use zerocopy::FromZeros;
 
 use crate::host::btf::{self, KernelTypes};
-use crate::host::cpus;
+use crate::host::{cpus, features};
 use crate::model::budget::{Aggregation, Budget};
 use crate::model::plan::{Detail, Origin, PlannedEvent};
 use crate::model::scope::Scope;
@@ -97,6 +97,7 @@ impl Capture {
         details: &[Detail],
         budget: &Budget,
     ) -> Result<Self, Error> {
+        features::check_age()?;
         let events = planned.len();
         if events > meta::MAX_EVENTS.into() {
             return Err(Error::TooManyEvents);

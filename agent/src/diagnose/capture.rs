@@ -4,14 +4,13 @@ use std::fmt::Display;
 use std::io;
 use std::os::fd::AsFd;
 
-use aya::util::KernelVersion;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 
 use super::{Explanation, Finding, Refuser, generic, privilege};
-use crate::host::cpus;
 use crate::host::policy::{self, Policy};
+use crate::host::{cpus, features};
 use crate::open::errno_name;
 use crate::sys::bpf;
 
@@ -83,10 +82,8 @@ fn denied(policy: &Policy) -> Finding {
     if answer.and_then(|error| Errno::from_io_error(&error)) != Some(Errno::INVAL) {
         return privilege::unreachable_call("bpf", policy);
     }
-    let charges_memlock =
-        KernelVersion::current().is_ok_and(|it| it < KernelVersion::new(5, 11, 0));
     match getrlimit(Resource::Memlock).current {
-        Some(limit) if charges_memlock => Finding::likely(
+        Some(limit) if features::charges_locked_memory() => Finding::likely(
             format!(
                 "the locked-memory limit of {} KiB is reached: before Linux 5.11 eBPF counts against it",
                 limit >> 10

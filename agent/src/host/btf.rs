@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use btf_rs::{Backend, Btf, BtfType, Struct, Type, VarSecinfo};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -21,6 +22,15 @@ pub enum Error {
 pub struct KernelTypes(pub Btf);
 
 impl KernelTypes {
+    /// They are megabytes, so they stay loaded only while someone holds them.
+    pub fn shared() -> Result<Arc<Self>, Error> {
+        static LOADED: Mutex<Weak<KernelTypes>> = Mutex::new(Weak::new());
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let types = loaded.upgrade().map_or_else(|| Self::load().map(Arc::new), Ok)?;
+        *loaded = Arc::downgrade(&types);
+        Ok(types)
+    }
+
     pub fn load() -> Result<Self, Error> {
         // The library is much the faster on a mapping, which the file allows only from Linux 6.16.
         let copy = || -> io::Result<File> {

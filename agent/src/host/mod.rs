@@ -6,6 +6,7 @@ pub mod cgroup_path;
 pub mod consumers;
 pub mod cpus;
 pub mod elf;
+pub mod features;
 pub mod hotplug;
 pub mod kallsyms;
 pub mod links;

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::Check;
 use crate::capture::Capture;
 use crate::counting::Counting;
+use crate::host::features::Features;
 use crate::host::kallsyms::Kallsyms;
 use crate::host::pmu::Pmus;
 use crate::host::{cgroup_path, cpus};
@@ -51,7 +52,14 @@ pub fn check() -> Vec<Check> {
         needed_for,
         ..Check::new(name, trial(&table).err())
     };
-    CAPABILITIES.iter().map(check).collect()
+    // Whatever stops the probing also fails the check of eBPF, which says why.
+    let findings = Features::get().map(|it| it.findings()).unwrap_or_default();
+    let features = findings.into_iter().map(|it| Check {
+        found: Some(it.is_present),
+        path: it.path,
+        ..Check::new(it.name, None)
+    });
+    CAPABILITIES.iter().map(check).chain(features).collect()
 }
 
 fn this_thread() -> Tasks {

@@ -54,6 +54,11 @@ struct Check {
     /// What depends on it.
     #[serde(skip_serializing_if = "str::is_empty")]
     needed_for: &'static str,
+    /// For a kernel feature: whether it was found, and what Tripline does as a result.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    found: Option<bool>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    path: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -79,9 +84,15 @@ impl Check {
     }
 
     fn text(&self) -> String {
-        let verdict = if self.ok { "ok" } else { "FAIL" };
-        let mut text =
-            format!("{verdict:6}{:24}{}", self.name, self.needed_for).trim_end().to_owned();
+        let verdict = match (self.found, self.ok) {
+            (Some(true), _) => "has",
+            (Some(false), _) => "lacks",
+            (None, true) => "ok",
+            (None, false) => "FAIL",
+        };
+        let mut text = format!("{verdict:6}{:24}{}{}", self.name, self.needed_for, self.path)
+            .trim_end()
+            .to_owned();
         let details = [
             ("error", &self.error),
             ("refused by", &self.refused_by),

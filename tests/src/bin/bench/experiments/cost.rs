@@ -55,14 +55,12 @@ fn overhead(machine: &Machine, results: &mut Results) -> Result<()> {
     Ok(())
 }
 
-/// From Linux 7.0, Tripline takes a kernel whose log it cannot read for one that preempts. It
-/// attaches to the program, which would otherwise pay for the seccomp filter. `None` if it used the
-/// raw tracepoint all the same.
+/// The path of a kernel that preempts. `None` if Tripline used the raw tracepoint all the same.
 fn through_perf(machine: &Machine, program: &str) -> Result<Option<f64>> {
     let mut waiting = machine.waiting(program);
     let _ = fs::remove_file(machine.path(OUTPUT));
     let trace = format!("tripline trace -v -e {EVENT} -o {OUTPUT} -p {}", waiting.pid());
-    let mut agent = machine.command(&format!("workload confine --deny syslog -- {trace}"))?.start();
+    let mut agent = machine.command(&format!("env TRIPLINE_WITHOUT=raw-syscalls {trace}"))?.start();
     agent.wait_for_stderr("armed");
     let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", agent.pid()))?.flatten();
     let is_raw = (descriptors.filter_map(|it| fs::read_to_string(it.path()).ok()))
