@@ -17,6 +17,9 @@ pub enum Kernel {
     /// Booted with `preempt=full`.
     #[strum(to_string = "7.3")]
     V7_3,
+    /// 6.1 with PREEMPT_RT, whose tracepoints have one more common field, as RHEL 9's do.
+    #[strum(to_string = "rt")]
+    RealTime,
     /// 6.12, with an emulated PMU.
     #[strum(to_string = "arm64")]
     Arm64,
