@@ -19,7 +19,7 @@ pub struct Options {
     #[arg(long)]
     user_namespace: bool,
     /// Fail this system call with EPERM, as a container's seccomp profile does
-    #[arg(long, value_parser = ["perf_event_open", "bpf", "syslog", "sched_setaffinity"])]
+    #[arg(long, value_parser = ["perf_event_open", "bpf", "sched_setaffinity"])]
     deny: Option<String>,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -30,7 +30,6 @@ pub fn run(options: &Options) -> Result<()> {
         deny(match call.as_str() {
             "bpf" => libc::SYS_bpf,
             "sched_setaffinity" => libc::SYS_sched_setaffinity,
-            "syslog" => libc::SYS_syslog,
             _ => libc::SYS_perf_event_open,
         })?;
     }
