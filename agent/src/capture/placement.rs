@@ -66,15 +66,18 @@ impl Placement {
 
     /// Runs one program at all these sites.
     pub fn place(&mut self, sites: &[Request], program: BorrowedFd) -> Result<(), Error> {
-        let Some(first) = sites.first() else { return Ok(()) };
-        if first.probed_file.is_some() && !self.is_everywhere {
-            let Err(cause) = self.place_on_tasks(sites, program) else { return Ok(()) };
-            self.place_each(sites, program)?;
+        sites.iter().try_for_each(|site| self.place_site(site, program))
+    }
+
+    fn place_site(&mut self, site: &Request, program: BorrowedFd) -> Result<(), Error> {
+        if site.probed_file.is_some() && !self.is_everywhere {
+            let Err(cause) = self.place_on_tasks(site, program) else { return Ok(()) };
+            self.place_everywhere(site, program)?;
             return self.widen(&cause);
         }
-        if first.probed_file.is_none() && first.attr.config & KERNEL_RETURN != 0 {
-            let Err(cause) = self.place_kretprobe(first, program) else { return Ok(()) };
-            self.place_each(sites, program)?;
+        if site.probed_file.is_none() && site.attr.config & KERNEL_RETURN != 0 {
+            let Err(cause) = self.place_kretprobe(site, program) else { return Ok(()) };
+            self.place_everywhere(site, program)?;
             log::warn!(
                 "{}: without tracefs ({cause}), the kernel follows only a few unfinished calls, and \
                  misses the returns of others unnoticed",
@@ -82,7 +85,7 @@ impl Placement {
             );
             return Ok(());
         }
-        self.place_each(sites, program)
+        self.place_everywhere(site, program)
     }
 
     /// Extends it to every process, and says why.
@@ -104,23 +107,20 @@ impl Placement {
     }
 
     /// Through the probe PMUs, which also give the reason for a refusal.
-    fn place_each(&mut self, sites: &[Request], program: BorrowedFd) -> Result<(), Error> {
-        for site in sites {
-            let event = open::open(&everywhere(site.clone())?)?;
-            let attached = event.set_bpf(program);
-            self.events.push(event.into());
-            attached.map_err(|source| Error::Attach { event: self.name.clone(), source })?;
-        }
-        Ok(())
+    fn place_everywhere(&mut self, site: &Request, program: BorrowedFd) -> Result<(), Error> {
+        let event = open::open(&everywhere(site.clone())?)?;
+        let attached = event.set_bpf(program);
+        self.events.push(event.into());
+        attached.map_err(|source| Error::Attach { event: self.name.clone(), source })
     }
 
     /// Fails with the reason why it has to be everywhere.
-    fn place_on_tasks(&mut self, sites: &[Request], program: BorrowedFd) -> Result<(), String> {
+    fn place_on_tasks(&mut self, site: &Request, program: BorrowedFd) -> Result<(), String> {
         let scope = &self.scope;
         if scope.is_per_cpu() || scope.unit.is_some() {
             return Err("the kernel cannot confine one to a cgroup".into());
         } else if scope.program.as_deref().is_some_and(setuid::may_drop_events)
-            || scope.inherit && sites.iter().any(is_in_setuid_file)
+            || scope.inherit && setuid::may_drop_events(text(site).as_ref())
         {
             return Err("the kernel removes one from a setuid program's task".into());
         } else if scope.inherit && !can_inherit() {
@@ -128,8 +128,7 @@ impl Placement {
                 "before Linux 6.12 one cannot follow new tasks; --no-inherit confines it".into()
             );
         }
-        let kind = if sites[0].attr.config & KERNEL_RETURN != 0 { "r" } else { "p" };
-        let sites: Vec<_> = sites.iter().map(uprobe_site).collect();
+        let kind = if site.attr.config & KERNEL_RETURN != 0 { "r" } else { "p" };
         let open = |_: &str, id| {
             let request = Request::tracepoint(&self.name, id);
             // An inherited event would take the program away from all the others when its task
@@ -143,7 +142,7 @@ impl Placement {
             Ok((request, events))
         };
         let defined = definitions(&mut self.definitions, "uprobe_events")
-            .and_then(|it| it.define(kind, &sites, open));
+            .and_then(|it| it.define(kind, &uprobe_site(site), open));
         let (request, events) =
             defined.map_err(|it| format!("it cannot be defined in tracefs: {it}"))?;
         self.on_tasks.extend(Some(request).filter(|_| !events.is_empty()));
@@ -159,7 +158,7 @@ impl Placement {
             event.set_bpf(program).map(|()| (name.to_owned(), event))
         };
         let definitions = definitions(&mut self.definitions, "kprobe_events")?;
-        let (name, event) = definitions.define(&format!("r{MAX_ACTIVE}"), &[text(site)], open)?;
+        let (name, event) = definitions.define(&format!("r{MAX_ACTIVE}"), &text(site), open)?;
         self.kretprobe = Some(name);
         self.events.push(event.into());
         Ok(())
@@ -196,10 +195,6 @@ fn uprobe_site(site: &Request) -> String {
         0 => place,
         semaphore => format!("{place}({semaphore:#x})"),
     }
-}
-
-fn is_in_setuid_file(site: &Request) -> bool {
-    setuid::may_drop_events(text(site).as_ref())
 }
 
 /// `perf_event_context_sched_out` swaps the events of tasks that inherited the same ones. A task

@@ -12,7 +12,7 @@ use crate::stacks::assert_calls;
 /// Each span's first argument and its result.
 fn calls(stream: &Stream) -> Value {
     let call = |it: &Value| json!([it["start"]["arg0"], it["end"]["retval"]]);
-    stream.of_type("span").into_iter().filter(|it| !it["end"].is_null()).map(call).collect()
+    stream.of_type("span").into_iter().map(call).collect()
 }
 
 #[test]
@@ -100,13 +100,13 @@ fn stat_counts_returns_without_harm() {
 #[test]
 fn a_kretprobe_follows_many_sleeping_calls_in_a_guest() {
     guest::on(&[Kernel::V5_10, Kernel::V7_3], || {
-        let all_asleep = "[ $(grep -l nanosleep /proc/[0-9]*/wchan | wc -l) -ge 24 ]";
-        let script = format!(
-            "for i in $(seq 24); do sleep 999 & p=\"$p $!\"; done; until {all_asleep}; do :; done; kill $p; wait"
-        );
-        let line =
-            format!("trace --format json --span kprobe:hrtimer_nanosleep -- sh -c '{script}'");
-        let stream = Stream::parse(&tripline(&line).run().success().stdout);
+        let script = "for i in $(seq 24); do sleep 999 & p=\"$p $!\"; done; read _; kill $p; wait";
+        let events = "--span kprobe:hrtimer_nanosleep -e syscalls:sys_enter_*nanosleep";
+        let mut agent =
+            tripline(&format!("trace --format json {events} -- sh -c '{script}'")).start();
+        agent.wait_for("all sleep", |it| it.stdout().matches(r#""type":"event""#).count() >= 24);
+        agent.send_line();
+        let stream = Stream::parse(&agent.finish().success().stdout);
         assert_eq!(calls(&stream).as_array().unwrap().len(), 24);
     });
 }

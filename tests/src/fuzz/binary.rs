@@ -25,6 +25,9 @@ pub fn elf(input: &[u8]) -> bool {
     let path = file.path().display();
     let resolve = |text: String| probe::resolve(&spec::parse(&text).unwrap()[0], None).ok()?;
     resolve(format!("usdt:{path}:shapes:seen")).map(|it| it.fields());
+    for text in [format!("uretprobe:{path}:visit"), format!("uprobe:{path}:visit+4")] {
+        resolve(text).inspect(|it| it.announce("visit"));
+    }
     let routed = resolve(format!("uprobe:{path}:visit")).is_some_and(|probe| {
         let watch = spec::parse("mem:arg0->next->cells[1].bits").unwrap().remove(0);
         let Source::Watch(watch) = watch.source else { unreachable!() };

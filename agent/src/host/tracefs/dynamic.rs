@@ -1,7 +1,10 @@
 //! Probes that are defined by name in tracefs. Unlike those of the probe PMUs, tasks can inherit
-//! them, one event can have many sites, and a kretprobe can follow many calls.
+//! them, and a kretprobe can follow many calls.
 //!
 //! A definition that no perf event has open does nothing, but it outlives an agent that is killed.
+//!
+//! Each event has one site, though the kernel allows several. Asked to remove such an event while
+//! it is in use, `unregister_trace_uprobe` frees all sites but the last, and then the kernel crashes.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -28,9 +31,8 @@ impl Definitions {
         let mut file = tracefs.append(name)?;
         if file.try_lock().is_ok() {
             let listed = tracefs.read(name).map_err(io::Error::other)?.unwrap_or_default();
-            let mut events: Vec<_> = listed.lines().filter_map(own_event).collect();
-            events.dedup();
-            for event in events {
+            let events: Vec<_> = listed.lines().filter_map(own_event).collect();
+            for event in events.chunk_by(PartialEq::eq).filter(|it| it.len() == 1).flatten() {
                 let _ = file.write_all(removal(event).as_bytes());
             }
             file.unlock()?;
@@ -42,10 +44,10 @@ impl Definitions {
     pub fn define<T>(
         &mut self,
         kind: &str,
-        sites: &[String],
+        site: &str,
         open: impl FnOnce(&str, u64) -> io::Result<T>,
     ) -> io::Result<T> {
-        if sites.iter().any(|it| !it.bytes().all(|byte| byte.is_ascii_graphic())) {
+        if !site.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         let name = format!("p{}_{:x}", std::process::id(), RandomState::new().hash_one(0));
@@ -54,10 +56,7 @@ impl Definitions {
             std::thread::sleep(Duration::from_millis(10));
         }
         self.removals.push(removal(&name));
-        let opened = (sites.iter())
-            .try_for_each(|it| {
-                self.file.write_all(format!("{kind}:{SYSTEM}/{name} {it}\n").as_bytes())
-            })
+        let opened = (self.file.write_all(format!("{kind}:{SYSTEM}/{name} {site}\n").as_bytes()))
             .and_then(|()| open(&name, self.tracefs.id(SYSTEM, &name).map_err(io::Error::other)?));
         self.file.unlock()?;
         opened

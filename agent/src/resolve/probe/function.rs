@@ -20,7 +20,7 @@ use crate::model::scope::Scope;
 use crate::model::spec::{EventSpec, Function};
 
 /// No more are placed at the start. The others are placed when a call needs them.
-const MAX_LANDINGS: usize = 128;
+const MAX_LANDINGS: usize = 64;
 /// What compilers add to the name of a copy of a function that takes other arguments.
 const CLONE_MARKS: [&str; 7] =
     ["constprop", "isra", "part", "cold", "specialized", "argprom", "abi0"];
@@ -110,11 +110,11 @@ fn wants_kernel_return(spec: &EventSpec) -> Result<bool, Error> {
 fn check_instruction(body: &[Instruction], address: u64, offset: u64) -> Result<(), Error> {
     match body.iter().find(|it| (it.address..it.end()).contains(&address)) {
         Some(it) if it.address != address => {
-            let start = offset - (address - it.address);
-            Err(Error::InsideInstruction { start, next: start + u64::from(it.len) })
+            let start = offset.saturating_sub(address - it.address);
+            Err(Error::InsideInstruction { start, next: start.saturating_add(it.len.into()) })
         }
         Some(it) if !it.can_be_probed => {
-            Err(Error::Unprobeable { next: offset + u64::from(it.len) })
+            Err(Error::Unprobeable { next: offset.saturating_add(it.len.into()) })
         }
         None if offset > 0 => {
             Err(Error::Undecodable(body.last().map_or(address, Instruction::end)))
@@ -195,4 +195,20 @@ pub fn landing_at(like: &Request, pid: u32, address: u64) -> Option<Request> {
     let symbols = Symbols::best(&elf, None).ok()?;
     callers::follows_a_call(&Code::new(&elf, &symbols).ok()?, address).then_some(())?;
     site_request(like, &file, &elf, address).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::instruction::decode;
+    use super::super::operand::Arch;
+    use super::*;
+
+    #[test]
+    fn a_go_function_is_entered_after_its_stack_check() {
+        // cmp 16(%r14), %rsp; jbe 1f; test %rax, %rax; je 2f; 2: ret; 1: call; jmp start
+        let bytes = b"\x49\x3b\x66\x10\x76\x06\x48\x85\xc0\x74\x00\xc3\xe8\0\x01\0\0\xeb\xed";
+        let body = decode(Arch::X86_64, bytes, 0x1000);
+        assert_eq!(after_stack_check(&body), Some(0x1006));
+        assert_eq!(after_stack_check(&body[2..]), None);
+    }
 }

@@ -17,6 +17,8 @@ use super::instruction::{Flow, Instruction, Target};
 /// Once it has this many sites, a search follows no more tail calls than it must.
 const PLENTY_OF_SITES: usize = 128;
 const MAX_SITES: usize = 1024;
+/// Of all the code that one search decodes.
+const MAX_LEN: u64 = 32 << 20;
 /// The most padding between two functions.
 const MAX_ALIGNMENT: u64 = 64;
 
@@ -49,9 +51,10 @@ pub fn find(code: &Code, function: u64, is_go: bool) -> Result<Returns, Error> {
         callees_call: false,
     };
     search.own.extend([extent].into_iter().chain(code.cold_part(function)));
-    let mut seen = HashSet::default();
+    let (mut seen, mut room) = (HashSet::default(), MAX_LEN);
     while let Some((part, is_own)) = search.next_part() {
         if seen.insert(part.start) {
+            room = room.checked_sub(part.end - part.start).ok_or(Error::Undecodable(part.start))?;
             search.examine(&part, is_own)?;
         }
         if let count @ MAX_SITES.. = search.found.sites.len().max(seen.len()) {

@@ -58,8 +58,7 @@ pub struct Layout<Id> {
     trait_: Trait,
     is_scalar: bool,
     has_array: bool,
-    /// A Rust reference to a slice or a string: a pointer and a length.
-    is_slice: bool,
+    starts_with_data_ptr: bool,
     pub scalars: Vec<Scalar<Id>>,
 }
 
@@ -75,7 +74,7 @@ impl<Id: Copy> Layout<Id> {
             trait_: Trait::Plain,
             is_scalar: matches!(shape, Shape::Scalar { .. } | Shape::Pointer { .. }),
             has_array: false,
-            is_slice: first_name == Some("data_ptr"),
+            starts_with_data_ptr: first_name == Some("data_ptr"),
             scalars: vec![],
         };
         let mut pending = vec![(ty, 0u64, 0, false)];
@@ -115,11 +114,16 @@ impl<Id: Copy> Layout<Id> {
     pub fn arguments(&self, language: Language) -> Vec<Id> {
         let counts = match language {
             Language::C => self.is_scalar,
-            Language::Rust => self.is_scalar || self.is_slice,
+            Language::Rust => self.is_scalar || self.is_slice(),
             Language::Go => !self.has_array,
         };
         let integers = self.scalars.iter().filter(|it| counts && !it.is_float && it.size <= 8);
         integers.map(|it| it.ty).collect()
+    }
+
+    /// Whether it is a Rust reference to a slice or a string: a pointer and a length.
+    fn is_slice(&self) -> bool {
+        self.starts_with_data_ptr && self.scalars.len() == 2
     }
 
     pub fn is_float(&self) -> bool {
@@ -142,7 +146,7 @@ impl<Id: Copy> Layout<Id> {
             (Language::Go, _) => each_in_a_register,
             (_, Trait::OddFloat) => Class::OddFloat,
             (_, Trait::Plain) if self.is_scalar && self.size <= 8 => each_in_a_register,
-            (Language::Rust, _) if self.is_slice => each_in_a_register,
+            (Language::Rust, _) if self.is_slice() => each_in_a_register,
             (Language::Rust, _) | (_, Trait::Odd) => Class::Unknown,
             (_, Trait::NonTrivial) => Class::Reference,
             _ if arch == Arch::X86_64 => self.system_v(),
