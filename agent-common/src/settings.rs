@@ -17,8 +17,6 @@ pub const MAX_DYNAMIC_FIELDS: usize = 8;
 pub const MAX_INGREDIENTS: usize = 8;
 /// Of a recipe that reads only a task.
 pub const MAX_TASK_INGREDIENTS: usize = 6;
-/// A tracepoint's subject must lie within this many bytes of its start.
-pub const SUBJECT_REACH: u32 = 64;
 
 #[repr(C)]
 #[derive(Clone, FromZeros, IntoBytes, Immutable)]

@@ -8,7 +8,7 @@ use crate::Context;
 use crate::asm::{atomic_add, context_u32, context_u64, opaque};
 use crate::draft::Draft;
 use crate::maps::CPUS;
-use crate::memory::{get, member};
+use crate::memory::{get, member, peek};
 use crate::recipe::last_argument;
 use crate::scope::{self, Hit};
 use crate::settings::has;
@@ -83,17 +83,18 @@ fn gate_is_open() -> bool {
     CPUS.get_ptr_mut(this_cpu()).is_some_and(|cpu| get(member!(cpu, open)) != 0)
 }
 
+/// A direct load needs an offset that is known when the program is compiled.
 #[inline(always)]
 fn subject(context: Context, offset: u32) -> u32 {
     macro_rules! at_one_of {
         ($($offset:literal)+) => {
             match offset {
                 $($offset => context_u32::<$offset>(context),)+
-                _ => 0,
+                _ => peek(context as u64, offset),
             }
         };
     }
-    at_one_of!(8 12 16 20 24 28 32 36 40 44 48 52 56 60)
+    at_one_of!(8 12 16 20 24 28 32 36 40 44 48 52 56 60 64)
 }
 
 struct Entry(Context);

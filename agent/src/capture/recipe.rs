@@ -12,7 +12,7 @@ use zerocopy::FromZeros;
 use super::ledger::SkipSource;
 use super::{Capture, Error, tracepoint};
 use crate::host::btf::{KernelTypes, Parameter};
-use crate::model::catalog::{EventType, Field, Place, Type};
+use crate::model::catalog::{EventType, Field, Place, TRACEPOINT_PREFIX, Type};
 use crate::model::plan::PlannedEvent;
 
 /// The programs read no further.
@@ -81,8 +81,11 @@ fn ingredient(field: &Field, take: Take, parameters: &[Parameter]) -> Option<Ing
         _ => return None,
     };
     let parameter = |position: u8| parameters.iter().take(MAX_ARGUMENTS).nth(position.into());
+    // A field that is wider than its member would take in the next one.
     let member = |position, paths: &[&str]| match parameter(position)? {
-        Parameter::Structure(body) => paths.iter().find_map(|path| body.offset(path).ok()),
+        Parameter::Structure(body) => {
+            paths.iter().find_map(|path| body.offset_if_as_long(path, size.into()))
+        }
         _ => None,
     };
     let (kind, argument, member) = match take {
@@ -101,6 +104,8 @@ fn ingredient(field: &Field, take: Take, parameters: &[Parameter]) -> Option<Ing
         Take::One => (ingredient::ONE, 0, 0),
         Take::StringAt(..) => return None,
     };
+    // The programs keep the entry's fixed length in a byte too.
+    u8::try_from(usize::from(offset) + usize::from(size) + TRACEPOINT_PREFIX).ok()?;
     let (field, size) = (offset.try_into().ok()?, size.try_into().ok()?);
     Some(Ingredient { offset: member, kind, argument, field, size })
 }
@@ -109,7 +114,9 @@ pub fn of(event: &EventType, types: &KernelTypes) -> Option<[Ingredient; MAX_ING
     let tracepoint = event.kind.tracepoint()?;
     let source = |field: &Field| source(&tracepoint.system, &tracepoint.name, &field.name);
     let sources: Vec<_> = event.fields.iter().map(source).collect::<Option<_>>()?;
-    if !(1..=MAX_INGREDIENTS).contains(&sources.len()) {
+    // A second string might start past the offsets that the programs can reach.
+    let strings = event.fields.iter().filter(|it| matches!(it.place, Place::DataLoc { .. }));
+    if !(1..=MAX_INGREDIENTS).contains(&sources.len()) || strings.count() > 1 {
         return None;
     }
     let parameters = types.tracepoint_parameters(&tracepoint.name)?;
@@ -146,7 +153,7 @@ impl Capture {
         let Some(tracepoint) = event.ty.kind.tracepoint() else { return Ok(false) };
         let Some(recipe) = of(&event.ty, self.kernel.types()?) else { return Ok(false) };
         let mut settings = self.settings_for(number, event);
-        tracepoint::describe(&event.ty, fixed_len, &mut settings.tracepoint);
+        tracepoint::describe(&event.ty, fixed_len, &mut settings.tracepoint)?;
         settings.recipe = recipe;
         settings.last_argument = recipe.iter().fold(0, |last, it| last.max(it.argument.into()));
         let (name, type_id) = match settings.tracepoint.subject != 0 && loads_directly(&settings) {

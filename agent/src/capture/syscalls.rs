@@ -9,7 +9,7 @@ use zerocopy::FromZeros;
 
 use super::ledger::SkipSource;
 use super::{Capture, Error, compat, stack_features};
-use crate::host::tracefs::Tracefs;
+use crate::host::tracefs::{Tracefs, format};
 use crate::model::catalog::EventKind;
 use crate::model::filter::Filter;
 use crate::model::plan::{PlannedEvent, Syscall};
@@ -45,6 +45,21 @@ fn entry(number: u16, call: &Syscall) -> settings::Event {
     entry.files.iter_mut().zip(&call.files).for_each(|(to, file)| *to = *file);
     entry.proof = call.proof;
     entry
+}
+
+/// The programs load a call's number from the start of the entry, and its result from the next word.
+fn perf_request(tracepoint: &str) -> Result<Request, Error> {
+    let (tracefs, event) = (Tracefs::find()?, format!("raw_syscalls:{tracepoint}"));
+    let id = tracefs.id("raw_syscalls", tracepoint)?;
+    let text = tracefs.format("raw_syscalls", tracepoint)?.unwrap_or_default();
+    let fields = format::parse(&text).map(|it| it.fields).unwrap_or_default();
+    if !fields.iter().map(|it| it.offset).eq([8, 16]) {
+        return Err(Error::Layout {
+            event,
+            cause: "its fields are not at offsets 8 and 16".into(),
+        });
+    }
+    Ok(Request::tracepoint(&event, id))
 }
 
 impl Capture {
@@ -128,8 +143,7 @@ impl Capture {
             self.links.push(Self::link(&program, tracepoint, true)?);
             return Ok(program);
         }
-        let id = Tracefs::find()?.id("raw_syscalls", tracepoint)?;
-        let request = Request::tracepoint(&format!("raw_syscalls:{tracepoint}"), id);
+        let request = perf_request(tracepoint)?;
         let program =
             self.object.instance(&format!("tl_{program}_perf"), settings, filters, None)?;
         self.link_through_perf(&program, &request)?;

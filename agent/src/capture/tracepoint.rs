@@ -2,30 +2,34 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use tripline_common::settings::{self, DynamicField, SUBJECT_REACH, feature, scope};
+use tripline_common::settings::{self, DynamicField, MAX_DYNAMIC_FIELDS, feature, scope};
+use tripline_common::shared::MAX_PIECE;
 
 use super::ledger::SkipSource;
 use super::scope::SUBJECT_HOOKS;
 use super::{Capture, Error};
-use crate::model::catalog::{EventType, Place, TRACEPOINT_PREFIX};
+use crate::model::catalog::{EventType, Field, Place, TRACEPOINT_PREFIX};
 use crate::model::plan::PlannedEvent;
 use crate::open::{self, Request};
 
 const PREFIX: u16 = TRACEPOINT_PREFIX as u16;
 
-/// Where the id of the thread that an event is about lies in the kernel's entry.
-fn subject(event: &EventType) -> Option<u32> {
-    match event.subject()?.tid.place {
-        Place::Fixed { offset, size: 4 } => {
-            Some((offset + PREFIX).into()).filter(|&offset| offset < SUBJECT_REACH)
-        }
-        _ => None,
+/// Refuses an entry that the programs would read wrongly.
+pub fn describe(
+    event: &EventType,
+    fixed_len: u16,
+    layout: &mut settings::Tracepoint,
+) -> Result<(), Error> {
+    let refuse = |cause| Err(Error::Layout { event: event.name.clone(), cause });
+    if usize::from(fixed_len) > MAX_PIECE {
+        return refuse(format!("its fields take more than {MAX_PIECE} bytes"));
     }
-}
-
-pub fn describe(event: &EventType, fixed_len: u16, layout: &mut settings::Tracepoint) {
     layout.fixed_end = (fixed_len + PREFIX).into();
-    layout.subject = subject(event).unwrap_or(0);
+    layout.subject = match event.subject().map(|it| it.tid) {
+        None => 0,
+        Some(&Field { place: Place::Fixed { offset, size: 4 }, .. }) => (offset + PREFIX).into(),
+        Some(tid) => return refuse(format!("its field {} is not a 32-bit thread id", tid.name)),
+    };
     let dynamic = event.fields.iter().rev().filter_map(|field| match field.place {
         Place::DataLoc { offset } => Some(DynamicField { offset: offset + PREFIX, base: 0 }),
         Place::RelLoc { offset } => {
@@ -33,7 +37,15 @@ pub fn describe(event: &EventType, fixed_len: u16, layout: &mut settings::Tracep
         }
         _ => None,
     });
+    // The kernel lays these out in order, so the last tell where the entry ends. A program that
+    // writes a user event may use any order.
+    let is_from_user =
+        event.kind.tracepoint().is_some_and(|it| it.system.starts_with("user_events"));
+    if is_from_user && dynamic.clone().count() > MAX_DYNAMIC_FIELDS {
+        return refuse(format!("it has more than {MAX_DYNAMIC_FIELDS} fields of varying length"));
+    }
     layout.dynamic.iter_mut().zip(dynamic).for_each(|(to, field)| *to = field);
+    Ok(())
 }
 
 impl Capture {
@@ -53,7 +65,7 @@ impl Capture {
             ..Request::tracepoint(&format!("{}:{}", tracepoint.system, tracepoint.name), id.into())
         };
         let mut settings = self.settings_for(number, event);
-        describe(&event.ty, fixed_len, &mut settings.tracepoint);
+        describe(&event.ty, fixed_len, &mut settings.tracepoint)?;
         if settings.features & feature::DIRECTORIES != 0 && event.submits_to_uring() {
             settings.lookup.uring = super::uring::layout(self.kernel.types()?, &event.ty)?;
         }
@@ -94,5 +106,39 @@ impl Capture {
         let attached = perf_event.set_bpf(program.as_fd());
         self.slow_links.0.push(perf_event.into());
         attached.map_err(|source| Error::Attach { event: request.event.clone(), source })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+    use crate::model::catalog::{EventKind, Tracepoint, Type};
+
+    fn layout(name: &str, fields: &[(&str, Place)], fixed_len: u16) -> Result<(u32, u16), String> {
+        let (system, short) = name.split_once(':').unwrap();
+        let tracepoint =
+            Tracepoint { system: system.into(), name: short.into(), format: String::new() };
+        let field =
+            |&(name, place): &(&str, Place)| Field { name: name.into(), place, ty: Type::Text };
+        let (kind, fields) =
+            (EventKind::Tracepoint(tracepoint), fields.iter().map(field).collect());
+        let mut layout = settings::Tracepoint::new_zeroed();
+        describe(&EventType { name: name.into(), kind, fields }, fixed_len, &mut layout)
+            .map(|()| (layout.subject, layout.dynamic[0].offset))
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn an_entry_is_described_whole_or_refused() {
+        let next = |offset, size| [("next_pid", Place::Fixed { offset, size })];
+        assert_eq!(layout("sched:sched_switch", &next(200, 4), 204), Ok((208, 0)));
+        assert!(layout("sched:sched_switch", &next(8, 8), 16).unwrap_err().contains("next_pid"));
+        assert!(layout("a:b", &[], 9000).unwrap_err().contains("8192 bytes"));
+
+        let strings = Vec::from_iter((0..9).map(|at| ("s", Place::DataLoc { offset: 4 * at })));
+        assert_eq!(layout("nfs:b", &strings, 36), Ok((0, 40)));
+        assert!(layout("user_events:b", &strings, 36).unwrap_err().contains("more than 8"));
     }
 }

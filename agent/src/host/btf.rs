@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use btf_rs::{Backend, Btf, BtfType, Struct, Type, VarSecinfo};
@@ -46,6 +47,31 @@ impl KernelTypes {
         })?))
     }
 
+    /// The kernel's types and a module's own, if it has any.
+    pub fn with_module(&self, module: impl AsRef<Path>) -> Option<Self> {
+        Btf::from_split_file(Path::new(VMLINUX).with_file_name(module.as_ref()), &self.0)
+            .ok()
+            .map(Self)
+    }
+
+    /// As [`Self::with_module`], for each loaded module in turn.
+    pub fn modules(&self) -> impl Iterator<Item = Self> {
+        let files = Path::new(VMLINUX).parent().and_then(|it| it.read_dir().ok());
+        let names = files.into_iter().flatten().flatten().map(|it| it.file_name());
+        names.filter(|it| it != "vmlinux").filter_map(|it| self.with_module(it))
+    }
+
+    /// These types if they have one of that name and kind, or else those of the one module that does.
+    pub fn or_module_with(self, name: &str, is_wanted: impl Fn(&Type) -> bool) -> Self {
+        let has =
+            |it: &Self| it.0.resolve_types_by_name(name).is_ok_and(|it| it.iter().any(&is_wanted));
+        if has(&self) {
+            return self;
+        }
+        let found: Vec<_> = self.modules().filter(has).take(2).collect();
+        <[Self; 1]>::try_from(found).map_or(self, |[module]| module)
+    }
+
     /// The id of the type of a tracepoint's handlers.
     pub fn tracepoint_type(&self, tracepoint: &str) -> Result<u32, Error> {
         let name = format!("btf_trace_{tracepoint}");
@@ -78,6 +104,7 @@ impl KernelTypes {
     }
 
     /// The values of those enum constants that have one; two enums may use the same name.
+    /// With a module, only its own enums are searched.
     pub fn enumerators(&self, names: &HashSet<&str>) -> HashMap<String, i64> {
         let mut found = HashMap::new();
         let mut note = |member: &dyn BtfType, value: i64| {
@@ -87,7 +114,8 @@ impl KernelTypes {
                 found.entry(name).or_insert(Some(value)).take_if(|earlier| *earlier != value);
             }
         };
-        for ty in (1..).map_while(|id| self.0.resolve_type_by_id(id).ok()) {
+        let first = self.0.split().map_or(1, |module| module.type_id_range().0);
+        for ty in (first..).map_while(|id| self.0.resolve_type_by_id(id).ok()) {
             match ty {
                 Type::Enum(it) if it.is_signed() => {
                     it.members.iter().for_each(|it| note(it, (it.val() as i32).into()))
@@ -146,19 +174,38 @@ impl Structure<'_> {
 
     /// Of a member, or of a member's member: `d_name.name`.
     pub fn offset(&self, path: &str) -> Result<u32, Error> {
-        let found = self.candidates.iter().find_map(|body| self.search(body, path));
+        let found = self.candidates.iter().find_map(|body| self.search(body, path, None));
         found.ok_or_else(|| Error::Missing(format!("{}.{path}", self.name)))
     }
 
-    fn search(&self, within: &Struct, path: &str) -> Option<u32> {
+    /// Of a member that has at least `len` whole bytes.
+    pub fn offset_if_as_long(&self, path: &str, len: usize) -> Option<u32> {
+        self.candidates.iter().find_map(|body| self.search(body, path, Some(len)))
+    }
+
+    fn size_of(&self, it: &dyn BtfType) -> Option<usize> {
+        self.btf.chained_type_iter(it).find_map(|ty| match ty {
+            Type::Int(it) => Some(it.size()),
+            Type::Enum(it) => Some(it.size()),
+            Type::Enum64(it) => Some(it.size()),
+            Type::Struct(it) | Type::Union(it) => Some(it.size()),
+            Type::Ptr(_) => Some(size_of::<u64>()),
+            Type::Array(it) => Some(it.len() * self.size_of(&it).unwrap_or(0)),
+            _ => None,
+        })
+    }
+
+    fn search(&self, within: &Struct, path: &str, len: Option<usize>) -> Option<u32> {
         let (wanted, rest) = path.split_once('.').unwrap_or((path, ""));
         within.members.iter().find_map(|member| {
             let inner = || self.btf.chained_type_iter(member).find_map(body);
+            let is_as_long =
+                |len| member.bitfield_size().unwrap_or(0) == 0 && self.size_of(member) >= Some(len);
             let offset = match self.btf.resolve_name(member).unwrap_or_default() {
-                name if name.is_empty() => self.search(&inner()?, path)?,
+                name if name.is_empty() => self.search(&inner()?, path, len)?,
                 name if name != wanted => return None,
-                _ if rest.is_empty() => 0,
-                _ => self.search(&inner()?, rest)?,
+                _ if rest.is_empty() => len.is_none_or(is_as_long).then_some(0)?,
+                _ => self.search(&inner()?, rest, len)?,
             };
             Some(member.bit_offset() / 8 + offset)
         })

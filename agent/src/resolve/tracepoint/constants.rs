@@ -5,15 +5,29 @@ use std::collections::HashSet;
 use crate::decode::print;
 use crate::host::btf::KernelTypes;
 use crate::host::tracefs::format;
-use crate::model::catalog::{EventKind, EventType};
+use crate::model::catalog::{EventKind, EventType, Tracepoint};
 
 /// Writes their values into the formats, where a replay on another host will find them too.
 pub fn define_constants(events: &mut [EventType], types: &KernelTypes) {
-    let formats = events.iter_mut().filter_map(|event| match &mut event.kind {
-        EventKind::Tracepoint(it) => Some(&mut it.format),
+    let mut tracepoints = Vec::from_iter(events.iter_mut().filter_map(|it| match &mut it.kind {
+        EventKind::Tracepoint(it) => Some(it),
         _ => None,
-    });
-    let formats: Vec<_> = formats.collect();
+    }));
+    tracepoints.retain(|it| !print::constants(format::print_fmt(&it.format)).is_empty());
+    // A module's own constants come first, since the kernel may use their names for others.
+    let is_in = |types: &KernelTypes, it: &Tracepoint| types.tracepoint_type(&it.name).is_ok();
+    let mut elsewhere = Vec::from_iter(tracepoints.iter_mut().filter(|it| !is_in(types, it)));
+    let mut modules = types.modules();
+    while !elsewhere.is_empty()
+        && let Some(module) = modules.next()
+    {
+        let own = elsewhere.extract_if(.., |it| is_in(&module, it));
+        define(own.map(|it| &mut it.format).collect(), &module);
+    }
+    define(tracepoints.into_iter().map(|it| &mut it.format).collect(), types);
+}
+
+fn define(formats: Vec<&mut String>, types: &KernelTypes) {
     let names = formats.iter().flat_map(|text| print::constants(format::print_fmt(text)));
     let names: HashSet<_> = names.collect();
     if names.is_empty() {

@@ -24,7 +24,7 @@ pub fn locate(wanted: &Wanted) -> Result<Located, Error> {
     {
         return Err(Error::Kernel(format!("`{name}` is per-CPU, so it has no one address")));
     }
-    let route = match typed(wanted)? {
+    let route = match typed(wanted, symbol.module)? {
         Some(route) => route,
         None if wanted.variable.path.is_empty() => {
             // The widest word that fits before the next symbol.
@@ -65,17 +65,22 @@ fn only<'a>(table: &'a Kallsyms, name: &'a str, is_code: bool) -> Result<KernelS
 }
 
 /// BTF has every type, but usually no variables other than per-CPU ones.
-fn typed(wanted: &Wanted) -> Result<Option<Route>, Error> {
+fn typed(wanted: &Wanted, module: Option<&str>) -> Result<Option<Route>, Error> {
     let Wanted { variable, cast, .. } = *wanted;
-    let btf = match KernelTypes::load() {
+    let types = match KernelTypes::load() {
         Err(_) if cast.is_none() => return Ok(None),
-        loaded => loaded.map_err(|error| Error::Kernel(error.to_string()))?.0,
+        loaded => loaded.map_err(|error| Error::Kernel(error.to_string()))?,
+    };
+    let is_type = |it: &Type| !matches!(it, Type::Var(_) | Type::Func(_) | Type::Fwd(_));
+    let KernelTypes(btf) = match (module.and_then(|it| types.with_module(it)), cast) {
+        (Some(of_module), _) => of_module,
+        (None, Some(name)) => types.or_module_with(name, is_type),
+        (None, None) => types,
     };
     let mut ids = btf.resolve_ids_by_name(cast.unwrap_or(&variable.name)).unwrap_or_default();
     ids.retain(|&id| match btf.resolve_type_by_id(id) {
         Ok(Type::Var(_)) => cast.is_none(),
-        Ok(Type::Func(_) | Type::Fwd(_)) | Err(_) => false,
-        Ok(_) => cast.is_some(),
+        other => cast.is_some() && other.is_ok_and(|it| is_type(&it)),
     });
     match (&ids[..], cast) {
         (&[id], _) => route(&btf, &variable.name, Start::Object, id, &variable.path).map(Some),

@@ -139,9 +139,10 @@ impl Traits for Btf {}
 impl Signature<Btf> {
     /// `None` when BTF lacks it, or has several functions of that name.
     pub fn in_kernel(name: &str) -> Option<Self> {
-        let btf = KernelTypes::load().ok()?.0;
+        let is_function = |it: &btf_rs::Type| matches!(it, btf_rs::Type::Func(_));
+        let btf = KernelTypes::load().ok()?.or_module_with(name, is_function).0;
         let mut functions = btf.resolve_types_by_name(name).ok()?;
-        functions.retain(|it| matches!(it, btf_rs::Type::Func(_)));
+        functions.retain(is_function);
         let [btf_rs::Type::Func(function)] = &functions[..] else { return None };
         let btf_rs::Type::FuncProto(it) = btf.resolve_chained_type(function).ok()? else {
             return None;
