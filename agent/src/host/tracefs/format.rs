@@ -46,6 +46,27 @@ pub fn print_fmt(text: &str) -> &str {
     text.split_once(PRINT_FMT).map_or("", |(_, print)| print.trim())
 }
 
+/// In a kernel built by Clang, `__user` and its like become `__attribute__((btf_type_tag("user")))`.
+/// This leaves the types as GCC's kernels write them.
+pub fn without_attributes(mut text: String) -> String {
+    const START: &str = "__attribute__((";
+    let mut from = 0;
+    while let Some(start) = text[from..].find(START).map(|at| from + at) {
+        from = start + START.len();
+        let mut depth = 2;
+        let closes = |byte| {
+            depth += i32::from(byte == b'(') - i32::from(byte == b')');
+            depth == 0
+        };
+        if let Some(last) = text[from..].bytes().take_while(|&it| it != b'\n').position(closes) {
+            let end = from + last + 1;
+            text.replace_range(start..end + usize::from(text[end..].starts_with(' ')), "");
+            from = start;
+        }
+    }
+    text
+}
+
 pub fn parse(text: &str) -> Result<Format<'_>, Error> {
     let layout = text.split(PRINT_FMT).next().unwrap_or_default();
     let (mut name, mut id, mut fields) = (None, None, Vec::new());
@@ -144,6 +165,14 @@ mod tests {
             text += "\nprint fmt: \"a\nfield:b\"\n";
             let print = "\"a\nfield:b\"";
             prop_assert_eq!(parse(&text), Ok(Format { name: "it", id, fields: expected, print }));
+        }
+
+        #[test]
+        fn attributes_go_and_nothing_else_does(parts in prop::collection::vec("[a-cé(*)\n]{0,6}", 1..5)) {
+            let tagged = parts.join(" __attribute__((btf_type_tag(\"user\"))) ");
+            prop_assert_eq!(without_attributes(tagged), parts.join(" "));
+            let unclosed = format!("__attribute__((a)\n{}", parts.concat());
+            prop_assert_eq!(without_attributes(unclosed.clone()), unclosed);
         }
 
         #[test]

@@ -87,7 +87,7 @@ impl Tracefs {
 
     /// The text of a tracepoint's `format` file, if there is such a tracepoint.
     pub fn format(&self, system: &str, name: &str) -> Result<Option<String>, Error> {
-        self.read(&format!("events/{system}/{name}/format"))
+        Ok(self.read(&format!("events/{system}/{name}/format"))?.map(format::without_attributes))
     }
 
     /// The `config` of a tracepoint's perf event.
