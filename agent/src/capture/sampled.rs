@@ -9,6 +9,7 @@ use super::{Capture, Error};
 use crate::host::setuid;
 use crate::model::plan::PlannedEvent;
 use crate::model::sources::Sampled;
+use crate::model::spec::CallGraph;
 use crate::open::abi;
 
 impl Capture {
@@ -38,6 +39,14 @@ impl Capture {
         if request.attr.type_ != abi::PERF_TYPE_SOFTWARE {
             request.attr.read_format =
                 (abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+        }
+        if request.attr.precise_ip() != 0 {
+            // Otherwise `intel_pmu_hw_config` buffers samples, and only a buffer's last runs the program.
+            request.attr.wakeup_events = 1;
+            // `perf_event_set_bpf_handler` lets the program take only the stack that the PMU saved.
+            if event.call_graph != CallGraph::Off {
+                request.attr.sample_type |= u64::from(abi::PERF_SAMPLE_CALLCHAIN);
+            }
         }
         let on_cpus = [request.clone().with(|attr| attr.set_inherit(0))];
         let mut sampler = Sampler::new(number, program);
