@@ -23,7 +23,8 @@ const MAX_CACHED_RULES: usize = 1 << 14;
 
 #[cfg(target_arch = "x86_64")]
 mod arch {
-    use gimli::{Register, X86_64};
+    use gimli::{Register, Vendor, X86_64};
+    pub const VENDOR: Vendor = Vendor::Default;
     pub const SP: Register = X86_64::RSP;
     pub const FP: Register = X86_64::RBP;
     pub const RA: Register = X86_64::RA;
@@ -32,7 +33,9 @@ mod arch {
 
 #[cfg(target_arch = "aarch64")]
 mod arch {
-    use gimli::{AArch64, Register};
+    use gimli::{AArch64, Register, Vendor};
+    /// Code that signs its return addresses has an instruction of its own, `negate_ra_state`.
+    pub const VENDOR: Vendor = Vendor::AArch64;
     pub const SP: Register = AArch64::SP;
     pub const FP: Register = AArch64::X29;
     pub const RA: Register = AArch64::X30;
@@ -74,7 +77,8 @@ impl Rules {
         let bases = BaseAddresses::default()
             .set_eh_frame(address(".eh_frame"))
             .set_eh_frame_hdr(address(".eh_frame_hdr"));
-        let frames = EhFrame::from(meter.reader(elf.read(".eh_frame")?));
+        let mut frames = EhFrame::from(meter.reader(elf.read(".eh_frame")?));
+        frames.set_vendor(arch::VENDOR);
         let index = EhFrameHdr::from(meter.reader(elf.read(".eh_frame_hdr")?));
         meter.refuel();
         let index = index.parse(&bases, 8).ok();
