@@ -43,8 +43,16 @@ pub fn path_of(name: &[u8]) -> PathBuf {
 pub fn answers_to(path: &Path, typed: &str) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     name.strip_prefix(typed).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        || is_release_of(&name, typed)
         || path == Path::new(typed)
         || typed.contains('/') && fs::canonicalize(typed).is_ok_and(|it| it == path)
+}
+
+/// Before glibc 2.34, `libc.so.6` is a link to the like of `libc-2.31.so`.
+fn is_release_of(name: &str, typed: &str) -> bool {
+    let stem = typed.split_once(".so").map_or(typed, |it| it.0);
+    let release = name.strip_prefix(stem).and_then(|it| it.strip_prefix('-')?.strip_suffix(".so"));
+    release.is_some_and(|it| it.split('.').all(|part| part.parse::<u32>().is_ok()))
 }
 
 /// The mappings of a thread's process, by address.
