@@ -14,10 +14,10 @@ use crate::decode::put::Put;
 use crate::host::pmu::Pmus;
 use crate::host::tracefs::Tracefs;
 use crate::model::catalog::{Field, Place, Type};
+use crate::model::generic::{self, Generic};
 use crate::model::synthetic::{REQUEST, Synthetic};
 use crate::open::{self, Request, abi};
 use crate::options::Usage;
-use crate::resolve::counter::generic::{self, Generic};
 use crate::resolve::tracepoint;
 
 const EXAMPLES: &str = "\

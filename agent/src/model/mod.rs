@@ -5,6 +5,7 @@ pub mod budget;
 pub mod c_type;
 pub mod catalog;
 pub mod filter;
+pub mod generic;
 pub mod perf_data;
 pub mod plan;
 pub mod record;

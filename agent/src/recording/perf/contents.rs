@@ -31,6 +31,9 @@ pub struct Contents {
     pub arch: String,
     /// Zero unless it was recorded with `-k`.
     pub wall_offset: i64,
+    is_from_simpleperf: bool,
+    /// It ends before something that it promises.
+    is_cut_short: bool,
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -69,11 +72,15 @@ impl Contents {
     }
 
     fn read_preamble(&mut self, records: &mut Records) -> Result<(), Error> {
+        // Until a record of the kernel's shows that the preamble is whole.
+        self.is_cut_short = true;
         loop {
             match Cursor(records.after()?.peek(4)?).u32() {
-                Some(record::COMPRESSED | record::COMPRESSED2 | ..record::ATTR) | None => {
+                Some(record::COMPRESSED | record::COMPRESSED2 | ..record::ATTR) => {
+                    self.is_cut_short = false;
                     return Ok(());
                 }
+                None => return Ok(()),
                 _ => {}
             }
             let Some(mut raw) = records.next()? else { return Ok(()) };
@@ -103,8 +110,10 @@ impl Contents {
             return Err(Error::Perf("it was not written for a pipe; name the file itself"));
         }
         let mut header = Cursor(input.peek(FILE_HEADER_LEN)?);
-        let [_, _, entry_len, entries_at, entries_len, data_at, data_len, _, _, features] =
+        let [_, _, entry_len, entries_at, entries_len, data_at, data_len, _, _, features, _, own] =
             header.words().ok_or(DAMAGED)?;
+        // simpleperf numbers its own sections from 128, which perf's do not reach.
+        self.is_from_simpleperf = own != 0;
         if data_len == 0 {
             return Err(Error::Perf("perf record is still writing it, or was killed"));
         } else if features >> feature::DIR_FORMAT & 1 == 1 {
@@ -122,11 +131,13 @@ impl Contents {
         }
         let end = data_at.saturating_add(data_len);
         let table = section(input, end, 16 * u64::from(features.count_ones()))?.unwrap_or_default();
+        self.is_cut_short = features != 0 && table.is_empty();
         let present = (0..64).filter(|bit| features >> bit & 1 == 1);
         for (feature, place) in present.zip(table.chunks(16)) {
             let [offset, len] = Cursor(place).words().ok_or(DAMAGED)?;
-            if let Some(bytes) = section(input, offset, len)? {
-                self.feature(feature, &mut Cursor(&bytes)).ok_or(DAMAGED)?;
+            match section(input, offset, len)? {
+                Some(bytes) => self.feature(feature, &mut Cursor(&bytes)).ok_or(DAMAGED)?,
+                None => self.is_cut_short |= len <= MAX_SECTION_LEN,
             }
         }
         input.seek(data_at.min(input.size().unwrap_or(0)))?;
@@ -205,6 +216,16 @@ impl Contents {
             }
         }
         Some(())
+    }
+
+    pub fn why_no_format(&self) -> &'static str {
+        if self.is_from_simpleperf {
+            "it is from simpleperf, whose tracepoint formats Tripline does not read; use simpleperf report"
+        } else if self.is_cut_short {
+            "it is cut short before its tracepoints' formats"
+        } else {
+            "it holds no readable format for one of its tracepoints"
+        }
     }
 
     pub fn format_of(&self, attribute: &Attribute) -> Option<&(String, String)> {

@@ -6,6 +6,7 @@ use perf_event_open_sys::bindings as abi;
 
 use super::contents::Contents;
 use crate::model::catalog::{Catalog, EventKind, EventType, Field, Place, Type};
+use crate::model::generic;
 use crate::recording::Error;
 use crate::recording::schema::MAX_EVENTS;
 
@@ -24,7 +25,8 @@ pub fn catalog(
     for (position, attribute) in contents.attributes.iter().enumerate() {
         numbers.push((!attribute.is_dummy()).then_some(events.len() as u16));
         let with_word = |kind, name: &str, ty| EventType {
-            name: format!("type{}:{:#x}", attribute.kind, attribute.config),
+            name: generic::name_of(attribute.kind, attribute.config)
+                .unwrap_or_else(|| format!("type{}:{:#x}", attribute.kind, attribute.config)),
             kind,
             fields: vec![Field {
                 name: name.into(),
@@ -36,7 +38,7 @@ pub fn catalog(
             _ if attribute.is_dummy() => continue,
             abi::PERF_TYPE_TRACEPOINT => (contents.format_of(attribute))
                 .and_then(|(system, format)| describe(system, format))
-                .ok_or(Error::Perf("its tracepoints' formats are missing; it may be cut short"))?,
+                .ok_or_else(|| Error::Perf(contents.why_no_format()))?,
             abi::PERF_TYPE_BREAKPOINT => with_word(EventKind::Breakpoint, "addr", Type::Pointer),
             _ => with_word(EventKind::Sampled, "period", Type::Int { signed: false }),
         };

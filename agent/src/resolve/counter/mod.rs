@@ -1,12 +1,12 @@
 //! Hardware, cache, software, raw and PMU events, from their names to their attributes.
 
-pub mod generic;
 mod terms;
 #[cfg(test)]
 mod tests;
 
 use crate::host::pmu::{Pmu, Pmus};
 use crate::host::tracefs::Tracefs;
+use crate::model::generic;
 use crate::model::spec::{EventSpec, Term};
 use crate::open::{Request, abi};
 

@@ -1,6 +1,6 @@
 //! The events that the kernel names for every architecture.
 
-use crate::open::abi::{PERF_TYPE_HARDWARE, PERF_TYPE_HW_CACHE, PERF_TYPE_SOFTWARE};
+use perf_event_open_sys::bindings::{PERF_TYPE_HARDWARE, PERF_TYPE_HW_CACHE, PERF_TYPE_SOFTWARE};
 
 // Each is in the order of the kernel's numbers, with an event's other name after a space.
 const HARDWARE: [&str; 10] = [
@@ -72,6 +72,13 @@ pub fn all() -> Vec<Generic> {
     all
 }
 
-pub(super) fn named(name: &str) -> Option<Generic> {
+/// The usual name of an attribute's event.
+pub fn name_of(type_: u32, config: u64) -> Option<String> {
+    // On a hybrid CPU the high half names the PMU.
+    let config = if type_ == PERF_TYPE_SOFTWARE { config } else { config & u64::from(u32::MAX) };
+    all().into_iter().find(|it| (it.type_, it.config) == (type_, config))?.names.into_iter().next()
+}
+
+pub fn named(name: &str) -> Option<Generic> {
     all().into_iter().find(|event| event.names.iter().any(|it| it.eq_ignore_ascii_case(name)))
 }
