@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+const LEAST_SIZE: u64 = 4 << 10;
+/// A larger bare number was more likely meant as bytes.
+const MAX_BARE_PAGES: u64 = 1 << 16;
 const MAX_SIZE: u64 = 1 << 40;
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
@@ -10,15 +13,21 @@ const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 pub fn size(text: &str) -> Result<u64, String> {
     match text.trim().parse::<f64>() {
         Ok(number) if number > 0.0 && number <= 4096.0 => {
-            Err(format!("give a unit: {number}K, {number}M or {number}B"))
+            Err(format!("give a unit: {number}K or {number}M"))
         }
-        _ => size_with_bare_unit(text, 1),
+        _ => match size_with_bare_unit(text, 1)? {
+            ..LEAST_SIZE => Err("that would hold next to nothing: a size is at least 4K".into()),
+            bytes => Ok(bytes),
+        },
     }
 }
 
 /// Bytes, but a bare number counts pages. Rounded up to a power of two of pages, as rings must be.
 pub fn ring_size(text: &str) -> Result<u64, String> {
     let page = rustix::param::page_size() as u64;
+    if text.trim().parse().is_ok_and(|pages: u64| pages > MAX_BARE_PAGES) {
+        return Err("a bare number counts pages; for so large a one give a unit, as in 8M".into());
+    }
     Ok(size_with_bare_unit(text, page)?.max(page).next_power_of_two())
 }
 
@@ -31,7 +40,8 @@ fn size_with_bare_unit(text: &str, bare: u64) -> Result<u64, String> {
         "k" | "kb" | "kib" => 1 << 10,
         "m" | "mb" | "mib" => 1 << 20,
         "g" | "gb" | "gib" => 1 << 30,
-        _ => return Err("a size's unit is B, K, M or G, as in 64K or 8MiB".into()),
+        "t" | "tb" | "tib" => 1 << 40,
+        _ => return Err("a size's unit is B, K, M, G or T, as in 64K or 8MiB".into()),
     };
     let number: f64 = number.trim().parse().map_err(|_| "expected a size, such as 64K or 8MiB")?;
     if number.fract() != 0.0 && (unit == 1 || text.ends_with(|it: char| it.is_ascii_digit())) {
@@ -39,7 +49,7 @@ fn size_with_bare_unit(text: &str, bare: u64) -> Result<u64, String> {
     }
     match (number * unit as f64) as u64 {
         bytes @ 1..=MAX_SIZE => Ok(bytes),
-        _ => Err("a size is between 1 byte and 1024G".into()),
+        _ => Err("a size is more than 0 and at most 1T".into()),
     }
 }
 
@@ -54,8 +64,11 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         return Err("M could mean several things: write m for minutes, ms, or months".into());
     } else if words.windows(2).any(|it| it[0].ends_with(digit) && it[1].starts_with(digit)) {
         return Err("each number needs its unit, as in 1m 30s".into());
+    } else if text.contains(',') {
+        return Err("a comma could mean several things: write 1.5s, 1500ms or 1m 30s".into());
     }
-    match humantime::parse_duration(text) {
+    let zero = if text.starts_with('.') { "0" } else { "" };
+    match humantime::parse_duration(&format!("{zero}{}", text.to_ascii_lowercase())) {
         Ok(duration) if duration <= MAX_DURATION => Ok(duration),
         Ok(_) => Err("a duration is at most 100 years".into()),
         Err(_) if text.parse::<f64>().is_ok_and(|number| number > 0.0) => {
@@ -107,10 +120,15 @@ mod tests {
         {
             assert!(size(bad).is_err(), "{bad}");
         }
-        for bad in ["5M", "1h 5M", "5 M", "1 30s", "1m30", "1,5s", "5MS", "-1s", "1:30"] {
+        for bad in ["5M", "1h 5M", "5 M", "1 30s", "1m30", "1,5s", "-1s", "1:30"] {
             assert!(duration(bad).is_err(), "{bad}");
         }
         assert!(positive_duration("0").is_err() && ring_size("1.5").is_err());
+        assert!(size("64B").is_err() && ring_size("8388608").is_err());
+        assert_eq!(size("1T"), Ok(1 << 40));
+        for (text, ms) in [("10S", 10_000), ("500 MS", 500), ("1H", 3_600_000), (".5s", 500)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(ms)));
+        }
         assert_eq!(duration("1h 5m"), Ok(Duration::from_secs(3900)));
         assert_eq!(duration("10"), Err("give a unit: 10s or 10ms".into()));
         assert_eq!(duration(" 1.5s\r\n"), Ok(Duration::from_millis(1500)));

@@ -1,6 +1,7 @@
 //! The configuration file. `docs/configuration.md` describes it.
 
 mod outputs;
+mod sandbox;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -8,15 +9,16 @@ mod tests;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Command, value_parser};
 use toml::Spanned;
-use toml::de::DeTable;
+use toml::de::{DeTable, DeValue};
 
 pub use self::outputs::{Files, Otlp, Outputs};
+use self::sandbox::Sandbox;
 use self::table::{Fault, Line, Value, as_table, check_keys, fault, items};
 use crate::filter::Expression;
 use crate::model::spec::EventSpec;
@@ -70,8 +72,12 @@ struct Metrics {
 type Listen = Option<SocketAddr>;
 
 fn address(text: &str) -> Result<Listen, &'static str> {
-    match (text.trim(), text.trim().parse::<u16>()) {
+    let text = text.to_ascii_lowercase();
+    match (&*text, text.strip_prefix("localhost:").unwrap_or(&text).parse::<u16>()) {
         ("off", _) => Ok(None),
+        (text, _) if text.starts_with(':') => {
+            Err("name the address too: localhost:9474 for this host, or 0.0.0.0:9474 for everyone")
+        }
         (_, Ok(port)) => Ok(Some(([127, 0, 0, 1], port).into())),
         (text, _) => (text.parse().map(Some)).map_err(
             |_| "expected a port on loopback, an address such as 10.0.0.5:9474 or [::]:9474, or \"off\"",
@@ -86,6 +92,25 @@ impl Config {
             .with_context(|| format!("cannot read {name}"))?;
         ensure!(text.len() as u64 <= MAX_FILE_LEN, "{name} is larger than 1 MiB");
         Self::parse(&text).map_err(|error| anyhow!("{name}:{error}"))
+    }
+
+    /// For `--check`: also finds what only the start of the service would. If this is the unit's
+    /// file, the process moves to the unit's directory, so that relative paths mean the same.
+    pub fn load_to_check(path: &Path) -> Result<Self> {
+        let config = Self::load(path)?;
+        if let Some(address) = config.listen {
+            // The port itself may be the running service's.
+            UdpSocket::bind((address.ip(), 0))
+                .with_context(|| format!("cannot listen on {address}"))?;
+        }
+        let Some(unit) = Sandbox::installed() else { return Ok(config) };
+        let objections = unit.objections(&config);
+        if unit.reads(&std::path::absolute(path)?) {
+            ensure!(objections.is_empty(), objections.join("\n"));
+            std::env::set_current_dir(unit.working_directory())?;
+        }
+        objections.iter().for_each(|it| log::warn!("{it}"));
+        Ok(config)
     }
 
     /// An error starts with its line and column.
@@ -148,6 +173,7 @@ fn capture_command() -> Command {
         .mut_arg("trigger", |arg| arg.value_parser(expression))
         // That a host lacks the cgroup is no fault of the file's.
         .mut_arg("cgroup", |arg| arg.value_parser(value_parser!(PathBuf)))
+        .mut_arg("with", |arg| arg.ignore_case(true))
         .mut_arg("snapshots", |arg| arg.default_value("10000"))
 }
 
@@ -158,10 +184,12 @@ impl Capture {
             let example = r#"event = { event = "...", trigger = "..." }"#;
             return Err(fault(trigger, format!("a trigger belongs to its event: {example}")));
         }
+        check_scope(keys)?;
+        check_paths(keys)?;
         // The events come last, so that the capture's own filters precede them all.
         let apart = [&["event"], &outputs::KINDS[..]].concat();
         let mut line = Line::new(capture_command(), table.clone(), &apart)?;
-        for event in keys.get("event").map_or(&[][..], items) {
+        for event in keys.get("event").map_or(Ok(&[][..]), |it| items("event", it))? {
             push_event(&mut line, event)?;
         }
         let mut options: Options = line.parse()?;
@@ -183,13 +211,41 @@ impl Capture {
     }
 }
 
+/// With no scope a capture has the whole machine, which is the opposite of `all-cpus = false`.
+fn check_scope(keys: &DeTable) -> Result<(), Fault> {
+    let has_scope = ["unit", "cgroup", "pid", "tid", "cpu"].iter().any(|&it| keys.contains_key(it));
+    match keys.get("all-cpus") {
+        Some(value) if !has_scope && matches!(value.get_ref(), DeValue::Boolean(false)) => {
+            Err(fault(value, "name a scope instead: `unit`, `cgroup`, `pid` or `tid`"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A file could have such a name, but a slip is likelier, and would match nothing in silence.
+fn check_paths(keys: &DeTable) -> Result<(), Fault> {
+    for path in keys.get("path").map_or(Ok(&[][..]), |it| items("path", it))? {
+        let text = path.get_ref().as_str().unwrap_or_default();
+        if text.split(',').skip(1).any(|it| it.trim_start().starts_with('/')) && !text.contains('{')
+        {
+            return Err(fault(path, "put several paths in an array; ? matches a comma in a name"));
+        } else if text.trim() != text && !text.trim().is_empty() {
+            return Err(fault(
+                path,
+                "this path starts or ends with a space; ? matches one in a name",
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// An event alone, or in a table with what follows its `-e`.
 fn push_event(line: &mut Line, value: &Value) -> Result<(), Fault> {
     const KEYS: [&str; 3] = ["event", "filter", "trigger"];
     let Some(table) = value.get_ref().as_table() else { return line.push("event", value) };
     check_keys(table, &KEYS)?;
     let events = table.get("event").ok_or_else(|| fault(value, "this table needs an `event`"))?;
-    for event in items(events) {
+    for event in items("event", events)? {
         line.push("event", event)?;
         for key in &KEYS[1..] {
             table.get(*key).map_or(Ok(()), |expressions| line.push(key, expressions))?;

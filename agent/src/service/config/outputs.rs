@@ -14,6 +14,10 @@ use crate::options::values;
 pub const KINDS: [&str; 4] = ["json", "recording", "flight", "otlp"];
 
 const LEAST_QUOTA: u64 = 1 << 20;
+/// Each new file has an opening to write and a directory to list.
+const LEAST_FILE: u64 = 64 << 10;
+const LEAST_AGE: Duration = Duration::from_millis(100);
+const LARGEST_BATCH: u64 = 64 << 20;
 const LARGEST_DEFAULT_FILE: u64 = 64 << 20;
 
 #[derive(Clone, Args)]
@@ -46,20 +50,35 @@ pub struct Otlp {
     pub cert_file: Option<PathBuf>,
     #[arg(long, requires = "cert_file")]
     pub key_file: Option<PathBuf>,
-    #[arg(long, value_parser = values::size, default_value = "1M")]
+    #[arg(long, value_parser = batch_size, default_value = "1M")]
     pub batch_size: u64,
     #[arg(long, value_parser = values::duration, default_value = "1s")]
     pub batch_age: Duration,
-    #[arg(long, value_parser = values::duration, default_value = "10s")]
+    #[arg(long, value_parser = values::positive_duration, default_value = "10s")]
     pub timeout: Duration,
     #[arg(long, value_parser = values::duration, default_value = "5m")]
     pub retry_for: Duration,
 }
 
-/// As with `OTEL_EXPORTER_OTLP_ENDPOINT`, a bare address gets the path for logs.
+fn batch_size(text: &str) -> Result<u64, String> {
+    Some(values::size(text)?)
+        .filter(|&it| it <= LARGEST_BATCH)
+        .ok_or("a batch is at most 64M".into())
+}
+
+/// As with `OTEL_EXPORTER_OTLP_ENDPOINT`, a bare address gets the path for logs. It may hold a
+/// password, so no message shows it.
 fn endpoint(text: &str) -> Result<Uri, &'static str> {
     const EXPECTED: &str = "expected an OTLP/HTTP address, such as https://collector:4318";
     let uri: Uri = text.trim().parse().map_err(|_| EXPECTED)?;
+    let place = uri.authority().and_then(|it| it.as_str().rsplit('@').next()).ok_or(EXPECTED)?;
+    let host = uri.host().unwrap_or_default();
+    // A slash in a password ends the authority, and the user's name would be taken for the host.
+    if uri.path().contains('@') {
+        return Err("a password with a / belongs in `headers`; in a path, write @ as %40");
+    } else if host.is_empty() || place != host && uri.port_u16().is_none_or(|it| it == 0) {
+        return Err(EXPECTED);
+    }
     match (uri.scheme_str(), uri.path(), uri.query()) {
         (Some("http" | "https"), "/", None) => {
             format!("{uri}v1/logs").parse().map_err(|_| EXPECTED)
@@ -148,6 +167,12 @@ fn files(line: &Line, table: &Spanned<&DeTable>) -> Result<Files, Fault> {
         refuse("quota", "a quota is at least 1M")
     } else if files.rotate_size() > files.quota / 2 {
         refuse("rotate-size", "`rotate-size` is at most half of `quota`")
+    } else if files.rotate_size() < LEAST_FILE {
+        refuse("rotate-size", "`rotate-size` is at least 64K")
+    } else if files.rotate_age < LEAST_AGE {
+        refuse("rotate-age", "`rotate-age` is at least 100ms")
+    } else if files.directory.starts_with("~") {
+        refuse("directory", "no shell expands ~ here; write the whole path")
     } else {
         Ok(files)
     }
@@ -158,6 +183,9 @@ fn read_headers(table: &Value, identity: &mut Vec<String>) -> Result<HeaderMap, 
     let mut headers = HeaderMap::new();
     for (name, value) in as_table("headers", table)? {
         let text = value.get_ref().as_str().ok_or_else(|| fault(value, "expected a string"))?;
+        if text.trim().is_empty() {
+            return Err(fault(value, "this header is empty"));
+        }
         let mut secret = HeaderValue::from_str(text.trim())
             .map_err(|_| fault(value, "a header's value is one line of text"))?;
         secret.set_sensitive(true);

@@ -33,8 +33,18 @@ fn kind(value: &DeValue) -> String {
 }
 
 /// An array's elements, or else the value itself.
-pub fn items<'v, 'a>(value: &'v Value<'a>) -> &'v [Value<'a>] {
-    value.get_ref().as_array().map_or(std::slice::from_ref(value), |array| array)
+pub fn items<'v, 'a>(key: &str, value: &'v Value<'a>) -> Result<&'v [Value<'a>], Fault> {
+    match value.get_ref().as_array() {
+        Some(array) if array.is_empty() => Err(empty(key, value)),
+        Some(array) => Ok(array),
+        None => Ok(std::slice::from_ref(value)),
+    }
+}
+
+/// A template leaves such a value where its variable is unset. To read it as an absent key would
+/// take away a scope or a filter.
+fn empty(key: &str, value: &Value) -> Fault {
+    fault(value, format!("`{key}` has an empty value; give it one, or remove the key"))
 }
 
 /// Refuses any key that is not `known`, and names the nearest.
@@ -76,12 +86,20 @@ impl Line {
         let repeats = option.is_some_and(|it| matches!(it.get_action(), ArgAction::Append));
         let values = option.and_then(Arg::get_num_args).unwrap_or_default();
         let (needs_value, takes_value) = (values.min_values() > 0, values.takes_values());
-        for item in if repeats { items(value) } else { std::slice::from_ref(value) } {
+        let delimiter = option.and_then(Arg::get_value_delimiter);
+        for item in if repeats { items(key, value)? } else { std::slice::from_ref(value) } {
             let word = match item.get_ref() {
                 DeValue::Boolean(false) if !needs_value => continue,
                 DeValue::Boolean(true) if !needs_value => format!("--{key}"),
                 _ if !takes_value => return Err(fault(item, format!("`{key}` is true or false"))),
-                DeValue::String(text) => format!("--{key}={text}"),
+                DeValue::String(text) => {
+                    let parts = text.split(|it| Some(it) == delimiter).map(str::trim);
+                    let parts = Vec::from_iter(parts);
+                    if parts.contains(&"") {
+                        return Err(empty(key, item));
+                    }
+                    format!("--{key}={}", parts.join(&String::from_iter(delimiter)))
+                }
                 DeValue::Integer(number) => {
                     let number = i64::from_str_radix(number.as_str(), number.radix());
                     format!("--{key}={}", number.map_err(|error| fault(item, error))?)

@@ -27,10 +27,22 @@ fn a_fault_has_its_line_and_column() {
         ("no-inherit = 'yes'", "3:14: `no-inherit` is true or false"),
         ("pid = 1\nunit = 'a'", "4:8: the key `pid` cannot be used with `unit`"),
         ("min = '1s'", "3:7: the following required keys were not provided: `span`"),
-        ("json = { quota = '1K' }", "3:18: a quota is at least 1M"),
+        ("json = { quota = '8K' }", "3:18: a quota is at least 1M"),
         ("otlp = true", "3:8: the following required keys were not provided: `endpoint`"),
         ("otlp.endpoint = 'collector:4317'", "3:17: expected an OTLP/HTTP address"),
         ("flight = true", "3:10: a flight recorder needs `last`"),
+        ("all-cpus = false", "3:12: name a scope instead"),
+        ("path = '/etc/passwd '", "3:8: this path starts or ends with a space"),
+        ("path = '/etc/passwd, /etc/shadow'", "3:8: put several paths in an array"),
+        ("mmap-pages = 8388608", "3:14: a bare number counts pages"),
+        ("json.rotate-size = '8K'", "3:20: `rotate-size` is at least 64K"),
+        ("json.rotate-age = '0s'", "3:19: `rotate-age` is at least 100ms"),
+        ("json.directory = '~/logs'", "3:18: no shell expands ~"),
+        ("json.directory = ''", "3:18: `directory` has an empty value"),
+        ("by = 'fd,'", "3:6: `by` has an empty value"),
+        ("event = { event = [] }", "3:19: `event` has an empty value"),
+        ("event = { event = 'a:one', filter = [] }", "3:37: `filter` has an empty value"),
+        ("[metrics]\nlisten = ':9474'", "4:10: name the address too"),
         ("event = ", "3:9: "),
         ("[metric]", "3:2: unknown key `metric`; the nearest valid one here is `metrics`"),
         ("[capture.'../x']", "3:10: a capture's name"),
@@ -45,6 +57,50 @@ fn a_fault_has_its_line_and_column() {
 fn a_header_is_never_shown() {
     let text = "[capture.a]\nevent = 'a:one'\notlp.headers.token = \"sec\\nret\"";
     assert_eq!(Config::parse(text).err().unwrap(), "3:22: a header's value is one line of text");
+}
+
+#[test]
+fn a_password_is_never_shown() {
+    for line in [
+        "endpoint = 'ftp://u:secret@host'",
+        "endpoint = 'http://u:secret@host:port'",
+        "endpoint = 'http://u:secret@host:99999'",
+        "endpoint = 'http://u:1/secret@host'",
+        "endpoint = 'http://u:secret@'",
+        "endpoint = ['http://u:secret@host']",
+        "endpoint = http://u:secret@host",
+        "headers = 'token: secret'",
+        "headers = { token = Bearer secret }",
+        "headers = { 'token: secret' = 'x' }",
+    ] {
+        let text = format!("[capture.a]\nevent = 'a:one'\notlp.{line}");
+        assert!(!Config::parse(&text).err().expect(line).contains("secret"), "{line}");
+    }
+}
+
+#[test]
+fn no_key_takes_an_empty_value() {
+    for key in capture_command().get_arguments().filter_map(|it| it.get_long()) {
+        for value in ["[]", "''", "' '", "['']"] {
+            let text = format!("[capture.a]\n{key} = {value}\n");
+            let error = Config::parse(&text).err();
+            assert!(error.as_ref().is_some_and(|it| it.starts_with("2:")), "{text}: {error:?}");
+        }
+    }
+}
+
+#[test]
+fn ordinary_spellings_mean_the_same() {
+    use crate::model::plan::Detail;
+    let text = "metrics.listen = 'LocalHost:9'\n[capture.a]\nevent = 'a:one'\nwith = 'UID, exe'\n\
+                pid = '1, 2'\nduration = '10S'\notlp.endpoint = ' HTTP://u:p@[::1]:1'";
+    let config = Config::parse(text).unwrap();
+    assert_eq!(config.listen, "127.0.0.1:9".parse().ok());
+    let Capture { options: Options { capture, .. }, outputs, .. } = &config.captures["a"];
+    assert_eq!(capture.with, [Detail::Uid, Detail::Exe]);
+    assert_eq!(capture.scope.pid, [1, 2]);
+    assert_eq!(capture.scope.duration.unwrap().as_secs(), 10);
+    assert_eq!(outputs.otlp.as_ref().unwrap().endpoint, "http://u:p@[::1]:1/v1/logs");
 }
 
 #[test]
