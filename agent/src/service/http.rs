@@ -1,23 +1,30 @@
 //! Serves `/metrics` and `/healthz`, one request for each connection.
 
+mod pages;
+
 use std::fmt::Write;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::{sleep, timeout};
 
+use self::pages::{Page, Pages};
 use super::metrics;
 use super::view::{Overview, Shared, State};
 
 const MAX_REQUEST_LEN: usize = 16 << 10;
 const MAX_HEADERS: usize = 100;
 /// Past this the oldest is closed, so that idle connections cannot shut a scraper out.
-const MAX_CONNECTIONS: usize = 16;
+const MAX_CONNECTIONS: usize = 64;
+/// Left to itself, the kernel would hold megabytes for each scraper that does not read.
+const SEND_BUFFER: usize = 128 << 10;
 const LONGEST_EXCHANGE: Duration = Duration::from_secs(10);
 
 pub struct Server {
@@ -53,13 +60,16 @@ impl Server {
         let Some(address) = address else { return Ok(None) };
         let listener = TcpListener::bind(address).await;
         let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+        // Connections inherit both. The timeout frees what a closed one has left unsent.
+        sockopt::set_socket_send_buffer_size(&listener, SEND_BUFFER)?;
+        sockopt::set_tcp_user_timeout(&listener, LONGEST_EXCHANGE.as_millis() as u32)?;
         log::info!("serving http://{}/metrics", listener.local_addr()?);
         Ok(Some(Self { address, task: tokio::spawn(accept(listener, shared.clone())) }))
     }
 }
 
 async fn accept(listener: TcpListener, shared: Shared) {
-    let mut connections = Vec::<AbortHandle>::new();
+    let (mut connections, pages) = (Vec::<AbortHandle>::new(), Pages::default());
     loop {
         let Ok((connection, _)) = listener.accept().await else {
             // Descriptors may have run out.
@@ -70,12 +80,15 @@ async fn accept(listener: TcpListener, shared: Shared) {
         if connections.len() == MAX_CONNECTIONS {
             connections.remove(0).abort();
         }
-        let exchange = timeout(LONGEST_EXCHANGE, exchange(connection, shared.clone()));
+        let exchange =
+            timeout(LONGEST_EXCHANGE, exchange(connection, shared.clone(), pages.clone()));
         connections.push(tokio::spawn(exchange).abort_handle());
+        // It gets its turn before a burst of others can push it out.
+        tokio::task::yield_now().await;
     }
 }
 
-async fn exchange(mut connection: TcpStream, shared: Shared) -> io::Result<()> {
+async fn exchange(mut connection: TcpStream, shared: Shared, pages: Pages) -> io::Result<()> {
     let mut bytes = Vec::with_capacity(MAX_REQUEST_LEN);
     let (wants_body, (status, body)) = loop {
         if connection.read_buf(&mut bytes).await? == 0 {
@@ -86,32 +99,41 @@ async fn exchange(mut connection: TcpStream, shared: Shared) -> io::Result<()> {
         let answer = match (request.parse(&bytes), request.method, request.path) {
             (Ok(httparse::Status::Partial), ..) if bytes.len() < MAX_REQUEST_LEN => continue,
             (Ok(httparse::Status::Complete(_)), Some("GET" | "HEAD"), Some(path)) => {
-                route(path, &shared.overview())
+                route(path, &shared, &pages).await
             }
-            (Ok(httparse::Status::Complete(_)), ..) => ("501 Not Implemented", String::new()),
-            _ => ("400 Bad Request", String::new()),
+            (Ok(httparse::Status::Complete(_)), ..) => {
+                ("501 Not Implemented", Page::new(String::new()))
+            }
+            _ => ("400 Bad Request", Page::new(String::new())),
         };
         break (request.method != Some("HEAD"), answer);
     };
     let head = format!(
         "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
          X-Content-Type-Options: nosniff\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-        body.len()
+        body.text.len()
     );
     connection.write_all(head.as_bytes()).await?;
-    connection.write_all(if wants_body { body.as_bytes() } else { b"" }).await?;
+    tokio::select! {
+        sent = connection.write_all(if wants_body { body.text.as_bytes() } else { b"" }) => sent?,
+        () = body.withdrawn() => {}
+    }
     connection.shutdown().await
 }
 
-fn route(target: &str, overview: &Overview) -> (&'static str, String) {
-    match target.split('?').next() {
-        Some("/metrics") => match metrics::render(overview) {
-            Ok(text) => ("200 OK", text),
-            Err(error) => ("500 Internal Server Error", format!("{error:#}\n")),
-        },
-        Some("/healthz") => health(overview),
+async fn route(target: &str, shared: &Shared, pages: &Pages) -> (&'static str, Arc<Page>) {
+    let (status, text) = match target.split('?').next() {
+        Some("/metrics") => {
+            let shared = shared.clone();
+            match pages.fresh(move || metrics::render(&shared.overview())).await {
+                Ok(page) => return ("200 OK", page),
+                Err(error) => ("500 Internal Server Error", format!("{error:#}\n")),
+            }
+        }
+        Some("/healthz") => health(&shared.overview()),
         _ => ("404 Not Found", "There are /metrics and /healthz.\n".into()),
-    }
+    };
+    (status, Page::new(text))
 }
 
 /// A capture that this host cannot run is no illness, unless it can run none.
