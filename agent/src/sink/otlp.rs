@@ -1,5 +1,7 @@
 //! OTLP log records. Each has the members of its JSON line as its body, so the two share a schema.
 
+pub mod response;
+
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem};
@@ -7,7 +9,7 @@ use std::{fmt, mem};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use super::json;
-use super::protobuf::{self, Field, Message};
+use super::protobuf::Message;
 use crate::model::catalog::Catalog;
 use crate::model::record::Record;
 use crate::model::stream::{Block, Sink};
@@ -39,21 +41,28 @@ mod field {
     pub const DOUBLE: u64 = 4;
     pub const ARRAY: u64 = 5;
     pub const KVLIST: u64 = 6;
-
-    pub const PARTIAL_SUCCESS: u64 = 1;
-    pub const REJECTED: u64 = 1;
-    pub const ERROR_MESSAGE: u64 = 2;
 }
 
 const INFO: u64 = 9;
 const WARN: u64 = 13;
+/// The most by which a request's two outer lengths grow with its records.
+const LENGTHS: usize = 8;
 
+/// Records, in parts that each make one request.
 pub struct Batch {
     capture: String,
     catalog: Catalog,
     json: Box<dyn Sink>,
     lines: Lines,
-    records: Vec<u8>,
+    /// For the records of a part.
+    room: usize,
+    parts: Vec<Part>,
+}
+
+#[derive(Default)]
+pub struct Part {
+    bytes: Vec<u8>,
+    pub records: u64,
 }
 
 #[derive(Clone, Default)]
@@ -76,50 +85,56 @@ impl Write for Lines {
 }
 
 impl Batch {
-    pub fn new(capture: &str, catalog: &Catalog) -> io::Result<Self> {
+    /// No request is longer than `cap`, unless it has only one record.
+    pub fn new(capture: &str, catalog: &Catalog, cap: usize) -> io::Result<Self> {
         let lines = Lines::default();
         let json = Box::new(json::new(catalog, lines.clone())?);
-        Ok(Self {
-            capture: capture.into(),
-            catalog: catalog.clone(),
-            json,
-            lines,
-            records: Vec::new(),
-        })
+        let (capture, catalog) = (capture.into(), catalog.clone());
+        let mut this = Self { capture, catalog, json, lines, room: 0, parts: Vec::new() };
+        this.room = cap.saturating_sub(this.request(&Part::default()).len() + LENGTHS);
+        Ok(this)
     }
 
-    pub fn bytes(&self) -> usize {
-        self.records.len()
+    pub fn has_full_part(&self) -> bool {
+        self.parts.len() > 1
     }
 
-    /// A failure empties the batch.
-    pub fn add(&mut self, block: &Block) -> io::Result<()> {
+    /// Tells `placed` which part each record has gone to.
+    pub fn add(&mut self, block: &Block, mut placed: impl FnMut(&Record, usize)) -> io::Result<()> {
         self.lines.with(Vec::clear);
         self.json.write(block).and_then(|()| self.json.flush())?;
         let described = block.records().filter_map(|it| Some((it, describe(&it, &self.catalog)?)));
-        let mut result = Ok(());
+        let mut bytes = Vec::new();
         self.lines.with(|lines| {
             for ((record, (name, severity)), line) in described.zip(lines.split(|&it| it == b'\n'))
             {
-                Message(&mut self.records).nested(field::LOG_RECORDS, |log| {
+                Message(&mut bytes).nested(field::LOG_RECORDS, |log| {
                     let time = record.header.ts.saturating_add_signed(block.wall_offset);
                     log.fixed(field::TIME, time);
                     log.fixed(field::OBSERVED_TIME, time);
                     log.number(field::SEVERITY, severity);
                     log.escaped(field::EVENT_NAME, name);
                     let mut line = serde_json::Deserializer::from_slice(line);
-                    if let Err(error) = AnyValue(log, field::BODY).deserialize(&mut line) {
-                        result = Err(error.into());
-                    }
-                });
+                    AnyValue(log, field::BODY).deserialize(&mut line)
+                })?;
+                if self.parts.last().is_none_or(|it| it.bytes.len() + bytes.len() > self.room) {
+                    self.parts.push(Part::default());
+                }
+                let last = self.parts.len() - 1;
+                self.parts[last].bytes.append(&mut bytes);
+                self.parts[last].records += 1;
+                placed(&record, last);
             }
-        });
-        result.inspect_err(|_| self.records.clear())
+            Ok(())
+        })
     }
 
-    /// An `ExportLogsServiceRequest`, unless the batch is empty.
-    pub fn take_request(&mut self) -> Option<Vec<u8>> {
-        let records = Some(mem::take(&mut self.records)).filter(|it| !it.is_empty())?;
+    pub fn take_parts(&mut self) -> Vec<Part> {
+        mem::take(&mut self.parts)
+    }
+
+    /// An `ExportLogsServiceRequest`.
+    pub fn request(&self, part: &Part) -> Vec<u8> {
         let attributes = [
             ("service.name", "tripline"),
             ("service.version", env!("CARGO_PKG_VERSION")),
@@ -140,10 +155,10 @@ impl Batch {
             });
             logs.nested(field::SCOPE_LOGS, |logs| {
                 logs.nested(field::SCOPE, |scope| scope.text(field::SCOPE_NAME, "tripline"));
-                logs.0.extend(records);
+                logs.0.extend(&part.bytes);
             });
         });
-        Some(request)
+        request
     }
 }
 
@@ -154,18 +169,6 @@ fn describe<'a>(record: &Record<'a>, catalog: &'a Catalog) -> Option<(&'a [u8], 
         None if record.gap().is_some() => Some((b"tripline.lost", WARN)),
         None if let Some(span) = record.unfinished() => Some((span.name, INFO)),
         None => Some((record.span()?.name, INFO)),
-    }
-}
-
-/// How many records an `ExportLogsServiceResponse` says were rejected, and why.
-pub fn rejected(response: &[u8]) -> Option<(u64, &[u8])> {
-    let Field::Bytes(partial) = protobuf::find(response, field::PARTIAL_SUCCESS)? else {
-        return None;
-    };
-    match [field::REJECTED, field::ERROR_MESSAGE].map(|number| protobuf::find(partial, number)) {
-        [Some(Field::Number(count @ 1..)), Some(Field::Bytes(why))] => Some((count, why)),
-        [Some(Field::Number(count @ 1..)), _] => Some((count, b"")),
-        _ => None,
     }
 }
 
@@ -243,29 +246,3 @@ impl<'de> Visitor<'de> for Contents<'_, '_> {
 
 #[derive(serde::Deserialize)]
 struct Name<'a>(#[serde(borrow)] std::borrow::Cow<'a, str>);
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            ..ProptestConfig::default()
-        })]
-
-        #[test]
-        fn a_response_is_read_back_whole_or_not_at_all(count in 1..u64::MAX, why in ".{0,200}", cut in 1..9usize) {
-            let mut response = Vec::new();
-            Message(&mut response).nested(field::PARTIAL_SUCCESS, |partial| {
-                partial.fixed(7, count);
-                partial.text(field::ERROR_MESSAGE, &why);
-                partial.number(field::REJECTED, count);
-            });
-            prop_assert_eq!(rejected(&response), Some((count, why.as_bytes())));
-            prop_assert_eq!(rejected(&response[..response.len() - cut]), None);
-        }
-    }
-}

@@ -63,20 +63,30 @@ pub enum Field<'a> {
 
 /// The first field with this number.
 pub fn find(mut message: &[u8], field: u64) -> Option<Field<'_>> {
-    loop {
-        let tag = take_varint(&mut message)?;
-        let found = match tag & 7 {
-            VARINT => Field::Number(take_varint(&mut message)?),
-            FIXED_64 => Field::Bytes(message.split_off(..8)?),
-            FIXED_32 => Field::Bytes(message.split_off(..4)?),
-            DELIMITED => {
-                let len = take_varint(&mut message)?.try_into().ok()?;
-                Field::Bytes(message.split_off(..len)?)
-            }
-            _ => return None,
-        };
-        if tag >> 3 == field {
-            return Some(found);
+    std::iter::from_fn(|| take_field(&mut message)).find(|it| it.0 == field).map(|it| it.1)
+}
+
+/// Whether it is whole fields and nothing else.
+pub fn is_message(mut bytes: &[u8]) -> bool {
+    while !bytes.is_empty() {
+        if take_field(&mut bytes).is_none_or(|(number, _)| number == 0) {
+            return false;
         }
     }
+    true
+}
+
+fn take_field<'a>(message: &mut &'a [u8]) -> Option<(u64, Field<'a>)> {
+    let tag = take_varint(message)?;
+    let found = match tag & 7 {
+        VARINT => Field::Number(take_varint(message)?),
+        FIXED_64 => Field::Bytes(message.split_off(..8)?),
+        FIXED_32 => Field::Bytes(message.split_off(..4)?),
+        DELIMITED => {
+            let len = take_varint(message)?.try_into().ok()?;
+            Field::Bytes(message.split_off(..len)?)
+        }
+        _ => return None,
+    };
+    Some((tag >> 3, found))
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tripline_tests::service::{Service, Target};
 use tripline_tests::{Run, Running, Stream, lseek, peer_path};
 
-use super::{free_address, read_whole, seeks};
+use super::{free_address, lost, read_whole, seeks};
 
 struct Receiver(Running);
 
@@ -80,14 +80,38 @@ fn it_retries_only_what_the_specification_allows() {
     assert_eq!(requests.of_type("200")[0]["path"], "/v1/logs");
     assert_eq!(receiver.records("200")[0]["name"], lseek::EVENT);
 
-    // The refused event is not sent again; a record of its loss is.
+    // The refused event is not sent again; a record of its loss is. The receiver claims to have
+    // rejected two records of that one.
     target.go();
-    service.wait_for_metric("tripline_output_rejected_total", |it| it == 2.0);
+    service.wait_for_metric("tripline_output_rejected_total", |it| it == 1.0);
     assert_eq!(service.metric("tripline_output_dropped_total"), 1.0);
     let [loss] = &receiver.records("partial")[..] else { panic!("{}", receiver.0.stdout()) };
     assert_eq!((&loss["name"], &loss["severity"]), (&"tripline.lost".into(), &13.into()));
     assert_eq!((&loss["body"]["cause"], &loss["body"]["count"]), (&"output".into(), &1.into()));
-    assert!(service.stop().log.contains("rejected 2 records: too old"));
+    assert!(service.stop().log.contains("rejected 1 records: too old"));
+}
+
+#[test]
+fn batches_are_capped_and_a_login_page_is_no_delivery() {
+    let (receiver, address) = Receiver::start("200 200 html", &[]);
+    let mut target = Target::start("$W lseek --count 200");
+    let otlp = format!("otlp = {{ endpoint = 'http://u:secret@{address}', batch-size = '4K' }}");
+    let mut service = Service::start(&(seeks("a", &target) + &otlp));
+    target.go();
+    service.process.wait_for_stderr("works again");
+    target.go();
+    let dropped = service.count("tripline_output_dropped_total");
+    service.wait_for_metric("tripline_output_delivered_total", |it| it + dropped as f64 == 400.0);
+    let log = service.stop().log;
+    assert!(log.contains("not as an OTLP collector") && !log.contains("secret"), "{log}");
+
+    let bodies = receiver.records("200").into_iter().map(|it| it["body"].clone());
+    let received = Stream { lines: bodies.collect() };
+    assert!(dropped > 0 && lost(&received, "output") == dropped);
+    assert_eq!(received.events(lseek::EVENT).len() as u64 + dropped, 400);
+    let requests = receiver.requests();
+    let longest = requests.of_type("200").iter().map(|it| it["bytes"].as_u64().unwrap()).max();
+    assert!((3000..=4096).contains(&longest.unwrap()), "{longest:?}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 """An OTLP/HTTP receiver on the official protos. It prints its port, then each request as JSON.
 
-Usage: receiver.py ANSWERS [CERTIFICATE KEY]. ANSWERS are statuses, or "partial", for the first
-requests; later ones get 200. With a certificate it uses TLS, and wants the same from the client.
+Usage: receiver.py ANSWERS [CERTIFICATE KEY]. ANSWERS are statuses, "partial" or "html", for the
+first requests; later ones get 200. With a certificate it uses TLS, and wants one from the client.
 """
 
 import gzip
@@ -48,7 +48,11 @@ class Handler(BaseHTTPRequestHandler):
         ]
         answer = answers.pop(0) if answers else "200"
         request = {"path": self.path, "token": self.headers["Token"], "at": time.monotonic()}
-        print(json.dumps({**request, "type": answer, "records": records}), flush=True)
+        request |= {"type": answer, "records": records, "bytes": len(body)}
+        print(json.dumps(request), flush=True)
+        if answer == "html":
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\nPlease log in")
+            return
 
         response = logs.ExportLogsServiceResponse()
         if answer == "partial":

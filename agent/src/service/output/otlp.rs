@@ -13,12 +13,13 @@ use ureq::Agent;
 use ureq::http::{HeaderValue, header};
 use ureq::tls::{self, Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 
-use super::{Output, Queue};
+use super::{Output, Queue, Stretch};
 use crate::decode::escape;
 use crate::model::catalog::Catalog;
 use crate::model::stream::Block;
 use crate::service::config::Otlp;
-use crate::sink::otlp::{self, Batch};
+use crate::sink::otlp::response::{self, Response};
+use crate::sink::otlp::{Batch, Part};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -31,18 +32,21 @@ pub struct Exporter {
     /// Made anew after a failure, which picks up renewed certificates.
     agent: Option<Agent>,
     batch: Batch,
+    /// What each part of the batch holds.
+    contents: Vec<Stretch>,
     due: Option<Instant>,
 }
 
 enum Answer {
-    Accepted(Vec<u8>),
+    Accepted(Response),
     Later { cause: anyhow::Error, after: Option<Duration> },
 }
 
 impl Exporter {
     pub fn new(capture: &str, catalog: &Catalog, settings: &Otlp) -> Result<Self> {
-        let (agent, batch) = (Some(agent(settings)?), Batch::new(capture, catalog)?);
-        Ok(Self { capture: capture.into(), settings: settings.clone(), agent, batch, due: None })
+        let batch = Batch::new(capture, catalog, settings.batch_size as usize)?;
+        let (capture, agent) = (capture.into(), Some(agent(settings)?));
+        Ok(Self { capture, settings: settings.clone(), agent, batch, contents: vec![], due: None })
     }
 
     fn post(&mut self, body: &[u8]) -> Result<Answer> {
@@ -64,7 +68,14 @@ impl Exporter {
         let body = response.body_mut().with_config().limit(MAX_RESPONSE_LEN).read_to_vec();
         let status = response.status();
         if status.is_success() {
-            return Ok(Answer::Accepted(body.unwrap_or_default()));
+            let answer = match body {
+                Ok(body) => response::parse(response.body().mime_type(), &body),
+                Err(ureq::Error::BodyExceedsLimit(_)) => None,
+                Err(cause) => return later(anyhow!("the collector's answer broke off: {cause}")),
+            };
+            return answer.map(Answer::Accepted).with_context(|| {
+                format!("the endpoint answered {status}, but not as an OTLP collector does")
+            });
         }
         let cause = anyhow!("the collector answered {status}");
         if !RETRYABLE.contains(&status.as_u16()) {
@@ -73,35 +84,19 @@ impl Exporter {
         let after = response.headers().get(header::RETRY_AFTER).and_then(retry_after);
         Ok(Answer::Later { cause, after })
     }
-}
 
-impl Output for Exporter {
-    fn write(&mut self, block: &Block) -> Result<()> {
-        self.batch.add(block)?;
-        let is_full = self.batch.bytes() as u64 >= self.settings.batch_size;
-        let wait = if is_full { Duration::ZERO } else { self.settings.batch_age };
-        let due = Instant::now() + wait;
-        self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
-        Ok(())
-    }
-
-    fn deadline(&self) -> Option<Instant> {
-        self.due
-    }
-
-    fn commit(&mut self, queue: &Queue) -> Result<()> {
-        self.due = None;
-        let Some(body) = self.batch.take_request() else { return Ok(()) };
+    /// Tries until the collector has it, or until there is no point.
+    fn send(&mut self, part: &Part, queue: &Queue) -> Result<()> {
+        let body = self.batch.request(part);
         let (began, mut longest) = (Instant::now(), FIRST_PAUSE);
         loop {
             let (cause, after) = match self.post(&body)? {
                 Answer::Later { cause, after } => (cause, after),
-                Answer::Accepted(response) => {
+                Answer::Accepted(Response { rejected, why }) => {
                     // The collector does not say which they were, and they must not be sent again.
-                    if let Some((count, why)) = otlp::rejected(&response)
-                        && queue.rejected.fetch_add(count, Relaxed) == 0
-                    {
-                        let why = escape::to_text(why);
+                    let count = rejected.min(part.records);
+                    if count > 0 && queue.rejected.fetch_add(count, Relaxed) == 0 {
+                        let why = escape::to_text(&why);
                         log::warn!(
                             "{}: the collector rejected {count} records: {why}",
                             self.capture
@@ -122,6 +117,41 @@ impl Output for Exporter {
             }
             longest = LONGEST_PAUSE.min(2 * longest);
         }
+    }
+}
+
+impl Output for Exporter {
+    fn write(&mut self, block: &Block) -> Result<()> {
+        let added = self.batch.add(block, |record, part| {
+            self.contents.resize_with(part + 1, Stretch::default);
+            self.contents[part].add_record(record, block.wall_offset);
+        });
+        added.inspect_err(|_| _ = (self.batch.take_parts(), self.contents.drain(..)))?;
+        let wait =
+            if self.batch.has_full_part() { Duration::ZERO } else { self.settings.batch_age };
+        let due = Instant::now() + wait;
+        self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
+        Ok(())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.due
+    }
+
+    fn commit(&mut self, queue: &Queue) -> Result<()> {
+        self.due = None;
+        let contents = std::mem::take(&mut self.contents);
+        for (index, part) in self.batch.take_parts().iter().enumerate() {
+            // What the collector has taken stays delivered, whatever becomes of the rest.
+            if let Some(sent) = index.checked_sub(1) {
+                let mut rest = Stretch::default();
+                contents[index..].iter().for_each(|it| rest.join(it.clone()));
+                *queue.pending() = rest;
+                queue.delivered.fetch_add(contents[sent].len(), Relaxed);
+            }
+            self.send(part, queue)?;
+        }
+        Ok(())
     }
 }
 

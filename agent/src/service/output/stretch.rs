@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use crate::model::books::{Cause, Gap};
+use crate::model::record::Record;
 use crate::model::stream::Block;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Stretch {
     /// By event. A span counts as its end.
     hits: Vec<u64>,
@@ -26,21 +27,24 @@ impl Stretch {
     }
 
     pub fn add(&mut self, block: &Block) {
-        self.wall_offset = block.wall_offset;
-        for record in block.records() {
-            let ts = record.header.ts;
-            if !record.is_meta() {
-                self.count(record.header.event, 1);
-            } else if let Some(span) = record.span() {
-                self.count(span.end.header.event, 1);
-            } else if let Some(gap) = record.gap() {
-                self.note(gap.event, gap.cause, gap.count);
-                self.cover(gap.from, ts);
-            } else {
-                continue;
-            }
-            self.cover(ts, ts);
+        block.records().for_each(|record| self.add_record(&record, block.wall_offset));
+    }
+
+    #[inline]
+    pub fn add_record(&mut self, record: &Record, wall_offset: i64) {
+        self.wall_offset = wall_offset;
+        let ts = record.header.ts;
+        if !record.is_meta() {
+            self.count(record.header.event, 1);
+        } else if let Some(span) = record.span() {
+            self.count(span.end.header.event, 1);
+        } else if let Some(gap) = record.gap() {
+            self.note(gap.event, gap.cause, gap.count);
+            self.cover(gap.from, ts);
+        } else {
+            return;
         }
+        self.cover(ts, ts);
     }
 
     pub fn join(&mut self, later: Self) {
