@@ -50,6 +50,31 @@ fn a_quiet_file_is_closed_at_its_age() {
 }
 
 #[test]
+fn events_after_a_deletion_or_a_truncation_go_to_a_whole_new_file() {
+    let mut target = Target::start("$W lseek --count 20");
+    let mut service = Service::start(&(seeks("a", &target) + "json = true\nrecording = true"));
+    let mut round = |service: &mut Service, delivered| {
+        target.go();
+        service.wait_for_metric("tripline_output_delivered_total", |it| it == delivered);
+    };
+    round(&mut service, 40.0);
+    fs::remove_dir_all(service.directory.path().join("out")).unwrap();
+    round(&mut service, 80.0);
+    // As logrotate's `copytruncate` does.
+    let truncated = service.files("");
+    assert_eq!(truncated.len(), 2);
+    truncated.iter().for_each(|path| fs::write(path, "").unwrap());
+    round(&mut service, 120.0);
+    let left = service.stop();
+    assert!(left.log.contains("was deleted") && left.log.contains("was truncated"), "{}", left.log);
+    for ending in [".jsonl", ".tl"] {
+        let mut files = left.files(ending);
+        files.retain(|it| !truncated.contains(it));
+        assert_eq!(read_whole(&files).integers(lseek::EVENT, "offset"), Vec::from_iter(0..20));
+    }
+}
+
+#[test]
 fn snapshots_come_from_triggers_and_sigusr1_and_not_from_the_stop() {
     let mut target = Target::start("$W lseek --count 50");
     let config = seeks("a", &target).replace(" }", ", trigger = 'offset >= 40' }") + "last = '10m'";

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::{Output, Queue, Shelf};
 use crate::model::catalog::Catalog;
@@ -52,6 +52,15 @@ impl Current {
             Encoder::Recording(writer) => &mut **writer,
         }
     }
+
+    /// What someone else has done to the file, after which it is of no use to write to it.
+    fn damage(&self) -> Option<&'static str> {
+        match self.file.metadata().ok()? {
+            found if found.nlink() == 0 => Some("deleted"),
+            found if found.len() < self.committed_len => Some("truncated"),
+            _ => None,
+        }
+    }
 }
 
 impl Rotation {
@@ -78,6 +87,17 @@ impl Rotation {
         Ok(Current { encoder, file, path, tally, ends, due: None, committed_len: 0 })
     }
 
+    /// Lets go of a damaged file. That is a failure if it takes uncommitted records with it.
+    fn leave_if_damaged(&mut self) -> Result<()> {
+        let Some(damage) = self.current.as_ref().and_then(Current::damage) else { return Ok(()) };
+        let Some(Current { path, due, .. }) = self.current.take() else { return Ok(()) };
+        if due.is_some() {
+            bail!("{} was {damage} while it was being written", path.display());
+        }
+        log::warn!("{} was {damage} while in use; later events go to a new file", path.display());
+        Ok(())
+    }
+
     /// A failure leaves the file as its last commit did.
     fn attempt(&mut self, step: impl FnOnce(&mut Current) -> io::Result<()>) -> Result<()> {
         let Some(mut current) = self.current.take() else { return Ok(()) };
@@ -87,6 +107,7 @@ impl Rotation {
         };
         let _ = match current.committed_len {
             0 => fs::remove_file(&current.path),
+            _ if current.damage().is_some() => Ok(()),
             len => current.file.set_len(len),
         };
         Err(error).with_context(|| format!("cannot write {}", current.path.display()))
@@ -95,6 +116,7 @@ impl Rotation {
 
 impl Output for Rotation {
     fn write(&mut self, block: &Block) -> Result<()> {
+        self.leave_if_damaged()?;
         if self.current.is_none() {
             self.current = Some(self.open()?);
         }
@@ -121,14 +143,16 @@ impl Output for Rotation {
 
     fn commit(&mut self, _: &Queue) -> Result<()> {
         let (full, mut is_over) = (self.shelf.limits.rotate_size(), false);
+        self.leave_if_damaged()?;
+        self.attempt(|current| match &mut current.encoder {
+            Encoder::Json(sink) => sink.flush(),
+            Encoder::Recording(writer) => writer.seal(),
+        })?;
+        self.leave_if_damaged()?;
         self.attempt(|current| {
-            match &mut current.encoder {
-                Encoder::Json(sink) => sink.flush()?,
-                Encoder::Recording(writer) => writer.seal()?,
-            }
             let found = current.file.metadata()?;
             (current.committed_len, current.due) = (found.len(), None);
-            is_over = found.len() >= full || current.ends <= Instant::now() || found.nlink() == 0;
+            is_over = found.len() >= full || current.ends <= Instant::now();
             Ok(())
         })?;
         // The events are safe even if their summary finds no room.
@@ -139,6 +163,7 @@ impl Output for Rotation {
     }
 
     fn close(&mut self) -> Result<()> {
+        self.leave_if_damaged()?;
         self.attempt(|current| {
             let summary = current.tally.summary();
             current.sink().finish(&summary)

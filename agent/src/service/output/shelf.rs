@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use rustix::fs::Access;
+use rustix::fs::{Access, AtFlags, CWD};
 
 use crate::service::config::Files;
 
@@ -30,7 +30,8 @@ impl Shelf {
     pub fn check(&self) -> Result<()> {
         let directory = std::path::absolute(&self.limits.directory)?;
         let existing = directory.ancestors().find(|it| it.exists()).unwrap_or(&directory);
-        rustix::fs::access(existing.join("."), Access::WRITE_OK)
+        // Without `EACCESS` the kernel would leave out a user's capabilities.
+        rustix::fs::accessat(CWD, existing.join("."), Access::WRITE_OK, AtFlags::EACCESS)
             .with_context(|| format!("cannot create files in {}", directory.display()))
     }
 
