@@ -54,7 +54,8 @@ pub fn run(
 ) -> Result<ExitCode> {
     let targets = Targets::named(&args.scope.pid, &args.scope.tid)?;
     let mut child = args.scope.hold(inherited, delivery.takes_stdout)?;
-    let request = args.request(child.as_ref(), delivery.pace)?;
+    let mut request = args.request(child.as_ref(), delivery.pace)?;
+    unit::resolve(&mut request.scope)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let mut session = Session::arm(request)?;
@@ -65,8 +66,8 @@ pub fn run(
         // An old file is given up only once the command has started.
         let early = output.take_if(|it| child.is_none() || it.is_stream()).map(|mut it| it.begin());
         let (mut stream, mut capture) = session.stream(sink)?;
-        if let Some(name) = args.unit.as_ref().filter(|name| unit::cgroup(name).is_none()) {
-            log::warn!("no unit {name} is running, so nothing is traced until it starts; `systemctl show -p Id {name}` gives an alias's real name");
+        if let Some(absence) = args.unit.as_deref().and_then(unit::absence) {
+            log::warn!("{absence}");
         }
         if child.is_none() {
             // Silence could be a slow start as well as a lack of events.

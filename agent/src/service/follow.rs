@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -9,6 +10,7 @@ use super::config;
 use crate::host::unit;
 use crate::model::spec::{EventSpec, Source, Watch};
 use crate::resolve::watch;
+use crate::session::ending::or_never;
 
 pub struct Follower {
     pub unit: String,
@@ -20,6 +22,15 @@ pub type Image = (u32, Option<u64>);
 
 pub fn image(pid: u32) -> Image {
     (pid, fs::metadata(format!("/proc/{pid}/exe")).ok().map(|it| it.ino()))
+}
+
+/// Never, if there are none.
+pub async fn until_one_execs(images: &[Image], poll: Duration) {
+    let runs_another =
+        |&(pid, program): &Image| image(pid).1.is_some_and(|now| Some(now) != program);
+    while !images.iter().any(runs_another) {
+        or_never((!images.is_empty()).then(|| tokio::time::sleep(poll))).await;
+    }
 }
 
 impl Follower {
@@ -37,7 +48,7 @@ impl Follower {
     }
 
     pub fn images(&self) -> Vec<Image> {
-        unit::processes(&self.unit).into_iter().map(image).collect()
+        unit::processes(&unit::cgroup_name(&self.unit)).into_iter().map(image).collect()
     }
 
     /// Those that have every variable. If there are some and none has, the error is the first's.

@@ -4,14 +4,17 @@ mod config;
 mod counters;
 mod fanout;
 mod follow;
+mod handover;
 mod http;
 mod job;
 mod metrics;
+mod named;
 mod output;
 mod prepared;
 mod pulse;
 mod run;
 mod view;
+mod work;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -23,16 +26,20 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::config::Config;
 use self::http::Server;
 use self::job::{Job, Setting};
+use self::named::Named;
 use self::output::Item;
+use self::prepared::Order;
 use self::view::{Shared, State};
 use crate::session::refusal;
 
 /// Arms each capture and lets it go again. Returns a line about each that can run here.
 pub fn check(path: &Path, mut report: impl FnMut(String)) -> Result<()> {
-    let config = Config::load(path)?;
+    let (config, written) = (Config::load(path)?, named::last_change(path)?);
     let mut failed = 0;
     for (name, capture) in &config.captures {
-        match prepared::try_out(name, capture) {
+        let order =
+            Order { config: capture.clone(), named: Named::default().updated(capture, written) };
+        match prepared::try_out(name, &order) {
             Ok(description) => report(format!("{name}: ok: {description}")),
             Err(error) => {
                 log::error!("{name}: {}", refusal::describe(&error));
@@ -61,7 +68,7 @@ pub async fn serve(path: &Path) -> Result<()> {
     let setting =
         Setting { shared: Shared::default(), heartbeat: pulse::tick(), turn: Default::default() };
     let mut service = Service { setting, jobs: BTreeMap::new(), server: None };
-    service.apply(Config::load(path)?).await?;
+    service.apply(path).await?;
     service.announce("ready");
     tokio::spawn(pulse::watch(service.setting.shared.clone()));
     loop {
@@ -95,43 +102,53 @@ impl Service {
     async fn reload(&mut self, path: &Path) {
         let now = NotifyState::monotonic_usec_now();
         pulse::notify(&Vec::from_iter([NotifyState::Reloading].into_iter().chain(now)));
-        let result = async { self.apply(Config::load(path)?).await }.await;
-        if let Err(error) = &result {
-            log::error!("not reloading: {error:#}");
-        }
+        let result = self.apply(path).await;
+        let is_whole =
+            result.inspect_err(|it| log::error!("not reloading: {it:#}")).unwrap_or(false);
         {
             let mut overview = self.setting.shared.lock();
-            (overview.reloads, overview.refused) = (overview.reloads + 1, result.is_err());
+            (overview.reloads, overview.refused) = (overview.reloads + 1, !is_whole);
         }
-        self.announce(if result.is_ok() { "reloaded" } else { "carrying on" });
+        self.announce(if is_whole { "reloaded" } else { "carrying on" });
     }
 
-    /// A capture that has not changed is not touched.
-    async fn apply(&mut self, config: Config) -> Result<()> {
+    /// A capture that has not changed is not touched. Returns whether every change was made.
+    async fn apply(&mut self, path: &Path) -> Result<bool> {
+        let (config, written) = (Config::load(path)?, named::last_change(path)?);
         let shared = self.setting.shared.clone();
         if config.listen != self.server.as_ref().map(|it| it.address) {
             Server::replace(&mut self.server, config.listen, &shared).await?;
         }
+        let order = |(name, config): (String, _)| {
+            let known = self.jobs.get(&name).map(|it| it.order.named.clone()).unwrap_or_default();
+            (name, Order { named: known.updated(&config, written), config })
+        };
+        let orders = BTreeMap::from_iter(config.captures.into_iter().map(order));
         let states = shared.overview().captures;
-        self.stop_jobs(|name, job| {
+        self.stop_jobs(|name, _| {
             let is_alive = |state| matches!(state, State::Running | State::Waiting);
-            config.captures.get(name).is_none_or(|it| it.identity != job.identity)
-                || !states.get(name).is_some_and(|it| is_alive(it.state))
+            !orders.contains_key(name) || !states.get(name).is_some_and(|it| is_alive(it.state))
         })
         .await;
         for name in states.into_keys().filter(|name| !self.jobs.contains_key(name)) {
             shared.lock().remove(&name);
         }
-        for (name, capture) in config.captures {
-            match self.jobs.get(&name) {
-                Some(job) => _ = job.debug.send_replace(capture.options.capture.queue_debug),
-                None => {
-                    let job = Job::start(&name, capture, self.setting.clone())?;
-                    self.jobs.entry(name).or_insert(job).settled().await;
-                }
+        let mut is_whole = true;
+        for (name, order) in orders {
+            let Some(job) = self.jobs.get_mut(&name) else {
+                let job = Job::start(&name, order, self.setting.clone())?;
+                self.jobs.entry(name).or_insert(job).settled().await;
+                continue;
+            };
+            job.debug.send_replace(order.config.options.capture.queue_debug);
+            if order.config.identity != job.order.config.identity
+                && let Err(reason) = job.change(order).await
+            {
+                log::error!("not reloading {name}, which goes on as it was: {reason}");
+                is_whole = false;
             }
         }
-        Ok(())
+        Ok(is_whole)
     }
 
     /// They drain side by side.

@@ -4,32 +4,63 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tokio::time::Instant;
 
 use super::config;
 use super::counters::Counters;
 use super::follow::{Follower, Image};
+use super::named::Named;
 use super::run::Armed;
-use crate::host::cgroup_path;
+use crate::host::{cgroup_path, unit};
 use crate::model::scope::{Scope, Tasks};
+use crate::model::spec::Source;
 use crate::session::ending::Targets;
+
+/// What a job is to run.
+#[derive(Clone)]
+pub struct Order {
+    pub config: config::Capture,
+    pub named: Named,
+}
+
+impl Order {
+    /// When its `duration` is over, if it begins now.
+    pub fn ends(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.config.options.capture.scope.duration?)
+    }
+
+    pub fn has_watches(&self) -> bool {
+        let options = &self.config.options;
+        let mut events = options.capture.events.events().chain(options.counter.iter().flatten());
+        events.any(|it| matches!(it.source, Source::Watch(_)))
+    }
+
+    /// What [`Prepared::new`] takes, or `None` while it has to wait for its unit.
+    pub fn owners(&self) -> Result<Option<Vec<Image>>> {
+        let Some(follower) = Follower::of(&self.config) else { return Ok(Some(Vec::new())) };
+        scope(&self.config)?;
+        Ok(Some(follower.owners(&follower.images())?).filter(|it| !it.is_empty()))
+    }
+}
 
 /// A capture that is ready to run.
 pub struct Prepared {
     pub armed: Option<Armed>,
     pub counters: Option<Arc<Counters>>,
     pub targets: Targets,
+    pub owners: Vec<Image>,
+    /// That of its unit.
+    pub cgroup_name: Option<String>,
 }
 
 impl Prepared {
     /// `owners` are a unit's processes that have its named variables, if it watches any.
-    pub fn new(
-        name: &str,
-        config: &config::Capture,
-        owners: &[Image],
-        heartbeat: Duration,
-    ) -> Result<Self> {
-        let options = &config.options;
+    pub fn new(name: &str, order: &Order, owners: &[Image], heartbeat: Duration) -> Result<Self> {
+        let mut config = order.config.clone();
+        order.named.narrow(&mut config.options.capture.scope)?;
+        let (config, options) = (&config, &config.options);
         let mut scope = scope(config)?;
+        let cgroup_name = scope.unit.clone();
         let counters =
             (!options.counter.is_empty()).then(|| Counters::open(&options.counter, &scope));
         let counters = counters.transpose()?.map(Arc::new);
@@ -41,7 +72,8 @@ impl Prepared {
         let targets = Targets::named(&pids, &options.capture.scope.tid)?;
         let has_events = !options.capture.selections()?.is_empty();
         let armed = has_events.then(|| Armed::new(name, config, scope, heartbeat)).transpose()?;
-        Ok(Self { armed, counters, targets })
+        order.named.confirm(&options.capture.scope)?;
+        Ok(Self { armed, counters, targets, owners: owners.into(), cgroup_name })
     }
 
     pub fn describe(&self) -> String {
@@ -49,25 +81,23 @@ impl Prepared {
     }
 }
 
-fn scope(config: &config::Capture) -> Result<Scope> {
+/// Fails if this host has no such scope.
+pub fn scope(config: &config::Capture) -> Result<Scope> {
     let mut scope = config.options.capture.scope(None);
     if let Tasks::Cgroup(path) = &mut scope.tasks {
         *path = cgroup_path::find(path).with_context(|| path.display().to_string())?;
     }
+    unit::resolve(&mut scope)?;
     Ok(scope)
 }
 
 /// Arms a capture and lets it go, and describes it.
-pub fn try_out(name: &str, config: &config::Capture) -> Result<String> {
-    let mut owners = Vec::new();
-    if let Some(follower) = Follower::of(config) {
-        owners = follower.owners(&follower.images())?;
-        if owners.is_empty() {
-            return Ok(format!(
-                "it will wait for {}, and cannot be checked until then",
-                follower.unit
-            ));
-        }
-    }
-    Ok(Prepared::new(name, config, &owners, Duration::ZERO)?.describe())
+pub fn try_out(name: &str, order: &Order) -> Result<String> {
+    let unit = order.config.options.capture.unit.as_deref();
+    let Some(owners) = order.owners()? else {
+        let unit = unit.unwrap_or_default();
+        return Ok(format!("it will wait for {unit}, and cannot be checked until then"));
+    };
+    let description = Prepared::new(name, order, &owners, Duration::ZERO)?.describe();
+    Ok(Vec::from_iter([description].into_iter().chain(unit.and_then(unit::absence))).join("; "))
 }

@@ -1,3 +1,5 @@
+mod reload;
+
 use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
