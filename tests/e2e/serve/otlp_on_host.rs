@@ -98,7 +98,7 @@ fn batches_are_capped_and_a_login_page_is_no_delivery() {
     let otlp = format!("otlp = {{ endpoint = 'http://u:secret@{address}', batch-size = '4K' }}");
     let mut service = Service::start(&(seeks("a", &target) + &otlp));
     target.go();
-    service.process.wait_for_stderr("works again");
+    service.process.wait_for_stderr("the otlp output works again");
     target.go();
     let dropped = service.count("tripline_output_dropped_total");
     service.wait_for_metric("tripline_output_delivered_total", |it| it + dropped as f64 == 400.0);
