@@ -8,20 +8,58 @@ pub const MAX_STEPS: u32 = 8;
 pub const MAX_PIECES: usize = 10;
 /// The room of a string of no fixed length, its NUL included.
 pub const TEXT_LEN: usize = 64;
+/// What is cut from a longer string is told by a digest of this much of it, in one more word.
+pub const MAX_DIGESTED_LEN: usize = 4096;
+/// The longest record of a start that the kernel holds for `--min`.
+pub const MAX_HELD_LEN: usize = 2048;
 /// The most that a series' labels take, and a span's key.
 pub const MAX_KEY_LEN: usize = 240;
 /// Bucket `i` of a histogram holds the values above those before it, up to 2 to the power `i`.
 /// The last holds the rest.
 pub const BUCKETS: usize = 41;
 
-/// The constants of a capture.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Settings {
+pub struct Rate {
     /// The nanoseconds that each recorded hit uses up, or zero for no limit.
     pub interval: u64,
     /// How many nanoseconds an event may use in advance.
     pub burst: u64,
+}
+
+impl Rate {
+    /// It allows a second's worth at once. Zero is no limit.
+    pub fn per_second(hits: u32) -> Self {
+        let interval = 1_000_000_000u64.checked_div(hits.into()).unwrap_or(0);
+        Self { interval, burst: interval * u64::from(hits) }
+    }
+
+    /// For an event that has used its allowance up to the time `used`.
+    #[inline(always)]
+    pub fn allows(self, used: u64, ts: u64) -> bool {
+        used + self.interval <= ts + self.burst
+    }
+}
+
+/// Adds a byte to the digest of what is cut from a string. No digest of some bytes is zero.
+#[inline(always)]
+pub fn digest(state: u32, byte: u8) -> u32 {
+    const FNV_PRIME: u32 = 0x0100_0193;
+    let mixed = (state.rotate_right(1) ^ u32::from(byte)).wrapping_mul(FNV_PRIME);
+    (mixed ^ mixed >> 15) << 1 | 1
+}
+
+/// The constants of a capture.
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+pub struct Settings {
+    pub rate: Rate,
+    /// In nanoseconds: a span whose start is held is dropped if it is shorter.
+    pub min_duration: u64,
+    /// The longest record of a start that is held, or zero if none is.
+    pub held_len: u32,
+    /// Whether the programs hold events to the rate. If not, the agent does.
+    pub sheds: u32,
     /// Whether hits are only counted, and none is recorded.
     pub unrecorded: u64,
     /// The most steps that any event has.
@@ -34,15 +72,15 @@ pub struct Settings {
 
 /// Where a step assembles its keys: offsets into a buffer's `scratch`.
 pub mod scratch {
-    /// A [`Series`](super::Series), then the labels.
-    pub const SERIES: usize = 0;
     /// A word for the series, then the span's key.
-    pub const SPAN: usize = 256;
+    pub const SPAN: usize = 0;
     /// The number that is measured.
-    pub const VALUE: usize = 504;
+    pub const VALUE: usize = 248;
+    /// A [`Series`](super::Series) or a start's time, then the labels, then a record that is held.
+    pub const SERIES: usize = 256;
     /// Pieces start before this.
     pub const REACH: usize = 512;
-    pub const LEN: usize = REACH + super::TEXT_LEN;
+    pub const LEN: usize = REACH + super::MAX_HELD_LEN + super::TEXT_LEN;
 }
 
 /// The start of a key in the maps of counts and of histograms.
@@ -86,6 +124,8 @@ pub mod step_flag {
     pub const ONLY_ENDS: u16 = 1 << 4;
     /// The key cannot be made in the kernel, so any hit may close a span.
     pub const UNKEYED: u16 = 1 << 5;
+    /// The start's record stays in the kernel until the span proves long enough.
+    pub const HELD: u16 = 1 << 6;
 }
 
 /// The top bit of a start's time, set if its record was sent. A time of zero is not known.
@@ -102,13 +142,20 @@ pub struct Step {
     pub pieces: [Piece; MAX_PIECES],
 }
 
+impl Step {
+    #[inline(always)]
+    pub fn event_at(index: u32) -> u16 {
+        (index / MAX_STEPS) as u16
+    }
+}
+
 pub mod piece {
     /// The step has no more pieces.
     pub const NONE: u8 = 0;
     /// The word at `offset`, shifted `up` and then `down`.
     pub const UNSIGNED: u8 = 1;
     pub const SIGNED: u8 = 2;
-    /// The string at `offset`.
+    /// The string at `offset`, of at most `base` bytes.
     pub const TEXT: u8 = 3;
     /// The word at `offset` holds a string's position, which counts from `base`.
     pub const LOCATED_TEXT: u8 = 4;

@@ -54,6 +54,8 @@ pub mod flag {
     pub const KERNEL_MODE: u16 = 1 << 2;
     /// A [`meta::REREAD`](super::meta::REREAD) will follow.
     pub const REREAD_DUE: u16 = 1 << 3;
+    /// The kernel kept this start until its span proved long enough, and paired it itself.
+    pub const HELD: u16 = 1 << 7;
     /// The hit happened in a hardware interrupt or an NMI.
     pub const HARDIRQ: u16 = 1 << 8;
     pub const SOFTIRQ: u16 = 1 << 9;
@@ -158,6 +160,8 @@ pub mod section {
     pub const LOOKUP: u16 = 9;
     /// As [`DIRECTORY`], but from the root of the filesystem.
     pub const IN_FILESYSTEM: u16 = 10;
+    /// The whole record of the start that the kernel held for this end.
+    pub const HELD_START: u16 = 15;
 
     // A sink needs only `TEXT` and those below.
 

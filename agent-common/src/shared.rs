@@ -98,6 +98,13 @@ pub struct Counters {
     /// Each hit in scope is one of these two.
     pub matched: Count,
     pub filtered: Count,
+    /// Matched hits that were not sent for the sake of `--min`. The books have them as filtered.
+    pub absorbed: Count,
+    /// Spans that the stream knows nothing of: those that ended at this event and were not wanted,
+    /// and those that started at it and were replaced, or found no room.
+    pub spans_filtered: u64,
+    pub spans_replaced: u64,
+    pub spans_evicted: u64,
     pub lost: [u64; loss::KINDS],
     /// When the first loss that the agent has not seen happened, or zero.
     pub first_loss: u64,

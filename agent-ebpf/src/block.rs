@@ -79,7 +79,7 @@ extern "C" fn assign_request(request: u64) -> u32 {
     };
     match REQUESTERS.get_ptr(bio) {
         // SAFETY: it points at the map's value.
-        Some(requester) => REQUESTERS.insert(request, unsafe { &*requester }, 0).is_ok().into(),
+        Some(requester) => REQUESTERS.insert(request, unsafe { *requester }, 0).is_ok().into(),
         // Its bio is older than the capture.
         None if setting!(session.scope) == scope::ALL => note_requester(request),
         None => REQUESTERS.remove(request).is_ok().into(),

@@ -4,11 +4,12 @@ use tripline_common::budget::{MAX_STEPS, START_IS_RECORDED};
 use tripline_common::record::{flag, meta};
 use tripline_common::shared::loss;
 
-use crate::aggregate::{close_span, closed, take_step};
+use crate::aggregate::take_step;
 use crate::asm::atomic_add;
 use crate::draft::Draft;
 use crate::maps::{ALLOWANCES, CPUS};
 use crate::memory::{get, set};
+use crate::open_spans::{close_span, closed, held, hold_start};
 use crate::writer::{announce, count_loss, now, this_cpu};
 
 /// Whether the count of an event's hits is all that anyone wants.
@@ -20,7 +21,7 @@ pub fn needs_no_record(filter: u16) -> bool {
 /// Wakes the agent now and then, so that it sees a watch turn hot even if no hit is recorded.
 #[inline(always)]
 pub fn report_traps(runs: u64) {
-    if setting!(budget.interval) != 0
+    if setting!(budget.rate.interval) != 0
         && runs.is_multiple_of(64)
         && let Some(cpu) = CPUS.get_ptr_mut(this_cpu())
     {
@@ -46,6 +47,9 @@ pub mod fate {
     pub const FILTERED: u32 = 1 << 1;
     /// Its record is sent all the same, since the stream has a start that it closes.
     pub const SPAN_ONLY: u32 = 1 << 2;
+    /// Beside `HIT`, as in [`closed`](crate::open_spans::closed).
+    pub const SHORT: u32 = super::closed::SHORT;
+    pub const UNLIMITED: u32 = super::closed::UNLIMITED;
 }
 
 /// Returns bits from [`fate`].
@@ -64,7 +68,7 @@ pub extern "C" fn close_spans(draft: u32, event: u32, ts: u64) -> u32 {
     let is_outside = header.flags & flag::OUTSIDE == flag::OUTSIDE;
     let is_wanted = if has(closed::ONLY_ENDS) { has(closed::END) } else { !is_outside };
     if is_wanted && header.flags & flag::REJECTED == 0 {
-        return fate::HIT;
+        return fate::HIT | all & (fate::SHORT | fate::UNLIMITED);
     }
     // Nothing will read its strings again.
     (header.event, header.flags) =
@@ -77,11 +81,30 @@ pub extern "C" fn close_spans(draft: u32, event: u32, ts: u64) -> u32 {
         }
 }
 
-/// Says whether the hit is to be recorded.
+/// Says whether the kernel keeps this finished record until its span proves long enough.
 #[inline(always)]
-pub fn admit(draft: Draft, cpu: u32, event: u16, ts: u64) -> bool {
-    let unrecorded = setting!(budget.unrecorded) != 0;
-    let is_shed = !unrecorded && setting!(budget.interval) != 0 && !is_within_rate(event, ts);
+pub fn holds(draft: Draft, event: u16) -> bool {
+    setting!(budget.held_len) != 0 && hold(draft.index, event.into()) != 0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn hold(draft: u32, event: u32) -> u32 {
+    for step in 0..setting!(budget.steps) {
+        match hold_start(draft, event * MAX_STEPS + step) {
+            held::STEP => {}
+            outcome => return outcome & held::KEPT,
+        }
+    }
+    0
+}
+
+/// Says whether the hit is to be recorded. `fate` has bits from [`fate`].
+#[inline(always)]
+pub fn admit(draft: Draft, cpu: u32, event: u16, ts: u64, fate: u32) -> bool {
+    let unrecorded = setting!(budget.unrecorded) != 0 || fate & fate::SHORT != 0;
+    let is_limited = setting!(budget.sheds) != 0 && fate & fate::UNLIMITED == 0;
+    let is_shed = !unrecorded && is_limited && !is_within_rate(event, ts);
     if is_shed {
         count_loss(cpu, event.into(), loss::RATE_LIMIT as u32, ts);
     }
@@ -101,11 +124,11 @@ pub fn admit(draft: Draft, cpu: u32, event: u16, ts: u64) -> bool {
 fn is_within_rate(event: u16, ts: u64) -> bool {
     // Meta records have no limit.
     let Some(used_until) = ALLOWANCES.get_ptr_mut(event.into()) else { return true };
-    let (used, interval) = (get(used_until), setting!(budget.interval));
+    let (used, rate) = (get(used_until), setting!(budget.rate));
     if used < ts {
-        set(used_until, ts + interval);
-    } else if used + interval <= ts + setting!(budget.burst) {
-        atomic_add(used_until, interval as i64);
+        set(used_until, ts + rate.interval);
+    } else if rate.allows(used, ts) {
+        atomic_add(used_until, rate.interval as i64);
     } else {
         return false;
     }

@@ -31,8 +31,8 @@ pub fn context(task: Current) -> u16 {
     };
     // Without branches, which the verifier would follow through the rest of the program.
     let is_hard = (count & hardirq_mask).wrapping_neg() >> 31;
-    let is_soft = (count & SERVING_SOFTIRQ) / SERVING_SOFTIRQ & !is_hard;
-    is_hard as u16 * flag::HARDIRQ | is_soft as u16 * flag::SOFTIRQ
+    let is_soft = ((count & SERVING_SOFTIRQ) / SERVING_SOFTIRQ) & !is_hard;
+    is_hard as u16 * flag::HARDIRQ + is_soft as u16 * flag::SOFTIRQ
 }
 
 /// A program cannot name a per-CPU variable on every kernel, but the running task leads to this

@@ -31,6 +31,7 @@ mod links;
 mod lookup;
 mod maps;
 mod memory;
+mod open_spans;
 mod paths;
 mod probe;
 mod recipe;

@@ -30,7 +30,10 @@ pub static COUNTS: PerCpuHashMap<Series, u64> = PerCpuHashMap::with_max_entries(
 #[map]
 pub static HISTOGRAMS: PerCpuHashMap<Series, Histogram> = PerCpuHashMap::with_max_entries(0, 0);
 #[map]
-pub static STARTS: LruHashMap<u64, u64> = LruHashMap::with_max_entries(0, 0);
+pub static STARTS: HashMap<u64, u64> = HashMap::with_max_entries(0, 0);
+/// Set once a start has found no room there.
+#[map]
+pub static OVERFLOWED: Array<u64> = Array::with_max_entries(1, 0);
 /// By the address of a bio or a request.
 #[map]
 pub static REQUESTERS: LruHashMap<u64, Requester> = LruHashMap::with_max_entries(0, 0);

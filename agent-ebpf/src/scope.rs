@@ -132,7 +132,7 @@ impl Hit {
             _ => (covers_current(current), subject & TRACED != 0),
         };
         let outside = u16::from(!has_task) * flag::TASK_OUTSIDE
-            | u16::from(!has_subject) * flag::SUBJECT_OUTSIDE;
+            + u16::from(!has_subject) * flag::SUBJECT_OUTSIDE;
         if outside == flag::OUTSIDE && !has(feature::ENDS_SPANS) {
             return None;
         }

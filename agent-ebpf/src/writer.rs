@@ -201,9 +201,10 @@ impl Writer {
         }
         let ts = budget::timestamp();
         draft.header().ts = ts;
+        let mut fate = fate::HIT;
         if budget::follows_spans() {
-            let fate = budget::close_spans(draft.index, self.event.into(), ts);
-            if fate != fate::HIT {
+            fate = budget::close_spans(draft.index, self.event.into(), ts);
+            if fate & fate::HIT == 0 {
                 if fate & fate::SPAN_ONLY != 0 && !self.deliver(draft, ts) {
                     self.count(in_batch, |it| member!(it, matched));
                 } else if fate & fate::FILTERED != 0 {
@@ -214,7 +215,10 @@ impl Writer {
         }
         source.accept(draft);
         self.count(in_batch, |it| member!(it, matched));
-        if !budget::admit(draft, self.number, self.event, ts) {
+        if fate & fate::SHORT != 0 {
+            self.count(in_batch, |it| member!(it, absorbed));
+        }
+        if !budget::admit(draft, self.number, self.event, ts, fate) {
             return;
         }
         source.elaborate(draft);
@@ -222,6 +226,9 @@ impl Writer {
             stack::add(self.context, draft, source.doorway());
         }
         context::add(draft);
+        if budget::holds(draft, self.event) {
+            return self.count(in_batch, |it| member!(it, absorbed));
+        }
         self.deliver(draft, ts);
     }
 

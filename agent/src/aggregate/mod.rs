@@ -7,7 +7,7 @@ mod streamed;
 
 pub use pairing::follow;
 pub use streamed::Streamed;
-use tripline_common::budget::MAX_STEPS;
+use tripline_common::budget::{MAX_DIGESTED_LEN, MAX_STEPS, TEXT_LEN, digest};
 use tripline_common::filter::kind::SECTION_TEXT;
 
 use crate::decode::{Key, Value, escape, plain};
@@ -153,10 +153,17 @@ fn variant_name(key: &Key, value: i64) -> Option<Value<'_>> {
 }
 
 fn label_text(value: Value) -> String {
-    let mut text = Vec::new();
-    match value {
-        Value::Text { bytes, .. } => escape::text(&mut text, bytes),
-        value => plain::put(&mut text, value),
-    }
-    String::from_utf8_lossy(&text).into_owned()
+    let Value::Text { bytes, .. } = value else {
+        let mut text = Vec::new();
+        plain::put(&mut text, value);
+        return String::from_utf8_lossy(&text).into_owned();
+    };
+    let (kept, rest) = bytes.split_at(bytes.len().min(TEXT_LEN - 1));
+    cut_label(kept, rest.iter().take(MAX_DIGESTED_LEN).fold(0, |state, &byte| digest(state, byte)))
+}
+
+/// `digest` is that of what was cut, or zero.
+fn cut_label(kept: &[u8], digest: u32) -> String {
+    let ending = if digest == 0 { String::new() } else { format!("...{digest:08x}") };
+    escape::to_text(kept) + &ending
 }

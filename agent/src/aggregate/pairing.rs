@@ -1,7 +1,7 @@
 //! The steps by which the kernel follows a span: to measure it, or so that the stream has every hit
 //! that closes one, whatever the filters and the scope leave out.
 
-use tripline_common::budget::{Piece, action, piece, scratch, step_flag};
+use tripline_common::budget::{MAX_HELD_LEN, Piece, action, piece, scratch, step_flag};
 use zerocopy::FromZeros;
 
 use super::Error;
@@ -14,6 +14,8 @@ use crate::spans::{Kind, Rule, Selecting, Side};
 const FIRST_UNMEASURED: u32 = 1 << 31;
 /// More than the stream's pairer holds, so that the kernel forgets no start that it still has.
 const MAX_KEYED_SPANS: u32 = 128 << 10;
+/// Of a start with no stack or details: enough for a system call with a path of 150 bytes.
+const PLAIN_HELD_LEN: usize = 256;
 
 /// The keys of a span's two ends, in the same places.
 fn keys(rule: &Rule, longest: &mut usize) -> Option<[Vec<Piece>; 2]> {
@@ -51,6 +53,10 @@ fn add_steps(
         Selecting::Start => step_flag::UNFILTERED_END,
         Selecting::Hits => step_flag::CHOSEN_HITS,
     } | if rule.subject.is_some() { step_flag::OF_SUBJECT } else { 0 };
+    if start.span.is_held && flags & step_flag::UNKEYED == 0 {
+        let len = if start.span.is_large { MAX_HELD_LEN } else { PLAIN_HELD_LEN };
+        (flags, all.held_len) = (flags | step_flag::HELD, all.held_len.max(len));
+    }
     let only_ends = end.span.only_ends && flags & step_flag::UNKEYED == 0;
     let end_flags = flags | if only_ends { step_flag::ONLY_ENDS } else { 0 };
     // The end comes first, so that one event can close a span and open the next.
@@ -75,7 +81,7 @@ pub fn measure(
 /// Adds those of these spans that the kernel does not measure already.
 pub fn follow(all: &mut Aggregation, rules: &[Rule], events: &[PlannedEvent]) -> Result<(), Error> {
     for (series, rule) in (FIRST_UNMEASURED..).zip(rules) {
-        if rule.kind == Kind::Between && !all.alone {
+        if rule.kind == Kind::Between && !rule.start.keys.is_empty() && !all.alone {
             all.max_open = MAX_KEYED_SPANS;
         }
         if all.spans.contains(&rule.name) {

@@ -8,7 +8,7 @@ use tripline_common::budget::{
 use tripline_common::record::{COMM_LEN, HEADER_LEN, Header, padded};
 use zerocopy::FromZeros;
 
-use super::{Kind, Plan, Row, Series, is_integer, label_text, pairing, variant_name};
+use super::{Kind, Plan, Row, Series, cut_label, is_integer, label_text, pairing, variant_name};
 use crate::decode::{Integer, Key, Value};
 use crate::model::budget::{Aggregation, Cell};
 use crate::model::catalog::{Place, TRACEPOINT_PREFIX, Type};
@@ -44,7 +44,7 @@ pub fn piece_of(key: &Key) -> Option<Piece> {
     let at = |offset: u16| HEADER_LEN + usize::from(offset);
     let located = |offset, base: usize| Piece {
         base: base as u16,
-        ..piece(piece::LOCATED_TEXT, at(offset), TEXT_LEN)
+        ..piece(piece::LOCATED_TEXT, at(offset), TEXT_LEN + WORD)
     };
     let number = |offset: u16, shift: u8, width: u8| Piece {
         up: 64 - shift - width,
@@ -54,7 +54,9 @@ pub fn piece_of(key: &Key) -> Option<Piece> {
     };
     Some(match (field.place, &field.ty) {
         (Place::Fixed { offset, size }, Type::Text) => {
-            piece(piece::TEXT, at(offset), (usize::from(size) + 1).min(TEXT_LEN))
+            let len =
+                if usize::from(size) < TEXT_LEN { usize::from(size) + 1 } else { TEXT_LEN + WORD };
+            Piece { base: size, ..piece(piece::TEXT, at(offset), len) }
         }
         (Place::DataLoc { offset }, Type::Text) => located(offset, HEADER_LEN - TRACEPOINT_PREFIX),
         (Place::RelLoc { offset }, Type::Text) => located(offset, at(offset) + 4),
@@ -148,7 +150,8 @@ impl Plan {
         let labels = cell.labels.map(|bytes| {
             let pieces = series.label_pieces(&mut 0).unwrap_or_default();
             let text = |(label, piece): (&super::Label, Piece)| {
-                let bytes = &bytes[usize::from(piece.to) - WORD..][..piece.len.into()];
+                let bytes =
+                    &bytes[usize::from(piece.to) - scratch::SERIES - WORD..][..piece.len.into()];
                 let word = bytes.first_chunk().copied().map_or(0, u64::from_ne_bytes);
                 label_text(match (piece.kind, &label.key) {
                     (_, key) if let Some(name) = variant_name(key, word as i64) => name,
@@ -156,7 +159,13 @@ impl Plan {
                     (_, Key::Field(_, it)) if it.ty == Type::Pointer => Value::Pointer(word),
                     (_, Key::Field(_, it)) if it.ty == Type::Bool => Value::Bool(word != 0),
                     (piece::UNSIGNED, _) => Value::Unsigned(word),
-                    _ => Value::Text { bytes: until_nul(bytes), cut: false },
+                    _ => {
+                        let digest = bytes.get(TEXT_LEN..).and_then(<[u8]>::first_chunk);
+                        return cut_label(
+                            until_nul(bytes),
+                            digest.copied().map_or(0, u32::from_ne_bytes),
+                        );
+                    }
                 })
             };
             series.labels.iter().zip(pieces).map(text).collect()

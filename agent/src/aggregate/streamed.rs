@@ -7,15 +7,11 @@ use foldhash::HashMap;
 use tripline_common::budget::{BUCKETS, bucket};
 
 use super::{Error, Kind, Plan, Row, label_text, variant_name};
-use crate::decode::Value;
 use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
 use crate::model::record::Record;
 use crate::model::stream::{Block, Sink};
 use crate::spans::{self, Pairing};
-
-/// Labels are cut to this many bytes.
-const MAX_TEXT: usize = 256;
 
 /// Reads what its sink has counted.
 #[derive(Clone)]
@@ -86,14 +82,10 @@ impl Table {
             Some(&position) => position,
             None if is_full || series.labels.is_empty() => number,
             None => {
-                let texts = labels.map(|(key, record)| match key.value(record) {
-                    Value::Text { bytes, cut } => {
-                        label_text(Value::Text { bytes: &bytes[..bytes.len().min(MAX_TEXT)], cut })
-                    }
-                    value => {
-                        let name = value.as_integer().and_then(|it| variant_name(key, it as i64));
-                        label_text(name.unwrap_or(value))
-                    }
+                let texts = labels.map(|(key, record)| {
+                    let value = key.value(record);
+                    let name = value.as_integer().and_then(|it| variant_name(key, it as i64));
+                    label_text(name.unwrap_or(value))
                 });
                 let words = vec![0; self.rows[number].words.len()];
                 self.rows.push(Row { series: number, labels: Some(texts.collect()), words });

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use aya_obj::Map;
-use tripline_common::budget::{self, MAX_STEPS, START_IS_RECORDED, Series, Step, action, piece};
+use tripline_common::budget::{self, MAX_STEPS, Rate, Series, action};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::shared::Shared;
@@ -13,12 +13,7 @@ use super::{Capture, Error, ledger};
 use crate::host::cpus;
 use crate::model::books::Books;
 use crate::model::budget::{Aggregation, Budget, Cell};
-use crate::model::plan::PlannedEvent;
 use crate::sys::bpf::{self, HashTable};
-
-const SECOND: u64 = 1_000_000_000;
-/// Of spans that have started. The least recently used gives way to a new one.
-const MAX_OPEN_SPANS: u32 = 16 << 10;
 
 fn has_spans(aggregation: &Aggregation) -> bool {
     aggregation.steps.values().flatten().any(|step| step.action == action::START)
@@ -27,11 +22,11 @@ fn has_spans(aggregation: &Aggregation) -> bool {
 pub fn settings(budget: &Budget) -> budget::Settings {
     let none = Aggregation::default();
     let aggregation = budget.aggregation.as_ref().unwrap_or(&none);
-    let rate = u64::from(budget.rate_limit.unwrap_or(0));
-    let interval = SECOND.checked_div(rate).unwrap_or(0);
     budget::Settings {
-        interval,
-        burst: interval * rate,
+        rate: Rate::per_second(budget.rate_limit.unwrap_or(0)),
+        sheds: (budget.rate_limit > Some(0) && !budget.is_limited_by_agent).into(),
+        min_duration: aggregation.min_duration,
+        held_len: aggregation.held_len as u32,
         unrecorded: aggregation.alone.into(),
         steps: aggregation.steps.values().map(Vec::len).max().unwrap_or(0) as u32,
         spans: has_spans(aggregation).into(),
@@ -54,9 +49,9 @@ pub fn shape(name: &str, map: &mut Map, budget: &Budget, events: u32) {
             map.key_size += it.labels_len as u32;
         }
         ("STARTS", Some(it)) => {
-            map.max_entries = if has_spans(it) { MAX_OPEN_SPANS.max(it.max_open) } else { 0 };
+            map.max_entries = if has_spans(it) { it.open_spans() } else { 0 };
             map.key_size += it.key_len as u32;
-            map.value_size += it.labels_len as u32;
+            map.value_size += (it.labels_len + it.held_len) as u32;
         }
         _ => {}
     }
@@ -90,18 +85,6 @@ impl Capture {
             meter.tables.extend((!numbers.is_empty()).then_some(table));
         }
         Ok(meter)
-    }
-
-    /// Tells the kernel that a thread is already in the spans that this event starts.
-    pub fn open_span(&self, start: &PlannedEvent, tid: u32) -> io::Result<()> {
-        let steps = self.aggregation.steps.get(&start.ty.name).into_iter().flatten();
-        let of_thread =
-            |step: &&Step| step.action == action::START && step.pieces[0].kind == piece::THREAD;
-        for step in steps.filter(of_thread) {
-            let (key, start) = ([u64::from(step.series), tid.into()], START_IS_RECORDED);
-            HashTable::new(self.object.map("STARTS"), 1)?.insert(key.as_bytes(), &[start])?;
-        }
-        Ok(())
     }
 }
 

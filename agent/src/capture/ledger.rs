@@ -41,8 +41,10 @@ pub fn books(shared: &Shared, event: u16) -> Books {
     let lost = CAUSES.map(|(kind, cause)| (cause, total(lost_offset(kind))));
     let filtered =
         total(offset_of!(Counters, filtered.plain)) + total(offset_of!(Counters, filtered.atomic));
+    let absorbed =
+        total(offset_of!(Counters, absorbed.plain)) + total(offset_of!(Counters, absorbed.atomic));
     Books {
-        filtered,
+        filtered: filtered + absorbed,
         hits: filtered + matched(shared, event),
         lost: lost.into_iter().filter(|&(_, count)| count > 0).collect(),
         ..Books::default()
@@ -111,9 +113,11 @@ impl Ledger {
         }
         let from = std::mem::replace(&mut self.skips_polled, now);
         for source in &mut self.skip_sources {
-            let count = source.poll(&self.shared);
-            for &event in source.events.iter().filter(|_| count != Some(0)) {
-                let cause = Cause::Skipped;
+            let mut count = source.poll(&self.shared);
+            let has_skips = count != Some(0);
+            for &event in source.events.iter().filter(|_| has_skips) {
+                // Any of the program's events may be the one, and the first carries the count.
+                let (count, cause) = (count.take(), Cause::Skipped);
                 report(Gap { from, ts: now, cpu: None, event, count, cause });
             }
         }
@@ -124,7 +128,8 @@ impl Ledger {
         let mut books: Vec<_> = (0..self.events).map(|event| books(&self.shared, event)).collect();
         for source in &self.skip_sources {
             for &event in &source.events {
-                books[usize::from(event)].skipped = source.total();
+                let skipped = &mut books[usize::from(event)].skipped;
+                *skipped = source.total().map(|total| total + skipped.unwrap_or(0));
             }
         }
         books

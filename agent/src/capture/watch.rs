@@ -217,7 +217,7 @@ impl Capture {
         }
         sampler.enable()?;
         let is_countable = !(counts_own_reads(watch) && overlaps_another(watch, planned));
-        let cooling = match self.settings.budget.interval {
+        let cooling = match self.settings.budget.rate.interval {
             0 => None,
             interval => Some(Cooling::new(&event.ty.name, self.variables()?, interval)),
         };

@@ -1,6 +1,8 @@
 //! Adds to records what only the local host can tell.
 
 pub mod ended;
+pub mod held;
+pub mod limit;
 mod lookups;
 pub mod paths;
 pub mod pointees;

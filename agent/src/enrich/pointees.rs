@@ -45,8 +45,10 @@ impl Pointees {
     pub fn apply(&mut self, block: Block) -> Block {
         let mut out = Vec::with_capacity(2 * block.records.len());
         for record in block.records() {
-            let Some(pointers @ [_, ..]) =
-                self.pointers.get(usize::from(record.header.event)).map(Vec::as_slice)
+            let Some(pointers @ [_, ..]) = self
+                .pointers
+                .get(tripline_common::record::meta::catalog_index(record.header.event))
+                .map(Vec::as_slice)
             else {
                 out.extend_from_slice(record.bytes);
                 continue;

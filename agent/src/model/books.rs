@@ -93,4 +93,7 @@ pub struct Summary {
     /// One for each `--span`. Pairing follows recording, so these are never stored.
     #[serde(skip)]
     pub spans: Vec<(String, SpanBooks)>,
+    /// By event, if the kernel followed spans: those that it settled without the stream.
+    #[serde(skip)]
+    pub kernel_spans: Vec<SpanBooks>,
 }

@@ -8,6 +8,8 @@ use tripline_common::budget::Step;
 pub struct Budget {
     /// For each event, the most hits a second that are recorded.
     pub rate_limit: Option<u32>,
+    /// The agent applies that limit, since only it can tell the answer from the noise.
+    pub is_limited_by_agent: bool,
     pub aggregation: Option<Aggregation>,
 }
 
@@ -26,8 +28,20 @@ pub struct Aggregation {
     /// The names of the spans that have steps, and how many may be open if not the usual number.
     pub spans: Vec<String>,
     pub max_open: u32,
+    /// The longest start that is held until its span has lasted `min_duration`, or zero.
+    pub held_len: usize,
+    pub min_duration: u64,
     /// No hit is recorded.
     pub alone: bool,
+}
+
+impl Aggregation {
+    /// How many spans the kernel has room for.
+    pub fn open_spans(&self) -> u32 {
+        const USUAL: u32 = 16 << 10;
+        const MOST_HELD_BYTES: usize = 16 << 20;
+        self.max_open.max(USUAL).min((MOST_HELD_BYTES / self.held_len.max(1)) as u32)
+    }
 }
 
 /// One series under one set of labels, as the kernel has it.

@@ -32,6 +32,10 @@ pub struct SpanPart {
     pub names_subject: bool,
     /// It starts one that its thread can leave open by exiting.
     pub dies_with_thread: bool,
+    /// It starts one that the kernel keeps to itself until it has lasted for `--min`.
+    pub is_held: bool,
+    /// Its records have stacks or details.
+    pub is_large: bool,
     /// Its fields and filter are not known yet.
     pub is_unsettled: bool,
 }

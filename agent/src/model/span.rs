@@ -10,6 +10,8 @@ use super::record::{Record, RecordWriter, Section};
 pub const SPAN: u16 = meta::FIRST + 16;
 /// The same for a span with no end. Its payload is its duration, and whether its thread has gone.
 pub const UNFINISHED: u16 = SPAN + 1;
+/// What became of one `--span`'s starts since the last such record.
+const BOOKS: u16 = SPAN + 2;
 /// The largest record that can be an end of a span.
 pub const MAX_END_LEN: usize = 32_000;
 
@@ -104,6 +106,28 @@ pub struct SpanBooks {
     pub evicted: u64,
     /// Followed by another start with its key, by its thread's exit, or by the end of the stream.
     pub unfinished: u64,
+}
+
+impl SpanBooks {
+    fn counts(&self) -> [u64; 5] {
+        [self.emitted, self.filtered, self.discarded, self.evicted, self.unfinished]
+    }
+
+    /// Writes what has been added since `earlier`.
+    pub fn write_since(&self, earlier: &Self, name: &str, ts: u64, out: &mut Vec<u8>) {
+        let added: [_; 5] = std::array::from_fn(|at| self.counts()[at] - earlier.counts()[at]);
+        RecordWriter::new(out, Header { ts, event: BOOKS, ..Header::default() }, added.as_bytes())
+            .section(Section::whole(NAME, 0, name.as_bytes()));
+    }
+
+    /// What such a record holds.
+    pub fn read<'a>(record: &Record<'a>) -> Option<(&'a [u8], Self)> {
+        (record.header.event == BOOKS).then_some(())?;
+        let [emitted, filtered, discarded, evicted, unfinished] =
+            FromBytes::read_from_bytes(record.payload()).ok()?;
+        let name = record.section(NAME, 0)?.data;
+        Some((name, Self { emitted, filtered, discarded, evicted, unfinished }))
+    }
 }
 
 impl std::iter::Sum for SpanBooks {

@@ -4,6 +4,7 @@ use tripline_common::record::flag;
 
 use super::books::{Books, Cause, Summary};
 use super::record::Record;
+use super::span::SpanBooks;
 
 /// Hits that the kernel filtered left no record, so a tally does not know of them.
 #[derive(Clone, Debug)]
@@ -37,7 +38,9 @@ impl Tally {
         } else if let Some(gap) = record.gap()
             && let Some(books) = self.0.events.get_mut(usize::from(gap.event))
         {
-            self.0.gaps += 1;
+            // One skip is marked for each event of its program, and counted for the first.
+            self.0.gaps +=
+                u64::from(gap.cause != Cause::Skipped || gap.count.is_some() || self.0.gaps == 0);
             let Some(count) = gap.count else { return };
             let total = match gap.cause {
                 Cause::Skipped => books.skipped.get_or_insert(0),
@@ -45,6 +48,12 @@ impl Tally {
             };
             // Counts may come from a file; no sum of them may overflow.
             *total = total.saturating_add(count).min(MAX_COUNT);
+        } else if let Some((name, added)) = SpanBooks::read(record) {
+            let name = String::from_utf8_lossy(name);
+            match self.0.spans.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, books)) => *books = [books.clone(), added].into_iter().sum(),
+                None => self.0.spans.push((name.into(), added)),
+            }
         }
     }
 

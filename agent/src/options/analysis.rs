@@ -34,6 +34,7 @@ impl AnalysisArgs {
     /// For a live capture: adds what the spans need and no `-e` gives.
     pub fn add_span_events(&self, events: &mut EventArgs) -> Result<()> {
         events.spans.clone_from(&self.span);
+        events.min_duration = self.min.unwrap_or_default().as_nanos() as u64;
         for span in &self.span {
             for text in span.events() {
                 let given = events.events().find(|it| it.label() == text).cloned();

@@ -88,6 +88,8 @@ impl CaptureArgs {
             global_filters: self.events.global_filters.clone(),
             spans: self.events.spans.clone(),
             is_recorded: self.events.are_recorded,
+            min_duration: self.events.min_duration,
+            has_flight_recorder: self.events.has_flight_recorder,
             scope: self.scope(child),
             details: self.with.clone(),
             call_graph: self.call_graph.unwrap_or(if self.stacks {

@@ -19,8 +19,11 @@ pub struct EventArgs {
     pub global_filters: Vec<String>,
     /// Those whose events have been added to the selections.
     pub spans: Vec<spans::Spec>,
-    /// Whether the events go into a recording.
+    /// In nanoseconds: the shortest of those spans that is wanted.
+    pub min_duration: u64,
+    /// Whether the events go into a recording, and whether that is a flight recorder's.
     pub are_recorded: bool,
+    pub has_flight_recorder: bool,
 }
 
 impl EventArgs {

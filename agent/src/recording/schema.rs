@@ -200,7 +200,7 @@ struct StoredBooks {
 }
 
 pub fn write_summary(
-    &Summary { late, ended, ref events, spans: _, gaps: _ }: &Summary,
+    &Summary { late, ended, ref events, spans: _, kernel_spans: _, gaps: _ }: &Summary,
 ) -> serde_json::Result<Vec<u8>> {
     let store = |&Books { hits, filtered, emitted, ref lost, skipped }| {
         let lost = lost.iter().map(|(&cause, &count)| (cause as u32, count)).collect();

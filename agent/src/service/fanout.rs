@@ -5,9 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::output::Queue;
+use crate::enrich::limit::{Limiter, Shed};
 use crate::model::books::Summary;
+use crate::model::span::SpanBooks;
 use crate::model::stream::{Block, Sink};
 use crate::model::tally::Tally;
+use crate::session::{Gauges, Session};
 use crate::spans::Pairing;
 
 /// How long the outputs have to take the rest of a stream that has ended.
@@ -15,44 +18,121 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(5);
 
 /// What has come through the stream so far.
 #[derive(Clone)]
-pub struct Passed(Arc<Mutex<Tally>>);
+pub struct Passed(Arc<(Mutex<Tally>, Mutex<Option<Pairing>>)>);
 
 impl Passed {
-    pub fn new(events: usize) -> Self {
-        Self(Arc::new(Mutex::new(Tally::new(events))))
+    pub fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.0.0.lock().expect("nothing panics while it counts")
     }
 
-    pub fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.0.lock().expect("nothing panics while it counts")
+    pub fn pairing(&self) -> MutexGuard<'_, Option<Pairing>> {
+        self.0.1.lock().expect("nothing panics while it pairs")
+    }
+}
+
+/// The outputs that take one form of the stream.
+#[derive(Default)]
+struct Branch {
+    limiter: Option<Limiter>,
+    queues: Vec<Arc<Queue>>,
+}
+
+impl Branch {
+    fn push(&mut self, block: &Block) {
+        if !self.queues.is_empty() && !block.records.is_empty() {
+            let limited = self.limiter.as_mut().map(|limiter| limiter.apply(block));
+            self.queues.iter().for_each(|queue| queue.push(limited.as_ref().unwrap_or(block)));
+        }
     }
 }
 
 pub struct Fanout {
     pub capture: String,
     pub passed: Passed,
+    gauges: Arc<Gauges>,
     /// Makes the metrics that the kernel cannot.
-    pub counting: Option<Box<dyn Sink>>,
-    pub pairing: Option<Pairing>,
+    counting: Option<Box<dyn Sink>>,
+    /// A flight recorder has no rate limit, so that its window is whole.
+    flight: Branch,
     /// Recordings take events, since spans are paired when they are replayed.
-    pub of_events: Vec<Arc<Queue>>,
-    pub of_spans: Vec<Arc<Queue>>,
+    of_events: Branch,
+    of_spans: Branch,
+    /// The spans' books, as the outputs have been told them.
+    told: Vec<(String, SpanBooks)>,
 }
 
 impl Fanout {
+    pub fn new(
+        capture: &str,
+        session: &Session,
+        counting: Option<Box<dyn Sink>>,
+        pairing: Option<Pairing>,
+        shows_spans: bool,
+    ) -> Self {
+        let (events, gauges) = (session.catalog.events.len(), session.gauges.clone());
+        // The books tell of one branch, and the other's files have their own gaps.
+        let limited = |is_in_books: bool| {
+            let shed = if is_in_books { gauges.shed.clone() } else { Shed::new(events) };
+            Branch {
+                limiter: session.late_limit.map(|it| Limiter::new(it, shed)),
+                queues: Vec::new(),
+            }
+        };
+        Self {
+            capture: capture.into(),
+            told: pairing.as_ref().map(|pairing| pairing.books(&[])).unwrap_or_default(),
+            passed: Passed(Arc::new((Tally::new(events).into(), pairing.into()))),
+            counting,
+            flight: Branch::default(),
+            of_events: limited(!shows_spans),
+            of_spans: limited(shows_spans),
+            gauges,
+        }
+    }
+
+    pub fn add(&mut self, queue: Arc<Queue>) {
+        let branch = match queue.name {
+            "flight" => &mut self.flight,
+            "recording" => &mut self.of_events,
+            _ => &mut self.of_spans,
+        };
+        branch.queues.push(queue);
+    }
+
     fn queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
-        self.of_events.iter().chain(&self.of_spans)
+        [&self.flight, &self.of_events, &self.of_spans].into_iter().flat_map(|it| &it.queues)
+    }
+
+    /// Passes on what the pairer makes, with the change in its books, which each file adds up.
+    fn show(&mut self, block: &Block, pair: impl FnOnce(&mut Pairing) -> Block) {
+        let passed = self.passed.clone();
+        let mut pairing = passed.pairing();
+        let Some(pairing) = pairing.as_mut().filter(|_| !self.of_spans.queues.is_empty()) else {
+            return self.of_spans.push(block);
+        };
+        let (paired, books) = (pair(pairing), pairing.books(&self.gauges.kernel_spans()));
+        let dropped = |books: &[(String, SpanBooks)]| -> u64 {
+            books.iter().map(|(_, it)| it.discarded + it.evicted + it.unfinished).sum()
+        };
+        if paired.records.is_empty() && dropped(&books) == dropped(&self.told) {
+            return;
+        }
+        let mut records = paired.records.to_vec();
+        let ts = paired.records().chain(block.records()).map(|it| it.header.ts).max().unwrap_or(0);
+        for ((name, now), (_, told)) in books.iter().zip(&self.told) {
+            now.write_since(told, name, ts, &mut records);
+        }
+        self.told = books;
+        self.of_spans.push(&Block { records: records.into(), ..paired });
     }
 }
 
 impl Sink for Fanout {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         self.counting.as_mut().map_or(Ok(()), |sink| sink.write(block))?;
-        self.of_events.iter().for_each(|queue| queue.push(block));
-        let paired = self.pairing.as_mut().map(|pairing| pairing.pair(block));
-        let shown = paired.as_ref().unwrap_or(block);
-        if !shown.records.is_empty() {
-            self.of_spans.iter().for_each(|queue| queue.push(shown));
-        }
+        self.flight.push(block);
+        self.of_events.push(block);
+        self.show(block, |pairing| pairing.pair(block));
         let mut tally = self.passed.tally();
         block.records().for_each(|record| tally.pass(&record));
         Ok(())
@@ -62,7 +142,8 @@ impl Sink for Fanout {
         Ok(())
     }
 
-    fn finish(&mut self, _: &Summary) -> io::Result<()> {
+    fn finish(&mut self, summary: &Summary) -> io::Result<()> {
+        self.show(&Block::default(), |pairing| pairing.finish(summary.ended));
         self.queues().for_each(|queue| queue.close());
         let deadline = Instant::now() + LONGEST_DRAIN;
         for queue in self.queues().filter(|queue| !queue.drain(deadline)) {

@@ -24,6 +24,8 @@ macro_rules! families {
 families! {
     EVENTS: counter tripline_events_total "Hits that passed their filter, counted before any are shed.";
     SPANS: histogram tripline_span_duration_seconds "The time from a span's start to its end.";
+    OPEN_SPANS: gauge tripline_spans_open "Spans that have started and not ended.";
+    DROPPED_SPANS: counter tripline_spans_dropped_total "Starts that gave no span: discarded, evicted or unfinished.";
     FIELDS: histogram tripline_field_value "The values of a field named in hist.";
     COUNTER: counter tripline_perf_total "A perf counter, scaled up for the time that it was not counting.";
     LEVEL: gauge tripline_perf_level "A perf counter that is a level.";
@@ -70,9 +72,11 @@ pub fn render(overview: &Overview) -> Result<String> {
             out.add(STATE, &capture.with("state", state.into()), u8::from(state == status.state));
         }
         out.add(STALLED, &capture, u8::from(status.stalled));
+        out.add(GAPS, &capture, status.gaps());
         if let Some(view) = &status.view {
             put_books(&mut out, &capture, view);
             put_outputs(&mut out, &capture, view);
+            put_spans(&mut out, &capture, view)?;
             if let Some(plan) = &view.gauges.plan {
                 put_series(&mut out, &capture, plan, view.rows()?);
             }
@@ -111,10 +115,25 @@ fn put_books(out: &mut Exposition, capture: &Labels, view: &View) {
             }
         }
     }
-    out.add(GAPS, capture, summary.gaps);
+
     out.add(LATE, capture, summary.late);
     out.add(LAG, capture, view.gauges.pulse.lag.load(Relaxed) as f64 / SECOND);
     out.add(QUEUE, capture, view.gauges.pulse.held_bytes.load(Relaxed));
+}
+
+fn put_spans(out: &mut Exposition, capture: &Labels, view: &View) -> Result<()> {
+    for (name, books, open) in view.spans()? {
+        let span = capture.with("span", &name);
+        open.inspect(|open| out.add(OPEN_SPANS, &span, open));
+        for (cause, count) in [
+            ("discarded", books.discarded),
+            ("evicted", books.evicted),
+            ("unfinished", books.unfinished),
+        ] {
+            out.add(DROPPED_SPANS, &span.with("cause", cause), count);
+        }
+    }
+    Ok(())
 }
 
 fn put_outputs(out: &mut Exposition, capture: &Labels, view: &View) {

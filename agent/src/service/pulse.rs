@@ -45,6 +45,10 @@ pub async fn watch(shared: Shared) -> Infallible {
             let earlier = before.remove(&name).filter(|it| it.view.as_ptr() == Arc::as_ptr(view));
             let advances = view.gauges.pulse.advances.load(Relaxed);
             let still = earlier.as_ref().filter(|it| it.advances == advances);
+            // This also makes room in the kernel's table of open spans.
+            if let Err(error) = view.spans() {
+                log::warn!("{name}: cannot read the open spans: {error}");
+            }
             let books = view.books().events;
             let now = Seen {
                 view: Arc::downgrade(view),

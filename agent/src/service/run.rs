@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::config::{self, Options};
-use super::fanout::{Fanout, Passed};
+use super::fanout::Fanout;
 use super::output::{self, Exporter, Format, Output, Queue, Rotation, Shelf, Snapshotting};
 use super::view::View;
 use crate::aggregate::{Streamed, Wanted};
@@ -56,6 +56,8 @@ fn request(config: &config::Capture, scope: Scope, heartbeat: Duration) -> Resul
     Ok(Request {
         scope,
         heartbeat,
+        has_flight_recorder: config.outputs.flight.is_some(),
+        min_duration: if config.outputs.is_empty() { 0 } else { request.min_duration },
         is_recorded: config.outputs.recording.is_some() || config.outputs.flight.is_some(),
         ring_size: request.ring_size.or(Some(1 << share.ilog2())),
         rate_limit: request.rate_limit.or(Some(DEFAULT_RATE_LIMIT)),
@@ -106,14 +108,8 @@ impl Armed {
         let (streamed, counting) =
             from_stream.map(|plan| Streamed::new(plan, catalog)).transpose()?.unzip();
         let shows_spans = config.outputs.json.is_some() || config.outputs.otlp.is_some();
-        let fanout = Fanout {
-            capture: name.into(),
-            passed: Passed::new(catalog.events.len()),
-            counting,
-            pairing: analysis.pairing(catalog, false)?.filter(|_| shows_spans),
-            of_events: Vec::new(),
-            of_spans: Vec::new(),
-        };
+        let fanout =
+            Fanout::new(name, &session, counting, analysis.pairing(catalog, false)?, shows_spans);
         Ok(Self { outputs: outputs(name, config, catalog)?, session, streamed, fanout })
     }
 
@@ -132,9 +128,7 @@ impl Armed {
         let mut queues = Vec::new();
         for (name, output) in outputs {
             let queue = Arc::new(Queue::new(name, events.len()));
-            let is_recorded = matches!(name, "recording" | "flight");
-            if is_recorded { &mut fanout.of_events } else { &mut fanout.of_spans }
-                .push(queue.clone());
+            fanout.add(queue.clone());
             output::spawn(&fanout.capture, queue.clone(), output)?;
             queues.push(queue);
         }

@@ -9,7 +9,9 @@ use super::counters::Counters;
 use super::fanout::Passed;
 use super::output::Queue;
 use crate::aggregate::{Row, Streamed};
+use crate::capture::OpenSpans;
 use crate::model::books::Summary;
+use crate::model::span::SpanBooks;
 use crate::session::Gauges;
 
 /// One run of a capture.
@@ -33,6 +35,7 @@ impl View {
             books.filtered = kernel.filtered;
             books.lost.extend(kernel.lost);
         }
+        self.gauges.shed.settle(&mut summary);
         summary
     }
 
@@ -42,6 +45,19 @@ impl View {
             lost: self.books().events.iter().map(|it| it.total_lost()).sum(),
             dropped: dropped.map(|it| it.load(Relaxed)).sum(),
         }
+    }
+
+    /// For each `--span`: what became of its starts, and how many the kernel has open.
+    pub fn spans(&self) -> io::Result<Vec<(String, SpanBooks, Option<u64>)>> {
+        let open = self.gauges.open_spans.as_ref().map(OpenSpans::maintain).transpose()?;
+        let pairing = self.passed.pairing();
+        let Some(pairing) = &*pairing else { return Ok(Vec::new()) };
+        let with_open = |(name, books): (String, SpanBooks)| {
+            let starts = pairing.starts().filter(|(span, _)| *span == name);
+            let count = open.as_ref().map(|open| starts.filter_map(|(_, at)| open.get(&at)).sum());
+            (name, books, count)
+        };
+        Ok(pairing.books(&self.gauges.kernel_spans()).into_iter().map(with_open).collect())
     }
 
     pub fn rows(&self) -> io::Result<Vec<Row>> {

@@ -8,7 +8,7 @@ use tripline_common::record::{Header, flag, meta, section, state};
 use zerocopy::IntoBytes;
 
 use super::Request;
-use crate::capture::Capture;
+use crate::capture::{Capture, Clock, OpenSpans};
 use crate::host::threads::{self, Sleeper};
 use crate::model::filter::Verdict;
 use crate::model::plan::{Origin, PlannedEvent};
@@ -24,13 +24,13 @@ const UNKNOWN_CPU: u32 = u32::MAX;
 pub struct Blocked(Vec<(Sleeper, Vec<u8>)>);
 
 impl Blocked {
-    /// Comes before the gate opens, at the time `now`.
+    /// Comes before the gate opens.
     pub fn survey(
         request: &Request,
         rules: &[Rule],
         planned: &[PlannedEvent],
         capture: &Capture,
-        now: u64,
+        table: Option<&OpenSpans>,
     ) -> Self {
         // Nothing tells which CPU or file a call began on.
         let is_known = request.scope.cpus.is_none() && request.paths.is_empty();
@@ -44,6 +44,7 @@ impl Blocked {
         if !is_known || starts.is_empty() {
             return Self::default();
         }
+        let now = Clock::new().now();
         let describe = |thread: Sleeper| {
             let (call, mut records) = (thread.syscall(), Vec::new());
             let (tid, pid, uid, flags) = (thread.tid, thread.pid, thread.uid, flag::IN_PROGRESS);
@@ -53,7 +54,7 @@ impl Blocked {
             for &(number, event) in &starts {
                 header.event = number + meta::SPAN_ONLY;
                 if let Some(record) = start(header, event, &thread, call)
-                    && capture.open_span(event, tid).is_ok()
+                    && table.is_none_or(|table| table.add(number, tid).is_ok())
                 {
                     records.extend(record);
                 }

@@ -1,14 +1,20 @@
 //! What a running capture shows to other threads.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use tripline_common::record::meta;
+
 use crate::aggregate::{Plan, Row};
-use crate::capture::Meter;
+use crate::capture::{Meter, OpenSpans};
 use crate::enrich::Filtered;
+use crate::enrich::limit::Shed;
 use crate::model::books::Books;
+use crate::model::record::{Record, Records};
+use crate::model::span::SpanBooks;
 
 /// The merger's side, as of its last round.
 #[derive(Default)]
@@ -29,9 +35,28 @@ pub struct Gauges {
     pub plan: Option<Arc<Plan>>,
     /// Whether the kernel makes the plan's series. If not, they need the stream.
     pub in_kernel: bool,
+    pub open_spans: Option<OpenSpans>,
+    /// By event: whether its thread's exit leaves its span open.
+    pub(super) dies_with_thread: Vec<bool>,
+    pub shed: Arc<Shed>,
 }
 
 impl Gauges {
+    /// As in a [`Summary`](crate::model::books::Summary).
+    pub fn kernel_spans(&self) -> Vec<SpanBooks> {
+        self.open_spans.as_ref().map(OpenSpans::books).unwrap_or_default()
+    }
+
+    /// The starts that the kernel still holds, but for those of threads that have gone.
+    pub(super) fn held_starts(&self) -> io::Result<Vec<u8>> {
+        let held = self.open_spans.as_ref().map(OpenSpans::held).transpose()?.unwrap_or_default();
+        let is_open = |start: &Record| {
+            self.dies_with_thread.get(meta::catalog_index(start.header.event)) != Some(&true)
+                || Path::new(&format!("/proc/{}", start.header.tid)).exists()
+        };
+        Ok(Records::new(&held).filter(is_open).flat_map(|start| start.bytes).copied().collect())
+    }
+
     /// All but `emitted` and `skipped`, which are the stream's to tell.
     pub fn books(&self, event: u16) -> Books {
         let mut books = self.meter.books(event);

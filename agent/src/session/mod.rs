@@ -27,13 +27,14 @@ pub use pump::Stream;
 
 use self::blocked::Blocked;
 use crate::aggregate::{self, Plan, Wanted};
-use crate::capture::{Capture, Clock, Collector};
+use crate::capture::{Capture, Collector};
 use crate::enrich::ended::Ended;
+use crate::enrich::limit::{Limiter, Shed};
 use crate::enrich::paths::Paths;
 use crate::enrich::pointees::Pointees;
 use crate::enrich::reread::Reread;
 use crate::enrich::stacks::{Sideband, Stacks};
-use crate::enrich::{Filtered, Mapped};
+use crate::enrich::{Filtered, Mapped, held};
 use crate::host::path_pattern::PathPattern;
 use crate::merge::Merger;
 use crate::model::budget::Budget;
@@ -55,6 +56,10 @@ pub struct Request {
     pub spans: Vec<crate::spans::Spec>,
     /// The stream is stored, so any events that pair by themselves may be paired later.
     pub is_recorded: bool,
+    /// In nanoseconds: no shorter span is shown.
+    pub min_duration: u64,
+    /// A flight recorder needs every hit, whatever the rate limit.
+    pub has_flight_recorder: bool,
     pub scope: Scope,
     pub details: Vec<Detail>,
     /// These two are for the events that have none of their own.
@@ -80,6 +85,8 @@ pub struct Session {
     pub catalog: Catalog,
     pub collector: Collector,
     pub gauges: Arc<Gauges>,
+    /// The rate limit, if it is the agent that applies it.
+    pub late_limit: Option<u32>,
     stacks: Option<Stacks<Sideband>>,
     pointees: Option<Pointees>,
     /// The starts of the spans that were under way before the gate opened.
@@ -98,10 +105,24 @@ impl Session {
         let plan = request.metrics.as_ref().map(plan).transpose()?;
         let mut aggregation = plan.as_ref().and_then(|plan| plan.for_kernel(&events));
         let in_kernel = aggregation.is_some();
+        let needs_stream = plan.is_some() && !in_kernel;
+        if needs_stream {
+            events.iter_mut().for_each(|event| event.span.is_held = false);
+        }
         if !spans.followed.is_empty() {
             aggregate::follow(aggregation.get_or_insert_default(), &spans.followed, &events)?;
         }
-        let budget = Budget { rate_limit: request.rate_limit, aggregation };
+        aggregation.iter_mut().for_each(|it| it.min_duration = request.min_duration);
+        let is_held = |rule: &crate::spans::Rule| {
+            events[usize::from(rule.start.event)].span.is_held
+                || rule.kind == crate::spans::Kind::Exec
+        };
+        let is_limited_by_agent = needs_stream
+            || request.has_flight_recorder
+            || !request.paths.is_empty()
+            || plan.is_some() && request.min_duration > 0 && !spans.named.iter().all(is_held);
+        let late_limit = request.rate_limit.filter(|&limit| limit > 0 && is_limited_by_agent);
+        let budget = Budget { rate_limit: request.rate_limit, is_limited_by_agent, aggregation };
         let mut capture = Capture::new(&request.scope, &events, &request.details, &budget)?;
         capture.attach(&events)?;
         let gauges = Arc::new(Gauges {
@@ -110,6 +131,9 @@ impl Session {
             filtered: [(); 2].map(|()| Filtered::new(events.len())),
             plan,
             in_kernel,
+            open_spans: capture.open_spans()?,
+            dies_with_thread: capture.events().iter().map(|it| it.span.dies_with_thread).collect(),
+            shed: Shed::new(events.len()),
         });
         let stacks = stacks::follow(&capture, &request.scope)?;
         // A capture that records nothing gets the smallest rings there are.
@@ -121,10 +145,21 @@ impl Session {
             pointees.kernel = stacks::kernel_names(&capture)?;
         }
         let rules = if is_unrecorded { &[][..] } else { &spans.named };
-        let blocked = Blocked::survey(&request, rules, &events, &capture, Clock::new().now());
+        let blocked =
+            Blocked::survey(&request, rules, &events, &capture, gauges.open_spans.as_ref());
         let collector = capture.start(ring_size, request.queue_size)?;
         let in_progress = blocked.confirm();
-        Ok(Self { catalog, capture, collector, gauges, stacks, pointees, in_progress, request })
+        Ok(Self {
+            catalog,
+            capture,
+            collector,
+            gauges,
+            late_limit,
+            stacks,
+            pointees,
+            in_progress,
+            request,
+        })
     }
 
     /// Runs the capture into a sink, on threads of its own. The capture comes back, since
@@ -140,12 +175,17 @@ impl Session {
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
         let Request { pace, heartbeat, .. } = self.request;
         let backlog = if self.catalog.stacks { pump::BACKLOG_WITH_STACKS } else { pump::BACKLOG };
-        let rhythm = pump::Rhythm { pace, heartbeat, backlog, pulse: self.gauges.pulse.clone() };
+        let rhythm = pump::Rhythm { pace, heartbeat, backlog, gauges: self.gauges.clone() };
         Ok((Stream::start(self.collector, merger, rhythm, sink)?, self.capture))
     }
 
     /// Puts the stages that this capture needs before the sink, last first.
     fn enriching(&mut self, mut next: Box<dyn Sink>) -> Box<dyn Sink> {
+        // The service has a limit for each kind of output.
+        let is_plain = self.request.metrics.is_none() && !self.request.has_flight_recorder;
+        if let Some(limit) = self.late_limit.filter(|_| is_plain) {
+            next = Box::new(Limiter::new(limit, self.gauges.shed.clone()).into_sink(next));
+        }
         let events = self.capture.events();
         let [by_path, by_string] = self.gauges.filtered.clone();
         if let Some(mut stacks) = self.stacks.take() {
@@ -170,6 +210,9 @@ impl Session {
                 by_string,
                 next,
             ));
+        }
+        if self.gauges.open_spans.as_ref().is_some_and(|table| table.holds_starts()) {
+            next = Box::new(Mapped { change: held::unfold, next });
         }
         next
     }

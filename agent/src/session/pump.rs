@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::Pulse;
+use super::Gauges;
 use crate::capture::{Collector, Stopper};
 use crate::enrich::reread;
 use crate::host::threads::spawn_urgent;
@@ -38,7 +38,7 @@ pub struct Rhythm {
     pub pace: Duration,
     pub heartbeat: Duration,
     pub backlog: usize,
-    pub pulse: Arc<Pulse>,
+    pub gauges: Arc<Gauges>,
 }
 
 pub struct Stream {
@@ -61,10 +61,10 @@ impl Stream {
         let stream =
             Self { stopper: collector.stopper.clone(), progress: Arc::default(), finished };
         let (stopper, progress) = (stream.stopper.clone(), stream.progress.clone());
-        let events = collector.books().len();
+        let (events, gauges) = (collector.books().len(), rhythm.gauges.clone());
         spawn_urgent("tripline-merge", move || merge(collector, merger, rhythm, &sender))?;
         spawn_urgent("tripline-sink", move || {
-            let result = feed(&mut *sink, Tally::new(events), receiver, &progress);
+            let result = feed(&mut *sink, Tally::new(events), receiver, &progress, &gauges);
             stopper.stop();
             drop(sink);
             let _ = finish.send(result);
@@ -74,7 +74,8 @@ impl Stream {
 }
 
 fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &SyncSender<Message>) {
-    let Rhythm { pace, heartbeat, pulse, .. } = rhythm;
+    let Rhythm { pace, heartbeat, gauges, .. } = rhythm;
+    let pulse = &gauges.pulse;
     // A sink that has failed stops the capture, so there is no need to notice here.
     let flush = |merger: &mut Merger, collector: &mut Collector, kind| {
         let (wall_offset, mut bytes) = (collector.clock.wall_offset(), 0);
@@ -116,6 +117,14 @@ fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &Syn
         }
     }
     flush(&mut merger, &mut collector, Flush::Final);
+    match gauges.held_starts() {
+        Ok(records) if records.is_empty() => {}
+        Ok(records) => {
+            let (records, wall_offset) = (records.into(), collector.clock.wall_offset());
+            let _ = out.send(Message::Block(Block { records, wall_offset, frames: Vec::new() }));
+        }
+        Err(error) => log::error!("cannot read the spans that are still open: {error}"),
+    }
     let _ = out.send(Message::End(collector.books(), collector.stopper.closed_at()));
 }
 
@@ -124,6 +133,7 @@ fn feed(
     mut tally: Tally,
     messages: Receiver<Message>,
     progress: &AtomicU64,
+    gauges: &Gauges,
 ) -> io::Result<Summary> {
     loop {
         let block = match next(sink, &messages)? {
@@ -134,7 +144,10 @@ fn feed(
                     books.emitted = counted.emitted;
                 }
                 (summary.events, summary.ended) = (events, Some(ended));
-                return sink.finish(&summary).map(|()| summary);
+                summary.kernel_spans = gauges.kernel_spans();
+                sink.finish(&summary)?;
+                gauges.shed.settle(&mut summary);
+                return Ok(summary);
             }
         };
         block.records().for_each(|record| tally.pass(&record));

@@ -6,10 +6,10 @@ use super::Request;
 use super::entry::is_pending;
 use crate::filter::{self, Expression};
 use crate::model::catalog::{Catalog, Narrowing};
-use crate::model::plan::PlannedEvent;
+use crate::model::plan::{Detail, PlannedEvent};
 use crate::model::scope::Tasks;
 use crate::model::spec::CallGraph;
-use crate::spans::{self, Pairing, Rule, Selecting};
+use crate::spans::{self, Kind, Pairing, Rule, Selecting};
 
 #[derive(Default)]
 pub struct Spans {
@@ -18,6 +18,22 @@ pub struct Spans {
     /// Those that the kernel must follow, because the capture leaves out hits that close them.
     pub followed: Vec<Rule>,
     pub narrowing: Narrowing,
+}
+
+/// The kernel can keep a start to itself if nothing else wants either end's hits.
+fn hold_if_possible(request: &Request, rule: &Rule, all: &[Rule], events: &mut [PlannedEvent]) {
+    let only_ends = events[usize::from(rule.end.event)].span.only_ends;
+    let is_at_start =
+        |other: &&Rule| [other.start.event, other.end.event].contains(&rule.start.event);
+    let start = &mut events[usize::from(rule.start.event)];
+    // A copied stack is too large, and an exec unmaps the code that its stack is in.
+    start.span.is_held = only_ends
+        && start.span.is_added
+        && all.iter().filter(is_at_start).count() == 1
+        && start.call_graph != CallGraph::Dwarf
+        && rule.kind != Kind::Exec;
+    start.span.is_large = start.call_graph != CallGraph::Off
+        || request.details.iter().any(|detail| *detail != Detail::Uid);
 }
 
 /// Tells each event its part.
@@ -47,6 +63,10 @@ pub fn plan(request: &Request, events: &mut [PlannedEvent]) -> Result<Spans> {
         }
     }
 
+    if request.min_duration > 0 && !request.is_recorded && request.paths.is_empty() {
+        named.iter().for_each(|rule| hold_if_possible(request, rule, &named, events));
+    }
+
     let cpus = request.scope.cpus.is_some();
     let is_filtered = |event: &PlannedEvent| event.filter.is_some() || event.span.is_unsettled;
     let mut implied = if request.is_recorded { spans::implied(&catalog) } else { Vec::new() };
@@ -58,6 +78,7 @@ pub fn plan(request: &Request, events: &mut [PlannedEvent]) -> Result<Spans> {
         let minds_starts = position < named.len() || rule.is_of_function();
         let is_narrowed = cpus
             || rule.ends_anywhere
+            || events[start].span.is_held
             || is_filtered(&events[end])
             || minds_starts && is_filtered(&events[start]);
         if is_narrowed && rule.selecting() != Selecting::Hits {

@@ -21,7 +21,7 @@ pub use self::owner::Threads;
 use self::pairer::{Pairer, Workspace};
 pub use self::rule::{Kind, Rule, Selecting, Side, Subject};
 pub use self::spec::{Form, Spec};
-use crate::model::books::Summary;
+use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
 use crate::model::record::Record;
 use crate::model::span::SpanBooks;
@@ -148,7 +148,8 @@ impl Pairing {
                 self.abandon(&departed, false);
             }
             if let Some(gap) = record.gap().or(record.gap_ahead()) {
-                self.blind(gap.event, gap.ts);
+                let was_seen = matches!(gap.cause, Cause::RingFull | Cause::RateLimit);
+                self.blind(gap.event, gap.ts, was_seen);
             } else if record.header.event == meta::DEPARTURE {
                 self.departures.note(&record.header, record.payload() == [1]);
                 continue;
@@ -158,17 +159,32 @@ impl Pairing {
         self.next_block()
     }
 
-    /// The spans that are still open, and the books. The capture ended at `ended`, if that is known.
-    pub fn finish(&mut self, ended: Option<u64>) -> (Block, Vec<(String, SpanBooks)>) {
+    /// The spans that are still open. The capture ended at `ended`, if that is known.
+    pub fn finish(&mut self, ended: Option<u64>) -> Block {
         self.latest = self.latest.max(ended.unwrap_or(0));
         let departed = self.departures.take_until(u64::MAX);
         self.abandon(&departed, true);
+        self.next_block()
+    }
+
+    /// One for each `--span`. `kernel` is as in a [`Summary`].
+    pub fn books(&self, kernel: &[SpanBooks]) -> Vec<(String, SpanBooks)> {
+        let of_pairer = |Pairer { rule, books, .. }: &Pairer| {
+            let at = |side: &Side| kernel.get(usize::from(side.event)).cloned().unwrap_or_default();
+            [books.clone(), SpanBooks { filtered: at(&rule.end).filtered, ..at(&rule.start) }]
+        };
         let mut pairers = self.pairers.iter();
         let books = self.specs.iter().map(|(text, count)| {
-            (text.clone(), pairers.by_ref().take(*count).map(|it| it.books.clone()).sum())
+            (text.clone(), pairers.by_ref().take(*count).flat_map(of_pairer).sum())
         });
-        let books = books.collect();
-        (self.next_block(), books)
+        books.collect()
+    }
+
+    /// The `--span` of each event that starts one.
+    pub fn starts(&self) -> impl Iterator<Item = (&str, u16)> {
+        let texts =
+            self.specs.iter().flat_map(|(text, count)| std::iter::repeat_n(&**text, *count));
+        texts.zip(self.pairers.iter().map(|pairer| pairer.rule.start.event))
     }
 
     fn next_block(&mut self) -> Block {
@@ -188,7 +204,7 @@ impl Pairing {
         let record = span_only.as_ref().unwrap_or(record);
         if record.header.flags & flag::LATE != 0 {
             // What came before it was paired as if it had been lost.
-            self.blind(record.header.event, self.latest);
+            self.blind(record.header.event, self.latest, true);
         }
         let roles = self.roles.get(usize::from(record.header.event));
         let roles = roles.filter(|it| !(it.ends.is_empty() && it.starts.is_empty()));
@@ -207,9 +223,13 @@ impl Pairing {
         }
     }
 
-    fn blind(&mut self, event: u16, until: u64) {
+    fn blind(&mut self, event: u16, until: u64, was_seen_by_kernel: bool) {
         let Some(roles) = self.roles.get(usize::from(event)) else { return };
-        roles.ends.iter().chain(&roles.starts).for_each(|&at| self.pairers[at].blind(until));
+        roles
+            .ends
+            .iter()
+            .chain(&roles.starts)
+            .for_each(|&at| self.pairers[at].blind(until, was_seen_by_kernel));
     }
 
     fn evict_older_half(&mut self) {
@@ -249,8 +269,8 @@ impl Sink for PairingSink {
     }
 
     fn finish(&mut self, summary: &Summary) -> io::Result<()> {
-        let (unfinished, spans) = self.pairing.finish(summary.ended);
-        self.next.write(&unfinished)?;
+        self.next.write(&self.pairing.finish(summary.ended))?;
+        let spans = self.pairing.books(&summary.kernel_spans);
         self.next.finish(&Summary { spans, ..summary.clone() })
     }
 }

@@ -53,20 +53,24 @@ pub struct Pairer {
     open: HashMap<Identity, Held>,
     /// Up to this time, a start or an end may have been lost.
     blind_until: Option<u64>,
+    /// The same for the kernel's own pairing, which a loss after its program has run cannot upset.
+    unseen_until: Option<u64>,
 }
 
 impl Pairer {
     pub fn new(rule: Rule) -> Self {
         let (books, open) = Default::default();
-        Self { rule, books, open, blind_until: None }
+        Self { rule, books, open, blind_until: None, unseen_until: None }
     }
 
-    pub fn blind(&mut self, until: u64) {
+    pub fn blind(&mut self, until: u64, was_seen_by_kernel: bool) {
+        self.unseen_until = self.unseen_until.max((!was_seen_by_kernel).then_some(until));
         self.blind_until = self.blind_until.max(Some(until));
     }
 
     fn is_in_doubt(&self, start: &Held) -> bool {
-        Some(start.header.ts) <= self.blind_until
+        let is_held = start.header.flags & flag::HELD != 0;
+        Some(start.header.ts) <= if is_held { self.unseen_until } else { self.blind_until }
     }
 
     /// Whether a hit that the filter or the scope left out is none of this rule's business.

@@ -55,7 +55,8 @@ impl Input {
 }
 
 fn books(pairing: &mut Pairing) -> SpanBooks {
-    pairing.finish(None).1.remove(0).1
+    pairing.finish(None);
+    pairing.books(&[]).remove(0).1
 }
 
 #[test]

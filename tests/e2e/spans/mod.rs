@@ -2,6 +2,7 @@
 
 mod disk;
 mod interrupts;
+mod minimum;
 mod pairing;
 mod scheduler;
 mod unfinished;

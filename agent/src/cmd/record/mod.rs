@@ -55,6 +55,7 @@ pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
     analysis.add_span_events(&mut capture.events)?;
     capture.events.are_recorded = true;
     let flight = Prepared::new(&flight, &mut capture, &destination)?;
+    capture.events.has_flight_recorder = flight.is_some();
     let (takes_stdout, takes_signal) =
         (destination.is_stdout(), flight.as_ref().map(|_| Signal::USR1));
     let delivery = Delivery { takes_stdout, takes_signal, pace: PACE, waiting };
