@@ -88,7 +88,10 @@ impl Features {
         // Either SRCU-fast guards tracepoints, or programs on system calls may even sleep.
         let has_fast_srcu = types.structure("srcu_ctr").size() != 0
             && types.per_cpu_offsets(["tracepoint_srcu_srcu_data"]) != [None];
-        let may_sleep = |id| bpf_probe::may_sleep_on(id) != Ok(false);
+        let may_sleep = |name| bpf_probe::may_sleep_on(types.tracepoint_type(name).ok()?).ok();
+        // An old verifier ignores that flag, which shows on a tracepoint that can never sleep.
+        let is_faultable =
+            || may_sleep("sys_enter") != Some(false) && may_sleep("sched_switch") != Some(true);
         Ok(Self {
             direct_loads: helper(bpf_func_id::BPF_FUNC_get_current_task_btf)?,
             finds_registers: helper(bpf_func_id::BPF_FUNC_task_pt_regs)?,
@@ -96,8 +99,7 @@ impl Features {
             // This came in one series with the count in `trace_call_bpf`.
             counts_skips: member("bpf_link_info", "perf_event.kprobe.missed"),
             removes_on_exec: member("perf_event_attr", "remove_on_exec"),
-            exposes_raw_programs: has_fast_srcu
-                || types.tracepoint_type("sys_enter").ok().is_none_or(may_sleep),
+            exposes_raw_programs: has_fast_srcu || is_faultable(),
         })
     }
 
