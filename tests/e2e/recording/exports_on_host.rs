@@ -114,6 +114,10 @@ fn perf_shows_the_same_events_fields_and_stacks() {
         report.stdout
     );
     assert!(report.stdout.contains(" outer\n") && report.stderr.is_empty(), "{}", report.stderr);
+
+    let objects = desk.perf("report --stdio -q -g none --sort dso -i a.data").stdout;
+    let objects = Vec::from_iter(objects.split_whitespace());
+    assert_eq!(objects, ["100.00%", "[kernel.kallsyms]"].repeat(2));
 }
 
 #[test]

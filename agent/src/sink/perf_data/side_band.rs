@@ -87,13 +87,20 @@ impl SideBand {
     }
 
     /// Left to itself, perf would name kernel frames after whichever kernel it runs on.
+    ///
+    /// `machine__process_ksymbol_register` makes an object of each new range, named after the
+    /// range's first symbol, and `--sort dso` joins objects of one name. So the module's name goes
+    /// first. Of three symbols with one range, perf's red-black tree finds the second.
     fn kernel_symbol(&mut self, out: &mut Vec<u8>, at: (&Header, u64), frame: &Frame) {
         let start = frame.ip.wrapping_sub(frame.offset);
         if let Some(name) = frame.symbol.as_ref().filter(|_| self.symbols.insert(start)) {
-            put_timed(out, (abi::PERF_RECORD_KSYMBOL, 0), at, |out| {
-                out.extend([start, frame.symbol_size.into()].as_bytes());
-                put_string(out, &name.as_bytes()[..name.len().min(MAX_KERNEL_NAME_LEN)]);
-            });
+            let module = frame.module.as_deref().filter(|&it| it != "[kernel]");
+            for name in [module.unwrap_or("[kernel.kallsyms]"), name, name] {
+                put_timed(out, (abi::PERF_RECORD_KSYMBOL, 0), at, |out| {
+                    out.extend([start, frame.symbol_size.into()].as_bytes());
+                    put_string(out, &name.as_bytes()[..name.len().min(MAX_KERNEL_NAME_LEN)]);
+                });
+            }
         }
     }
 }
