@@ -11,6 +11,7 @@ mod ending;
 mod faults;
 mod filters;
 mod fuzzed_on_host;
+mod kernels;
 mod launch;
 mod layers_on_host;
 mod list;

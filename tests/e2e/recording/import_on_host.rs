@@ -112,3 +112,36 @@ fn what_perf_did_not_record_is_not_taken_for_a_mismatch() {
     desk.perf(&format!("{RECORD} {group} -o in.data -- workload lseek --count 1"));
     desk.run("report in.data").success().says("was only counted");
 }
+
+#[test]
+fn a_file_without_names_or_formats_is_read_or_told_why_not() {
+    // Where a file's header has its attributes' offset, and the bits of the sections that it holds.
+    const ATTRIBUTES: usize = 24;
+    const SECTIONS: usize = 72;
+    let desk = Desk::new();
+    let without_sections = |event: &str| {
+        desk.perf(&format!("{RECORD} -c 1 -e {event} -o in.data -- workload lseek --count 1"));
+        let whole = fs::read(desk.path("in.data")).unwrap();
+        let mut bare = whole.clone();
+        bare[SECTIONS..][..32].fill(0);
+        (whole, bare)
+    };
+    let report = |bytes: &[u8]| {
+        fs::write(desk.path("edited.data"), bytes).unwrap();
+        desk.run("report --format json edited.data")
+    };
+    let word = |bytes: &[u8], at: usize| usize::from_le_bytes(*bytes[at..].first_chunk().unwrap());
+
+    let (_, mut file) = without_sections("page-faults");
+    assert!(!report(&file).trace().events("page-faults").is_empty());
+    let kind = word(&file, ATTRIBUTES);
+    file[kind] = 0;
+    assert!(!report(&file).trace().events("cache-references").is_empty());
+
+    let (whole, mut file) = without_sections(EVENT);
+    report(&file).exits_with(1).says("holds no readable format");
+    file[SECTIONS + 16] = 2;
+    report(&file).exits_with(1).says("from simpleperf");
+    let records_end = word(&whole, 40) + word(&whole, 48);
+    report(&whole[..records_end]).exits_with(1).says("cut short");
+}

@@ -17,7 +17,7 @@ const EXAMPLES: &str = "Examples:
 #[derive(Parser)]
 #[command(name = "scripts/guest", after_help = EXAMPLES)]
 struct Cli {
-    /// 5.10, 6.1, 6.12, 7.3 or arm64
+    /// 5.10, 6.1, 6.12, 7.3, rt or arm64
     kernel: Kernel,
     #[arg(long, default_value_t = 4)]
     cpus: u32,

@@ -41,6 +41,9 @@ pub fn pack(guest: &Guest, programs: &Programs, script: &str) -> Result<NamedTem
     for path in guest.files.iter().chain([&workspace().join("tests")]) {
         archive.copy(path, std::path::absolute(path)?)?;
     }
+    if guest.kernel.modules().exists() {
+        archive.copy(guest.kernel.modules(), "/modules")?;
+    }
     if guest.perf {
         ensure!(arch == Arch::Amd64, "there is no perf for the {arch} guest");
         let perf = peer_path("perf");

@@ -39,6 +39,11 @@ impl Kernel {
         if self == Self::Arm64 { Arch::Arm64 } else { Arch::Amd64 }
     }
 
+    /// The directory of those of its modules that tests load. A guest has them in `/modules`.
+    pub(super) fn modules(self) -> PathBuf {
+        cache().join(format!("guest/modules-{self}"))
+    }
+
     pub(super) fn image(self) -> PathBuf {
         cache().join(format!("guest/vmlinuz-{self}"))
     }

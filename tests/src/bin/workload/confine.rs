@@ -21,17 +21,23 @@ pub struct Options {
     /// Fail this system call with EPERM, as a container's seccomp profile does
     #[arg(long, value_parser = ["perf_event_open", "bpf", "sched_setaffinity"])]
     deny: Option<String>,
+    /// Fail it with this error number instead
+    #[arg(long, default_value_t = libc::EPERM as u32)]
+    errno: u32,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     if let Some(call) = &options.deny {
-        deny(match call.as_str() {
-            "bpf" => libc::SYS_bpf,
-            "sched_setaffinity" => libc::SYS_sched_setaffinity,
-            _ => libc::SYS_perf_event_open,
-        })?;
+        deny(
+            match call.as_str() {
+                "bpf" => libc::SYS_bpf,
+                "sched_setaffinity" => libc::SYS_sched_setaffinity,
+                _ => libc::SYS_perf_event_open,
+            },
+            options.errno,
+        )?;
     }
     if options.user_namespace {
         // SAFETY: this process has one thread, and its descriptors stay shared.
@@ -58,12 +64,12 @@ fn become_nobody(kept: CapabilitySet) -> Result<()> {
     Ok(kept.iter().try_for_each(|one| thread::configure_capability_in_ambient_set(one, true))?)
 }
 
-fn deny(call: libc::c_long) -> Result<()> {
+fn deny(call: libc::c_long, errno: u32) -> Result<()> {
     let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, call as u32, 1),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | errno, 0),
         step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
