@@ -14,6 +14,7 @@ pub mod host;
 pub mod launch;
 pub mod merge;
 pub mod model;
+pub mod on_demand;
 pub mod open;
 pub mod options;
 pub mod recording;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 /// A module may import those of earlier layers alone.
 const LAYERS: [&str; 10] = [
-    "model sys crew",
+    "model sys crew on_demand",
     "host launch",
     "open decode",
     "spans",

@@ -1,16 +1,17 @@
-//! The service's handle on one capture, which has a thread of its own: arming can take long, and
+//! The service's handle on one capture, which is a task that may block: arming can take long, and
 //! so can closing.
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{io, thread};
 
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::prepared::Order;
 use super::view::Shared;
 use super::work::{Change, Work};
+use crate::on_demand;
 
 /// What all jobs share.
 #[derive(Clone)]
@@ -40,9 +41,9 @@ impl Job {
         let (changes, inbox) = mpsc::unbounded_channel();
         let first = Change { order: order.clone(), unsettled: Some(unsettled) };
         let mut work = Work::new(name, first, setting, levels, inbox);
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        thread::Builder::new().name("tripline-job".into()).spawn(move || {
-            runtime.block_on(work.until_stopped());
+        on_demand::start_reactor()?;
+        on_demand::spawn("tripline-job", async move {
+            work.until_stopped().await;
             drop(alive);
         })?;
         Ok(Self { order, debug, changes, settled: Some(settled), stopped })
@@ -58,7 +59,7 @@ impl Job {
     pub async fn change(&mut self, order: Order) -> Result<(), String> {
         let (unsettled, settled) = oneshot::channel();
         let change = Change { order: order.clone(), unsettled: Some(unsettled) };
-        self.changes.send(change).map_err(|_| "its thread has ended")?;
+        self.changes.send(change).map_err(|_| "its task has ended")?;
         settled.await.map_or(Ok(()), Err).map(|()| self.order = order)
     }
 

@@ -1,4 +1,4 @@
-//! A capture's outputs. Each has a thread and a bounded queue, so none can stall another.
+//! A capture's outputs. Each has a task and a bounded queue, so none can stall another.
 
 mod flight;
 mod otlp;
@@ -7,11 +7,11 @@ mod rotation;
 mod shelf;
 mod stretch;
 
+use std::io;
 use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use anyhow::Result;
 
@@ -23,6 +23,7 @@ pub use self::rotation::{Format, Rotation};
 pub use self::shelf::Shelf;
 use self::stretch::Stretch;
 use crate::model::stream::Block;
+use crate::on_demand;
 
 /// After a failure, how long an output is left alone.
 const REST: Duration = Duration::from_secs(1);
@@ -48,10 +49,10 @@ pub trait Output: Send {
 
 pub fn spawn(capture: &str, queue: Arc<Queue>, output: Box<dyn Output>) -> io::Result<()> {
     let title = format!("{capture}: the {} output", queue.name);
-    let thread = thread::Builder::new().name(format!("tripline-{}", queue.name));
+    let name = format!("tripline-{}", queue.name);
     let missing = Stretch::default();
     let worker = Worker { title, queue, output, missing, rests_until: None };
-    thread.spawn(|| worker.run()).map(drop)
+    on_demand::spawn(&name, worker.run())
 }
 
 struct Worker {
@@ -64,9 +65,10 @@ struct Worker {
 }
 
 impl Worker {
-    fn run(mut self) {
+    async fn run(mut self) {
         loop {
-            match self.queue.next(self.rests_until.or(self.output.deadline())) {
+            let deadline = self.rests_until.or(self.output.deadline());
+            match self.queue.next(deadline).await {
                 Next::Item(Item::Block(block)) => self.write(&block),
                 Next::Item(Item::Dropped(stretch)) => self.missing.join(stretch),
                 Next::Item(Item::Trigger) => self.output.trigger(),

@@ -6,6 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use tokio::sync::Notify;
+use tokio::time::timeout_at;
+
 use super::stretch::Stretch;
 use crate::model::stream::Block;
 
@@ -58,13 +61,15 @@ pub struct Queue {
     pending: Mutex<Stretch>,
     state: Mutex<State>,
     changed: Condvar,
+    /// The same, for the output while it needs no thread.
+    arrived: Notify,
 }
 
 impl Queue {
     pub fn new(name: &'static str, events: usize) -> Self {
         let dropped = (0..events).map(|_| AtomicU64::new(0)).collect();
-        let (delivered, rejected, failing, pending, state, changed) = Default::default();
-        Self { name, dropped, delivered, rejected, failing, pending, state, changed }
+        let (delivered, rejected, failing, pending, state, changed, arrived) = Default::default();
+        Self { name, dropped, delivered, rejected, failing, pending, state, changed, arrived }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -74,16 +79,12 @@ impl Queue {
     fn change(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.state());
         self.changed.notify_all();
+        self.arrived.notify_one();
     }
 
-    fn wait(&self, until: Option<Instant>, ready: fn(&State) -> bool) -> MutexGuard<'_, State> {
-        let waiting = |state: &mut State| !ready(state);
-        match until.map(|until| until.saturating_duration_since(Instant::now())) {
-            Some(time) => {
-                self.changed.wait_timeout_while(self.state(), time, waiting).expect(POISONED).0
-            }
-            None => self.changed.wait_while(self.state(), waiting).expect(POISONED),
-        }
+    fn wait(&self, until: Instant, ready: fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let time = until.saturating_duration_since(Instant::now());
+        self.changed.wait_timeout_while(self.state(), time, |it| !ready(it)).expect(POISONED).0
     }
 
     /// What the output has taken, and not yet committed.
@@ -121,21 +122,31 @@ impl Queue {
         });
     }
 
-    pub fn next(&self, deadline: Option<Instant>) -> Next {
-        let mut state = self.wait(deadline, |it| it.closed || !it.items.is_empty());
-        match state.items.pop_front() {
-            Some(item) => {
-                state.bytes -= item.cost();
-                Next::Item(item)
+    pub async fn next(&self, deadline: Option<Instant>) -> Next {
+        let next = async {
+            loop {
+                match self.pop() {
+                    Some(next) => return next,
+                    None => self.arrived.notified().await,
+                }
             }
-            None if state.closed => Next::End,
-            None => Next::Deadline,
+        };
+        match deadline {
+            Some(deadline) => timeout_at(deadline.into(), next).await.unwrap_or(Next::Deadline),
+            None => next.await,
         }
+    }
+
+    fn pop(&self) -> Option<Next> {
+        let mut state = self.state();
+        let Some(item) = state.items.pop_front() else { return state.closed.then_some(Next::End) };
+        state.bytes -= item.cost();
+        Some(Next::Item(item))
     }
 
     /// Sleeps, and says whether it was for the whole time: the end of the stream cuts it short.
     pub fn pause(&self, time: Duration) -> bool {
-        !self.wait(Some(Instant::now() + time), |it| it.closed).closed
+        !self.wait(Instant::now() + time, |it| it.closed).closed
     }
 
     pub fn close(&self) {
@@ -148,7 +159,7 @@ impl Queue {
 
     /// Whether the output has taken everything in time. If not, the rest is dropped.
     pub fn drain(&self, deadline: Instant) -> bool {
-        let mut state = self.wait(Some(deadline), |it| it.done);
+        let mut state = self.wait(deadline, |it| it.done);
         let mut rest = std::mem::take(&mut *self.pending());
         state.bytes = 0;
         for item in state.items.drain(..) {
