@@ -34,7 +34,9 @@ use crate::session::refusal;
 
 /// Arms each capture and lets it go again. Returns a line about each that can run here.
 pub fn check(path: &Path, mut report: impl FnMut(String)) -> Result<()> {
-    let (config, written) = (Config::load(path)?, named::last_change(path)?);
+    // Loading may change the working directory.
+    let absolute = std::path::absolute(path)?;
+    let (config, written) = (Config::load_to_check(path)?, named::last_change(&absolute)?);
     let mut failed = 0;
     for (name, capture) in &config.captures {
         let order =
