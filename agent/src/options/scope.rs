@@ -24,7 +24,7 @@ pub struct ScopeArgs {
     #[arg(short, long, value_name = "TID", value_delimiter = ',', value_parser = task_id, group = "tasks")]
     pub tid: Vec<u32>,
     /// This cgroup and its descendants: /system.slice/nginx.service
-    #[arg(long, value_name = "PATH", value_parser = |path: &str| cgroup_path::find(path.as_ref()), group = "tasks")]
+    #[arg(long, value_name = "PATH", value_parser = cgroup, group = "tasks")]
     pub cgroup: Option<PathBuf>,
     /// Everything on the machine; the default without a command
     #[arg(short, long = "all-cpus", group = "tasks")]
@@ -41,6 +41,14 @@ pub struct ScopeArgs {
     /// A command to launch; beside another scope, it only sets how long to run
     #[arg(trailing_var_arg = true, value_parser = value_parser!(OsString), value_hint = clap::ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+}
+
+/// An unset shell variable would otherwise name the root cgroup, which is the whole machine.
+fn cgroup(path: &str) -> std::io::Result<PathBuf> {
+    match path {
+        "" => Err(std::io::Error::other("expected a cgroup's path; / is the root")),
+        _ => cgroup_path::find(path.as_ref()),
+    }
 }
 
 fn task_id(text: &str) -> Result<u32, &'static str> {

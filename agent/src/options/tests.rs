@@ -39,4 +39,5 @@ fn a_command_is_the_scope_only_when_nothing_else_is() {
     assert_eq!(tasks("--no-inherit -p 7,3 -p 7 -- x"), Tasks::Processes(vec![3, 7]));
     assert!(parse("").unwrap().scope.scope(None).is_default);
     assert!(parse("-a -p 1").is_err());
+    assert!(parse("--cgroup=").is_err());
 }
