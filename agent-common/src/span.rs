@@ -50,6 +50,13 @@ pub struct SwitchIn {
     pub reserved: u32,
 }
 
+/// The payload of `sched:thread_killed`.
+#[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+pub struct Killed {
+    pub sig: u32,
+}
+
 /// The payload of `block:request_entry`.
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -117,5 +124,5 @@ pub struct Layout {
     /// Zero where the count is in the task.
     pub task_cfs_rq: u32,
     pub cfs_rq_rq: u32,
-    pub reserved: u32,
+    pub task_exit_code: u32,
 }

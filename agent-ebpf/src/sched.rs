@@ -1,7 +1,8 @@
-//! The starts and ends of `sched:runqueue` and `sched:offcpu`, each as a hit of the thread itself.
+//! The starts and ends of `sched:runqueue` and `sched:offcpu`, and `sched:thread_killed`, each as a hit
+//! of the thread itself.
 
 use tripline_common::shared::task::{IGNORED, PREEMPTED, SERVING};
-use tripline_common::span::{Runnable, SwitchIn, SwitchOut, cause, task_state};
+use tripline_common::span::{Killed, Runnable, SwitchIn, SwitchOut, cause, task_state};
 
 use crate::Context;
 use crate::asm::context_u64;
@@ -98,6 +99,20 @@ extern "C" fn tl_switch_in(context: Context) -> u32 {
             reserved: 0,
             prev_pid: prev.global_tid(),
         });
+    }
+    0
+}
+
+/// On `sched_process_exit(task)`, before which `do_exit` has stored the status for `wait`.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tp_btf/sched_process_exit")]
+extern "C" fn tl_killed(context: Context) -> u32 {
+    let status: u32 = peek(context_u64::<0>(context), setting!(span.task_exit_code));
+    // The low byte has the signal and the core flag. A kernel thread may exit with an errno.
+    if (1..=0xff).contains(&status)
+        && let Some(hit) = Hit::of_current_task()
+    {
+        write(context, hit, None, || Killed { sig: status & 0x7f });
     }
     0
 }

@@ -36,6 +36,7 @@ pub fn add_scheduler(layout: &mut Layout, types: &KernelTypes) -> Result<(), Err
     // These were renamed in Linux 5.14, and moved in 5.16.
     layout.task_state = task.offset("__state").or_else(|_| task.offset("state"))?;
     layout.task_cpu = task.offset("thread_info.cpu").or_else(|_| task.offset("cpu"))?;
+    layout.task_exit_code = task.offset("exit_code")?;
     layout.task_prio = task.offset("prio")?;
     layout.task_on_cpu = task.offset("on_cpu")?;
     Ok(())

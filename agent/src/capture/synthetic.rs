@@ -80,6 +80,7 @@ impl Capture {
             Synthetic::RunqueueExit | Synthetic::OffcpuExit => {
                 &[("tl_switch_in", "sched_switch", 0)]
             }
+            Synthetic::ThreadKilled => &[("tl_killed", "sched_process_exit", 0)],
             Synthetic::RequestEntry => &[BIOS[0], BIOS[1], ISSUE],
             Synthetic::RequestExit => &[("tl_block_complete", "block_rq_complete", 0)],
         };

@@ -57,7 +57,7 @@ pub enum EventKind {
     },
     /// Field: `period`.
     Sampled,
-    /// A start or an end of one of Tripline's own spans.
+    /// One of Tripline's own, such as the start or the end of a span.
     Synthetic,
 }
 

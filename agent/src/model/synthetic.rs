@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use strum::IntoEnumIterator;
 use tripline_common::record::COMM_LEN;
 use tripline_common::span::{
-    Completion, DISK_NAME_LEN, Issue, Runnable, SwitchIn, SwitchOut, cause, task_state,
+    Completion, DISK_NAME_LEN, Issue, Killed, Runnable, SwitchIn, SwitchOut, cause, task_state,
 };
 
 use super::catalog::{EventKind, EventType, Field, Place, Type};
@@ -49,6 +49,8 @@ pub enum Synthetic {
     OffcpuEntry,
     #[strum(serialize = "sched:offcpu_exit")]
     OffcpuExit,
+    #[strum(serialize = "sched:thread_killed")]
+    ThreadKilled,
     #[strum(serialize = "block:request_entry")]
     RequestEntry,
     #[strum(serialize = "block:request_exit")]
@@ -91,6 +93,7 @@ impl Synthetic {
                 field("prev_comm", offset_of!(SwitchIn, prev_comm), COMM_LEN, Type::Text),
                 field("prev_pid", offset_of!(SwitchIn, prev_pid), 4, signed),
             ],
+            Self::ThreadKilled => vec![field("sig", offset_of!(Killed, sig), 4, signed)],
             Self::RequestEntry => vec![
                 field("disk", offset_of!(Issue, disk), DISK_NAME_LEN, Type::Text),
                 field("op", offset_of!(Issue, op), 4, one_of(&OPERATIONS)),

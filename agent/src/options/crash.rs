@@ -2,7 +2,8 @@
 //!
 //! No one tracepoint says that a process was killed. A signal that dumps core is delivered as
 //! itself. Any other fatal signal is delivered to every thread as `SIGKILL`, just as when one
-//! thread exits normally, and only the notice to the parent tells the two apart.
+//! thread exits normally, and only the status that each exits with tells the two apart. The parent
+//! need not be told at all (`do_notify_parent`).
 
 use anyhow::Result;
 
@@ -25,12 +26,7 @@ const SIGNS: [Sign; 3] = [
         filter: Some("sa_handler == 0 && (sig < 17 || sig > 23) && sig != 28"),
         trigger: "sig != 9",
     },
-    // SIGCHLD, with CLD_KILLED or CLD_DUMPED.
-    Sign {
-        event: r#"signal:signal_generate/name="crash:death"/"#,
-        filter: Some("sig == 17 && (code == 2 || code == 3)"),
-        trigger: ALWAYS,
-    },
+    Sign { event: r#"sched:thread_killed/name="crash:death"/"#, filter: None, trigger: ALWAYS },
     Sign { event: r#"oom:mark_victim/name="crash:oom"/"#, filter: None, trigger: ALWAYS },
 ];
 

@@ -68,6 +68,15 @@ fn every_death_by_signal_triggers_and_has_its_stack() {
 }
 
 #[test]
+fn a_death_triggers_though_the_parent_ignores_sigchld() {
+    for (mode, signal) in [("unheard term", 15), ("unheard kill", 9)] {
+        let (stream, said) = crash("", mode, 0);
+        assert!(said.contains("before the crash of crash"), "{mode}: {said}");
+        assert_eq!(stream.integers("crash:death", "sig"), [signal; 2]);
+    }
+}
+
+#[test]
 fn an_exit_or_a_harmless_signal_is_no_crash_on_host() {
     for mode in ["exit", "handled", "ignored"] {
         let (_, said) = crash("", mode, 0);
