@@ -121,7 +121,9 @@ impl Keeper {
         let started = now();
         let is_due = is_last || started >= self.polled[1] + POLL_INTERVAL;
         for probe in &mut self.probes {
-            if let Some((from, cause)) = probe.tend(shared, is_due.then_some(self.polled[1])) {
+            if let Some((from, cause)) =
+                probe.tend(shared, is_due.then_some(self.polled[1]), is_last)
+            {
                 gaps.push(Gap {
                     from,
                     ts: now(),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use tripline_common::probe::{Probe as Settings, Role};
 use zerocopy::IntoBytes;
 
-use super::kept_probe::KeptProbe;
+use super::kept_probe::{Followed, KeptProbe, Upgrades};
 use super::landings::Landings;
 use super::ledger::SkipSource;
 use super::placement::Placement;
@@ -43,10 +43,17 @@ impl Capture {
         let mut probes: Vec<_> = probes.map(|(number, it)| (number, it.clone())).collect();
         probes
             .sort_by_key(|(_, it)| !matches!(it.ty.kind, EventKind::Probe { is_return: true, .. }));
-        probes.iter().try_for_each(|(number, event)| match &event.origin {
-            Origin::Probe(probe) => self.attach_probe(event, *number, probe, planned),
-            _ => Ok(()),
-        })
+        let mut in_files = Vec::new();
+        for (number, event) in &probes {
+            if let Origin::Probe(probe) = &event.origin {
+                in_files.extend(self.attach_probe(event, *number, probe, planned)?);
+            }
+        }
+        if !in_files.is_empty() {
+            let upgrades = Arc::new(Upgrades::follow(in_files)?);
+            self.kept_probes.iter_mut().for_each(|it| it.upgrades = Some(upgrades.clone()));
+        }
+        Ok(())
     }
 
     fn attach_probe(
@@ -55,14 +62,15 @@ impl Capture {
         number: u16,
         probe: &Probe,
         planned: &[PlannedEvent],
-    ) -> Result<(), Error> {
+    ) -> Result<Option<Followed>, Error> {
         let name = &event.ty.name;
         let mut placement = Placement::new(name, &self.scope);
-        let (mut landing, mut first) = (None, None);
+        let (mut landing, mut first, mut programs) = (None, None, Vec::new());
         for sites in probe.sites.chunk_by(|one, other| one.1.as_bytes() == other.1.as_bytes()) {
             let program = self.probe_program(event, number, &sites[0].1, planned)?;
             let requests: Vec<_> = sites.iter().map(|(request, _)| request.clone()).collect();
             placement.place(&requests, program.as_fd())?;
+            programs.push((sites[0].1, program.try_clone()?));
             match sites[0].1.role {
                 Role::Landing => landing = Some((requests, program)),
                 _ => first = first.or(Some(program)),
@@ -83,10 +91,11 @@ impl Capture {
             let (sites, program) = landing.map_or_else(unplaced, Ok)?;
             Landings::new(self, number, source, &sites, program, Arc::downgrade(&placement))
         });
+        let followed = Followed::new(name, probe, &self.scope, programs, &placement);
         let kept =
-            KeptProbe::new(name, number, placement, landings.transpose()?, probe.file.clone());
+            KeptProbe::new(name, number, placement, landings.transpose()?, followed.as_ref());
         self.kept_probes.push(kept);
-        Ok(())
+        Ok(followed)
     }
 
     fn probe_program(

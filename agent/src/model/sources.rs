@@ -51,6 +51,18 @@ pub struct Probe {
     pub landings: Option<Landings>,
     /// `None` in the kernel.
     pub file: Option<Arc<File>>,
+    pub versions: Option<Arc<dyn Versions>>,
+}
+
+/// The files that take the place of a probed one, as at an upgrade.
+pub trait Versions: std::fmt::Debug + Send + Sync {
+    fn path(&self) -> &std::path::Path;
+
+    /// The one that a program would load if it started now.
+    fn current(&self) -> Option<File>;
+
+    /// The probe in that one, if it has the same fields there.
+    fn resolve(&self) -> Result<Probe, String>;
 }
 
 #[derive(Clone, Debug)]

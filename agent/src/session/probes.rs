@@ -7,7 +7,7 @@ use crate::host::pmu::Pmus;
 use crate::host::policy;
 use crate::model::catalog::{EventKind, EventType, Field, Place, Type};
 use crate::model::plan::Origin;
-use crate::model::sources::Sampled;
+use crate::model::sources::{Probe, Sampled};
 use crate::model::spec::{EventSpec, Rate, Source};
 use crate::resolve::counter::{self, Counter};
 use crate::resolve::probe;
@@ -21,7 +21,8 @@ pub fn probe(request: &Request, spec: &EventSpec) -> Result<(EventType, Origin)>
         probe.announce(spec.label());
     }
     let ty = EventType { name: spec.label().into(), kind: probe.kind(), fields: probe.fields() };
-    Ok((ty, Origin::Probe(probe.source())))
+    let versions = probe.versions(spec, &request.scope);
+    Ok((ty, Origin::Probe(Probe { versions, ..probe.source() })))
 }
 
 /// Whether this is a return probe whose function's entry is probed too, and says it all.

@@ -102,9 +102,41 @@ fn a_name_means_the_file_that_the_process_runs() {
     let relative = trace("./probed", &scope).current_dir(app.parent().unwrap()).start().armed();
     target.send_line();
     target.finish().success();
-    assert_eq!(bare.finish().says("has been replaced or moved").trace().books("it")["hits"], CALLS);
+    assert_eq!(bare.finish().says("has been replaced").trace().books("it")["hits"], CALLS);
     assert_eq!(relative.finish().says("That is the one probed").trace().books("it")["hits"], CALLS);
     unloaded.finish().says("has not loaded").says(&format!("It has loaded {}", app.display()));
+}
+
+#[test]
+fn a_probe_follows_upgrades_and_stays_in_the_processes_that_run_the_old_file() {
+    let ((directory, app), (_elsewhere, next)) = (copy(), copy());
+    let mut old = Command::new(&app).arg("wait").start().ready();
+    let mut agent = trace(&app, "-a").start().armed();
+    let mut upgrade = |number: usize| {
+        fs::rename(&next, &app).unwrap();
+        agent.wait_for("the upgrade", |it| it.stderr().matches("is probed too").count() == number);
+        Command::new(&app).arg("now").run().success();
+        install(&next);
+    };
+    (1..=3).for_each(&mut upgrade);
+    old.send_line();
+    old.finish().success();
+    // The last file has no such function, so the capture ends in a gap.
+    let other = directory.path().join("other");
+    Command::new("cp").arg(fixture("crash")).arg(&other).run().success();
+    fs::rename(&other, &app).unwrap();
+    agent.wait_for_stderr("the new one has no hits: there is no function `target`");
+    let stream = agent.interrupt().trace();
+    assert_eq!(stream.books("it")["hits"], 4 * CALLS);
+    assert!(stream.gaps("it").len() >= 4, "{:?}", stream.gaps("it"));
+}
+
+#[test]
+fn an_upgrade_just_before_the_end_is_a_gap_on_host() {
+    let ((_directory, app), (_elsewhere, next)) = (copy(), copy());
+    let script = format!("mv {} {app}; {app} now", next.display(), app = app.display());
+    let stream = trace(&app, &format!("-- sh -c '{script}'")).run().trace();
+    assert_eq!(stream.gaps("it").len(), 1);
 }
 
 #[test]

@@ -21,21 +21,12 @@ pub struct Located {
 /// `typed` is a path, as the scope's processes see it or else as the agent does, or a bare name: of
 /// a file that they have loaded, of a command, or of a system library.
 pub fn file(typed: &str, scope: Option<&Scope>) -> Result<Located, Error> {
-    let cannot_open = |cause| Error::CannotOpen { path: typed.into(), cause };
     let running = scope.map(running).unwrap_or_default();
     if let Some(found) = loaded(typed, &running)? {
         return Ok(found);
     }
-    let root = running.first().and_then(|&(tid, _)| Root::of(tid).ok());
-    let in_root = root.as_ref().filter(|_| typed.starts_with('/'));
-    let (file, path) = match in_root.and_then(|it| it.open(typed.as_ref()).ok()) {
-        Some(file) => (file, typed.into()),
-        None => {
-            let path = on_host(typed, scope.and_then(|it| it.program.as_deref()))?;
-            let path = path.canonicalize().map_err(cannot_open)?;
-            (mapped::open_regular(&path).map_err(cannot_open)?, path)
-        }
-    };
+    let root = scope.and_then(root);
+    let (file, path) = unloaded(typed, root.as_ref(), scope.and_then(|it| it.program.as_deref()))?;
     let mut all = running.iter().flat_map(|(_, mappings)| mappings);
     let is_loaded = all.clone().any(|it| it.is(&file).unwrap_or(false));
     let warning = running.first().filter(|_| !is_loaded).map(|(tid, _)| {
@@ -48,6 +39,27 @@ pub fn file(typed: &str, scope: Option<&Scope>) -> Result<Located, Error> {
         )
     });
     Ok(Located { file, path, root, warning })
+}
+
+/// That of the first process in scope, if it is running already.
+pub fn root(scope: &Scope) -> Option<Root> {
+    let first = scope.ids().first().filter(|_| !matches!(scope.tasks, Tasks::Command(_)))?;
+    Root::of(threads::live(*first)).ok()
+}
+
+/// The file that a program would load if it started now.
+pub fn unloaded(
+    typed: &str,
+    root: Option<&Root>,
+    launched: Option<&Path>,
+) -> Result<(File, PathBuf), Error> {
+    let cannot_open = |cause| Error::CannotOpen { path: typed.into(), cause };
+    let in_root = root.filter(|_| typed.starts_with('/'));
+    if let Some(file) = in_root.and_then(|it| it.open(typed.as_ref()).ok()) {
+        return Ok((file, typed.into()));
+    }
+    let path = on_host(typed, launched)?.canonicalize().map_err(cannot_open)?;
+    Ok((mapped::open_regular(&path).map_err(cannot_open)?, path))
 }
 
 /// A thread of each process in scope that is running already, with the files that it has as code.
@@ -81,8 +93,7 @@ fn loaded(typed: &str, running: &[(u32, Vec<Mapping>)]) -> Result<Option<Located
         )),
         None => file.metadata().is_ok_and(|it| it.nlink() == 0).then(|| {
             format!(
-                "process {tid} runs a {} that has been replaced. That is the one probed, and \
-                 programs that start from the new one have no hits",
+                "process {tid} runs a {} that has been replaced. That is the one probed",
                 path.display()
             )
         }),

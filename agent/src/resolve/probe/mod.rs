@@ -11,6 +11,7 @@ pub mod operand;
 mod returns;
 mod usdt;
 mod user;
+mod versions;
 
 use std::ffi::CString;
 use std::path::PathBuf;
@@ -170,7 +171,12 @@ impl Probe {
             find: function::landing_at,
         });
         let file = self.probed.as_ref().map(|it| it.file.clone());
-        sources::Probe { sites: self.sites.iter().map(site).collect(), landings, file }
+        sources::Probe {
+            sites: self.sites.iter().map(site).collect(),
+            landings,
+            file,
+            versions: None,
+        }
     }
 
     /// Events whose counts add up to its hits. With no program to follow it, a tail call counts
@@ -217,6 +223,14 @@ impl Probe {
 
 /// `None` when the event is not a probe. Paths are looked up as the scope's processes see them.
 pub fn resolve(spec: &EventSpec, scope: Option<&Scope>) -> Result<Option<Probe>, Error> {
+    resolve_in(spec, scope, |path| Probed::open(path, scope))
+}
+
+fn resolve_in(
+    spec: &EventSpec,
+    scope: Option<&Scope>,
+    open: impl Fn(&str) -> Result<Probed, Error>,
+) -> Result<Option<Probe>, Error> {
     let mut probe = match &spec.source {
         Source::Uprobe { function, is_return: true, .. }
         | Source::Kprobe { function, is_return: true }
@@ -225,11 +239,9 @@ pub fn resolve(spec: &EventSpec, scope: Option<&Scope>) -> Result<Option<Probe>,
             return Err(Error::ReturnOffset);
         }
         Source::Uprobe { path, function, is_return } => {
-            function::resolve(spec, scope, Probed::open(path, scope)?, function, *is_return)?
+            function::resolve(spec, scope, open(path)?, function, *is_return)?
         }
-        Source::Usdt { path, provider, name } => {
-            marker(spec, Probed::open(path, scope)?, provider, name)?
-        }
+        Source::Usdt { path, provider, name } => marker(spec, open(path)?, provider, name)?,
         Source::Kprobe { function, is_return } => kprobe(spec, function, *is_return)?,
         _ => return Ok(None),
     };

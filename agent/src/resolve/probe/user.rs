@@ -14,6 +14,7 @@ use super::{Error, Site, request, usdt};
 use crate::host::elf::Elf;
 use crate::host::elf::debug::Binary;
 use crate::host::elf::symbols::{Kind, Symbol, Symbols};
+use crate::host::mapped::Root;
 use crate::model::request::Request;
 use crate::model::scope::Scope;
 use crate::model::sources::SEMAPHORE_SHIFT;
@@ -31,9 +32,18 @@ pub struct Probed {
 
 impl Probed {
     pub fn open(typed: &str, scope: Option<&Scope>) -> Result<Self, Error> {
-        let Located { file, path, root, warning } = locate::file(typed, scope)?;
+        let mut located = locate::file(typed, scope)?;
+        let root = located.root.take();
+        Self::new(located, root.as_ref())
+    }
+
+    /// `root` is where its separate debug file may be.
+    pub fn new(
+        Located { file, path, warning, .. }: Located,
+        root: Option<&Root>,
+    ) -> Result<Self, Error> {
         let file = Arc::new(file);
-        let binary = Binary::open(file.clone(), &path, root.as_ref())?;
+        let binary = Binary::open(file.clone(), &path, root)?;
         if !binary.elf.is_64 {
             return Err(Error::Not64Bit);
         }

@@ -1,14 +1,15 @@
 //! Looks after a probe while a capture runs, on the collector's thread.
 
-use std::fs::{self, File};
-use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+mod upgrades;
+
 use std::sync::{Arc, Mutex};
 
-use super::dropped;
+use self::upgrades::Sight;
+pub use self::upgrades::{Followed, Upgrades};
 use super::landings::Landings;
 use super::placement::Placement;
 use super::shared::Shared;
+use super::{Clock, dropped};
 use crate::model::books::Cause;
 
 pub struct KeptProbe {
@@ -16,8 +17,9 @@ pub struct KeptProbe {
     pub number: u16,
     placement: Arc<Mutex<Placement>>,
     landings: Option<Landings>,
-    /// The probed file and its path, until that changes.
-    file: Option<(Arc<File>, PathBuf)>,
+    /// These two are for a probe in a file.
+    sight: Option<Arc<Mutex<Sight>>>,
+    pub upgrades: Option<Arc<Upgrades>>,
     missed: u64,
 }
 
@@ -27,25 +29,23 @@ impl KeptProbe {
         number: u16,
         placement: Arc<Mutex<Placement>>,
         landings: Option<Landings>,
-        file: Option<Arc<File>>,
+        followed: Option<&Followed>,
     ) -> Self {
-        let file = file.and_then(|file| path_of(&file).map(|path| (file, path)));
-        Self { name: name.into(), number, placement, landings, file, missed: 0 }
+        let sight = followed.map(|it| it.sight.clone());
+        Self { name: name.into(), number, placement, landings, sight, upgrades: None, missed: 0 }
     }
 
     /// Returns the start of a blind interval that ends now. `polled` is the time of the last
     /// thorough look, if another is due.
-    pub fn tend(&mut self, shared: &Shared, polled: Option<u64>) -> Option<(u64, Cause)> {
+    pub fn tend(
+        &mut self,
+        shared: &Shared,
+        polled: Option<u64>,
+        is_last: bool,
+    ) -> Option<(u64, Cause)> {
         self.landings.iter_mut().for_each(Landings::tend);
-        if polled.is_some()
-            && let Some((_, path)) =
-                self.file.take_if(|(file, path)| path_of(file).as_ref() != Some(path))
-        {
-            log::warn!(
-                "{}: {} has been replaced or moved, and programs that start from a new one have no hits",
-                self.name,
-                path.display()
-            );
+        if let Some(from) = self.missed_upgrade(polled.is_some(), is_last) {
+            return Some((from, Cause::Disarmed));
         }
         if let Some(from) = dropped::take(shared, self.number) {
             return self.recover_from_drop().then_some((from, Cause::Disarmed));
@@ -54,6 +54,22 @@ impl KeptProbe {
         let missed = self.placement.try_lock().ok()?.missed()?;
         (missed > std::mem::replace(&mut self.missed, missed))
             .then_some((from, Cause::Unobservable))
+    }
+
+    /// Whether its file has been replaced by one that only a new capture could probe.
+    pub fn is_outdated(&self) -> bool {
+        self.sight.as_ref().is_some_and(|it| it.lock().is_ok_and(|it| it.has_failed))
+    }
+
+    /// An interval that has no end in sight is marked piece by piece.
+    fn missed_upgrade(&self, is_due: bool, is_last: bool) -> Option<u64> {
+        self.upgrades.iter().filter(|_| is_last).for_each(|it| it.finish());
+        let mut sight = self.sight.as_ref()?.lock().ok()?;
+        match sight.is_blind && !is_last {
+            false => sight.blind_since.take(),
+            true if is_due && sight.has_failed => sight.blind_since.replace(Clock::new().now()),
+            true => None,
+        }
     }
 
     /// Returns whether the exec of a setuid program did remove it from a task.
@@ -68,9 +84,4 @@ impl KeptProbe {
         }
         was_on_tasks
     }
-}
-
-/// The kernel answers this without asking the file system.
-fn path_of(file: &File) -> Option<PathBuf> {
-    fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
 }
