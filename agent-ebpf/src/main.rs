@@ -19,6 +19,7 @@ mod budget;
 mod cgroup;
 mod context;
 mod dcache;
+mod dispatch;
 mod draft;
 mod files;
 mod filter;

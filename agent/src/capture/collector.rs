@@ -22,6 +22,7 @@ use super::{Capture, Error};
 use crate::host::cpus;
 use crate::host::hotplug::{Arrivals, Life};
 use crate::model::books::{Books, Cause, Gap};
+use crate::on_demand;
 
 /// The clock can differ between CPUs by nanoseconds, and its reading is not ordered with memory.
 pub const CLOCK_MARGIN: u64 = 1000;
@@ -273,7 +274,7 @@ impl Collector {
 
     /// Like [`Self::pause`], but the next record ends it too. Returns false, at once, if a writer
     /// is at work or has been since the last round.
-    pub fn sleep(&mut self, longest: Duration) -> bool {
+    pub async fn sleep(&mut self, longest: Duration) -> bool {
         let words = |cpu: &Cpu| self.shared.cpu(cpu.number);
         self.cpus.iter().for_each(|cpu| words(cpu).armed.store(1, SeqCst));
         let barrier = self.barrier.as_ref().map(AsFd::as_fd);
@@ -283,7 +284,9 @@ impl Collector {
         });
         if quiet {
             let due = self.keeper.next_due().map(|due| due.saturating_sub(self.clock.now()));
-            self.pause(due.map_or(longest, |due| longest.min(Duration::from_nanos(due))));
+            let time = due.map_or(longest, |due| longest.min(Duration::from_nanos(due)));
+            let rest = on_demand::stand_by(self.wakeups.as_fd(), time).await;
+            self.pause(rest);
         }
         self.cpus.iter().for_each(|cpu| self.shared.cpu(cpu.number).armed.store(0, SeqCst));
         while self.doorbell.next().is_some() {}

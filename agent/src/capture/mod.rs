@@ -7,8 +7,10 @@ mod compat;
 mod cooling;
 mod cpu;
 mod dcache;
+mod dispatch;
 mod dropped;
 mod error;
+mod footprint;
 mod heap;
 mod keeper;
 mod kept_probe;
@@ -28,11 +30,13 @@ mod sampled;
 mod samplers;
 mod scope;
 mod shared;
+mod shared_marks;
 mod skips;
 mod span_layout;
 mod stepping;
 mod synthetic;
 mod syscalls;
+mod template;
 mod tracepoint;
 mod uring;
 mod watch;
@@ -46,7 +50,10 @@ use aya_log::EbpfLogger;
 pub use budget::Meter;
 pub use clock::Clock;
 pub use collector::{Collector, Stopper};
+use dispatch::Dispatched;
 pub use error::Error;
+use footprint::Footprint;
+pub use footprint::kernel_memory;
 use keeper::Kept;
 use kept_probe::KeptProbe;
 use kernel::Kernel;
@@ -54,6 +61,8 @@ use ledger::SkipSource;
 use object::Object;
 pub use open_spans::OpenSpans;
 use shared::Shared;
+use shared_marks::{Key, SharedMarks};
+pub use template::preload;
 use tripline_common::record::meta;
 use tripline_common::settings::{Settings, feature};
 use zerocopy::FromZeros;
@@ -88,7 +97,17 @@ pub struct Capture {
     kept_probes: Vec<KeptProbe>,
     /// Holds each program in place.
     links: Vec<OwnedFd>,
+    dispatched: Dispatched,
+    shared_marks: Option<Arc<SharedMarks>>,
     slow_links: SlowToClose,
+}
+
+/// Holds a capture's programs in place.
+pub struct Links {
+    _own: Vec<OwnedFd>,
+    _dispatched: Dispatched,
+    _shared_marks: Option<Arc<SharedMarks>>,
+    _footprint: Arc<Footprint>,
 }
 
 impl Capture {
@@ -108,7 +127,10 @@ impl Capture {
         let has_watches = planned.iter().any(|it| matches!(it.origin, Origin::Watch(_)));
         let variables = if has_watches { watch::MAX_VARIABLES } else { 1 };
         let looks_up = details.contains(&Detail::Path);
-        let object = Object::load(possible_cpus, planned, variables, looks_up, budget)?;
+        let key = Key::of(scope, planned, looks_up);
+        let shared_marks = key.and_then(SharedMarks::find);
+        let marks = shared_marks.as_ref().map(|it| it.table.clone());
+        let object = Object::load(possible_cpus, planned, variables, looks_up, budget, marks)?;
         let kernel = Kernel::inspect()?;
         let mut settings = Box::new(Settings::new_zeroed());
         settings.budget = budget::settings(budget);
@@ -128,12 +150,14 @@ impl Capture {
             kept: Vec::new(),
             kept_probes: Vec::new(),
             links: Vec::new(),
+            dispatched: Dispatched::default(),
+            shared_marks,
             slow_links: SlowToClose::default(),
         };
         if looks_up {
             capture.prepare_lookups()?;
         }
-        capture.follow_scope(planned)?;
+        capture.follow_scope(planned, key)?;
         Ok(capture)
     }
 
@@ -183,8 +207,14 @@ impl Capture {
     }
 
     /// Frees all that only attaching needs. The second links take the kernel long to close.
-    pub fn into_links(mut self) -> (Vec<OwnedFd>, Vec<OwnedFd>) {
-        (self.links, std::mem::take(&mut self.slow_links.0))
+    pub fn into_links(mut self) -> (Links, Vec<OwnedFd>) {
+        let links = Links {
+            _own: self.links,
+            _dispatched: self.dispatched,
+            _shared_marks: self.shared_marks,
+            _footprint: self.object.footprint,
+        };
+        (links, std::mem::take(&mut self.slow_links.0))
     }
 
     /// Settings for one event's own instance.

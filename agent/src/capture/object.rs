@@ -1,18 +1,20 @@
-//! The embedded eBPF object: its maps, made once, and any number of instances of its programs.
+//! One capture's maps, and any number of instances of the programs that use them.
 
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use aya::maps::{MapData, MapError};
 use aya_log::EbpfLogger;
-use aya_obj::btf::BtfFeatures;
 use aya_obj::generated::{BPF_PSEUDO_MAP_FD, BPF_PSEUDO_MAP_VALUE, bpf_prog_type};
 use aya_obj::{Map, ProgramSection};
 use tripline_common::settings::{Settings, feature};
 use tripline_common::shared::BUFFERS_PER_CPU;
 use zerocopy::IntoBytes;
 
+use super::footprint::Footprint;
+use super::template::Template;
 use super::{Error, KernelLog};
 use crate::model::budget::Budget;
 use crate::model::filter::Filter;
@@ -20,38 +22,41 @@ use crate::model::plan::PlannedEvent;
 use crate::model::record::until_nul;
 use crate::sys::bpf;
 
-static ELF: &[u8] = aya::include_bytes_aligned!("../../../agent-ebpf/tripline.bpf.o");
-
 /// Each instance replaces these maps with its own.
 const SETTINGS: &str = ".rodata.settings";
 const TESTS: &str = "TESTS";
 const TRANSITIONS: &str = "TRANSITIONS";
+const CALLEES: &str = "CALLEES";
+
+const TASKS: &str = "TASKS";
 
 /// The opcode that loads a map's address.
 const LOAD_IMMEDIATE_64: u8 = 0x18;
 
 pub struct Object {
-    object: aya_obj::Object,
-    maps: HashMap<String, MapData>,
-    btf: OwnedFd,
+    template: Arc<Template>,
+    maps: HashMap<String, Arc<MapData>>,
+    pub footprint: Arc<Footprint>,
 }
 
 impl Object {
+    /// `marks` is another capture's table, if this one can share it.
     pub fn load(
         possible_cpus: u32,
         planned: &[PlannedEvent],
         variables: u32,
         looks_up: bool,
         budget: &Budget,
+        marks: Option<Arc<MapData>>,
     ) -> Result<Self, Error> {
         let events = planned.len() as u32;
-        let mut object = aya_obj::Object::parse(ELF).map_err(io::Error::other)?;
-        let log_level = [if log::log_enabled!(log::Level::Debug) { u8::MAX } else { 0 }];
-        (object.patch_map_data([("AYA_LOG_LEVEL", (&log_level[..], true))].into()))
-            .map_err(io::Error::other)?;
-
-        let mut maps = HashMap::new();
-        for (name, definition) in &mut object.maps {
+        let (template, footprint) = (Template::shared()?, Arc::<Footprint>::default());
+        let mut maps = HashMap::from_iter(marks.map(|table| (TASKS.to_owned(), table)));
+        for (name, definition) in &template.object.maps {
+            if maps.contains_key(name) || name == CALLEES {
+                continue;
+            }
+            let definition = &mut definition.clone();
             super::budget::shape(name, definition, budget, events);
             definition.set_max_entries(match name.as_str() {
                 "CPUS" | "RINGS" => possible_cpus,
@@ -65,25 +70,14 @@ impl Object {
                     super::probe::map_len(name, planned).unwrap_or(definition.max_entries().max(1))
                 }
             });
-            maps.insert(name.clone(), create(name, definition.clone(), definition.data())?);
+            let map = create(name, definition.clone(), definition.data(), &footprint)?;
+            maps.insert(name.clone(), Arc::new(map));
         }
+        Ok(Self { template, maps, footprint })
+    }
 
-        let sections = object.functions.keys().map(|&(section, _)| section).collect();
-        let definitions = std::mem::take(&mut object.maps);
-        let located = (definitions.iter())
-            .map(|(name, map)| (name.as_str(), maps[name].fd().as_fd().as_raw_fd(), map));
-        object.relocate_maps(located, &sections).map_err(io::Error::other)?;
-        object.relocate_calls(&sections).map_err(io::Error::other)?;
-        object.maps = definitions;
-
-        // What Linux 5.10 understands: functions, global ones too, and data sections.
-        let features = BtfFeatures::new(true, true, true, false, false, false, false, false);
-        let btf = object.fixup_and_sanitize_btf(&features).map_err(io::Error::other)?;
-        let btf =
-            bpf::load_btf(&btf.map(|it| it.to_bytes()).unwrap_or_default()).map_err(|source| {
-                Error::Load { name: "types".into(), verifier: String::new(), source }
-            })?;
-        Ok(Self { object, maps, btf })
+    pub fn marks(&self) -> Arc<MapData> {
+        self.maps[TASKS].clone()
     }
 
     pub fn map(&self, name: &str) -> BorrowedFd<'_> {
@@ -107,23 +101,42 @@ impl Object {
         }
         contents.push((SETTINGS, settings.as_bytes()));
 
-        let program = &self.object.programs[name];
-        let mut function = self.object.functions[&program.function_key()].clone();
-        let mut own_maps = Vec::new();
+        let mut own_maps = HashMap::new();
         for (name, bytes) in contents.into_iter().filter(|(_, bytes)| !bytes.is_empty()) {
-            let mut definition = self.object.maps[name].clone();
+            let mut definition = self.template.object.maps[name].clone();
             definition.set_max_entries(bytes.len() as u32 / definition.value_size());
-            let map = create(name, definition, bytes)?;
-            for instruction in &mut function.instructions {
-                let source = u32::from(instruction.src_reg());
-                if instruction.code == LOAD_IMMEDIATE_64
-                    && [BPF_PSEUDO_MAP_FD, BPF_PSEUDO_MAP_VALUE].contains(&source)
-                    && instruction.imm == self.map(name).as_raw_fd()
-                {
-                    instruction.imm = map.fd().as_fd().as_raw_fd();
-                }
+            own_maps.insert(name, create(name, definition, bytes, &self.footprint)?);
+        }
+        let program = self.load_program(name, |name| own_maps.get(name), attach_type_id)?;
+        self.footprint.add_program(program.as_fd());
+        Ok(program)
+    }
+
+    /// A program that runs those of an array, and the array. They hold nothing of this capture's.
+    pub fn dispatcher(&self, footprint: &Footprint) -> Result<(OwnedFd, MapData), Error> {
+        let callees = create(CALLEES, self.template.object.maps[CALLEES].clone(), &[], footprint)?;
+        let program = self.load_program("tl_dispatch", |_| Some(&callees), None)?;
+        footprint.add_program(program.as_fd());
+        Ok((program, callees))
+    }
+
+    fn load_program<'a>(
+        &self,
+        name: &str,
+        own_map: impl Fn(&str) -> Option<&'a MapData>,
+        attach_type_id: Option<u32>,
+    ) -> Result<OwnedFd, Error> {
+        let Template { object, map_names, btf } = &*self.template;
+        let program = &object.programs[name];
+        let mut function = object.functions[&program.function_key()].clone();
+        for instruction in
+            function.instructions.iter_mut().filter(|it| it.code == LOAD_IMMEDIATE_64)
+        {
+            if [BPF_PSEUDO_MAP_FD, BPF_PSEUDO_MAP_VALUE].contains(&instruction.src_reg().into()) {
+                let name = &map_names[instruction.imm as usize];
+                let map = own_map(name).map_or_else(|| self.map(name), |it| it.fd().as_fd());
+                instruction.imm = map.as_raw_fd();
             }
-            own_maps.push(map);
         }
 
         let kind = match program.section {
@@ -133,7 +146,7 @@ impl Object {
             ProgramSection::PerfEvent => bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT,
             _ => bpf_prog_type::BPF_PROG_TYPE_KPROBE,
         };
-        let (function, license, btf) = (&function, &program.license, self.btf.as_fd());
+        let (function, license, btf) = (&function, &program.license, btf.as_fd());
         let program = bpf::Program { function, license, kind, btf, attach_type_id };
         bpf::load_program(&program, &mut []).map_err(|source| Error::Load {
             name: name.into(),
@@ -155,7 +168,12 @@ impl Object {
 }
 
 /// A map, frozen if it has contents.
-fn create(name: &str, definition: Map, contents: &[u8]) -> Result<MapData, Error> {
+fn create(
+    name: &str,
+    definition: Map,
+    contents: &[u8],
+    footprint: &Footprint,
+) -> Result<MapData, Error> {
     let failed = |source| Error::Map { name: name.into(), source };
     let value_size = definition.value_size() as usize;
     let map = MapData::create(definition, name, None).map_err(|error| match error {
@@ -168,6 +186,7 @@ fn create(name: &str, definition: Map, contents: &[u8]) -> Result<MapData, Error
         }
         bpf::freeze(map.fd().as_fd()).map_err(failed)?;
     }
+    footprint.add_map(map.fd().as_fd());
     Ok(map)
 }
 

@@ -9,6 +9,7 @@ use tripline_common::settings::{feature, scope};
 use tripline_common::shared::{Translation, task};
 
 use super::marks::{Marks, Translator};
+use super::shared_marks::{Key, SharedMarks};
 use super::{Capture, Error, shared};
 use crate::host::{cgroup_path, consumers, threads};
 use crate::model::plan::{Origin, PlannedEvent};
@@ -22,9 +23,28 @@ pub const SUBJECT_HOOKS: [(&str, u32); 4] =
     [("sched_waking", 0), ("sched_wakeup_new", 0), ("sched_switch", 2), ("signal_generate", 2)];
 
 impl Capture {
-    /// Attaches the hooks that pass marks on to new tasks, and only then marks those that exist.
-    pub(super) fn follow_scope(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
+    /// Fills the table of marks, unless it is another capture's already, and offers it under `key`.
+    pub(super) fn follow_scope(
+        &mut self,
+        planned: &[PlannedEvent],
+        key: Option<Key>,
+    ) -> Result<(), Error> {
         let marks = self.marks()?;
+        self.describe_scope()?;
+        if self.shared_marks.is_none() {
+            let first_hook = self.links.len();
+            self.mark_tasks(&marks, planned)?;
+            let marks = SharedMarks {
+                table: self.object.marks(),
+                _hooks: self.links.split_off(first_hook),
+                _footprint: self.object.footprint.clone(),
+            };
+            self.shared_marks = Some(marks.publish(key));
+        }
+        Ok(())
+    }
+
+    fn describe_scope(&mut self) -> Result<(), Error> {
         let session = &mut self.settings.session;
         session.inherit = self.scope.inherit.into();
         session.scope = match &self.scope.tasks {
@@ -51,6 +71,11 @@ impl Capture {
             }
             Tasks::Command(_) | Tasks::Processes(_) => scope::TASKS,
         };
+        Ok(())
+    }
+
+    /// Attaches the hooks that pass marks on to new tasks, and only then marks those that exist.
+    fn mark_tasks(&mut self, marks: &Marks, planned: &[PlannedEvent]) -> Result<(), Error> {
         let mut settings = self.settings.clone();
         settings.features &= feature::DIRECTORIES;
         if settings.features != 0 || planned.iter().any(PlannedEvent::has_string_arguments) {
@@ -72,13 +97,13 @@ impl Capture {
                 let is_descendant =
                     |pid| threads::parent(pid).is_some_and(|it| marks.is_traced(it) == Some(true));
                 if inherit && (pids.len() > 1 || !newcomers().is_empty()) {
-                    ignore_consumers(&marks, is_descendant);
+                    ignore_consumers(marks, is_descendant);
                 }
             }
             Tasks::All | Tasks::Cgroup(_) => {}
         }
         if self.settings.session.scope == scope::ALL {
-            ignore_consumers(&marks, |_| true);
+            ignore_consumers(marks, |_| true);
             if io::stdout().is_terminal() {
                 self.hook("tl_waking", "sched_waking", &settings)?;
             }

@@ -146,7 +146,6 @@ impl Capture {
         let request = perf_request(tracepoint)?;
         let program =
             self.object.instance(&format!("tl_{program}_perf"), settings, filters, None)?;
-        self.link_through_perf(&program, &request)?;
-        Ok(program)
+        self.link_through_perf(program, &request)
     }
 }

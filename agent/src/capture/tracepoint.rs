@@ -1,7 +1,5 @@
 //! Attaches a tracepoint through its perf event.
 
-use std::os::fd::{AsFd, OwnedFd};
-
 use tripline_common::settings::{self, DynamicField, MAX_DYNAMIC_FIELDS, feature, scope};
 use tripline_common::shared::MAX_PIECE;
 
@@ -10,7 +8,7 @@ use super::scope::SUBJECT_HOOKS;
 use super::{Capture, Error};
 use crate::model::catalog::{EventType, Field, Place, TRACEPOINT_PREFIX};
 use crate::model::plan::PlannedEvent;
-use crate::open::{self, Request};
+use crate::open::Request;
 
 const PREFIX: u16 = TRACEPOINT_PREFIX as u16;
 
@@ -79,7 +77,7 @@ impl Capture {
         }
         let program =
             self.object.instance("tl_tracepoint", &settings, event.filter.as_ref(), None)?;
-        self.link_through_perf(&program, &request)?;
+        let program = self.link_through_perf(program, &request)?;
 
         if let Some(&(_, argument)) = SUBJECT_HOOKS.iter().find(|it| it.0 == tracepoint.name) {
             settings.features |= feature::SUBJECT_ARGUMENT;
@@ -94,18 +92,6 @@ impl Capture {
         let program = self.kernel.counts_skips.then_some(program);
         self.skip_sources.extend(SkipSource::of_tracepoint(number, program, has_witness));
         Ok(())
-    }
-
-    /// The program runs for every task and CPU whatever the event covers, so that stays disabled.
-    pub(super) fn link_through_perf(
-        &mut self,
-        program: &OwnedFd,
-        request: &Request,
-    ) -> Result<(), Error> {
-        let perf_event = open::open(request)?;
-        let attached = perf_event.set_bpf(program.as_fd());
-        self.slow_links.0.push(perf_event.into());
-        attached.map_err(|source| Error::Attach { event: request.event.clone(), source })
     }
 }
 

@@ -136,15 +136,3 @@ pub fn processes_of(tids: &[u32]) -> Vec<u32> {
     let mut seen = HashSet::new();
     tids.iter().filter_map(process).filter(|&pid| seen.insert(pid)).collect()
 }
-
-/// Starts a thread that must keep up with the kernel. At normal priority it would lose a fifth of
-/// a flood to eight busy ones.
-pub fn spawn_urgent(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    const NICE: i32 = -19;
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(|| {
-        // On Linux this is the calling thread's own value. Without the right, it stays as it is.
-        let _ = rustix::process::setpriority_process(None, NICE);
-        work();
-    });
-    spawned.map(drop)
-}

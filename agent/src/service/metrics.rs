@@ -11,6 +11,7 @@ use tripline_common::budget::BUCKETS;
 
 use super::view::{Overview, State, View};
 use crate::aggregate::{Kind, Plan, Row};
+use crate::capture::kernel_memory;
 use crate::model::books::Cause;
 use crate::sink::prometheus::{Exposition, Family, Labels};
 
@@ -52,6 +53,8 @@ families! {
     RELOADED: gauge tripline_config_last_reload_successful "Whether the last reload was accepted.";
     BUILD: gauge tripline_build_info "1, with the version.";
 
+    KERNEL_MEMORY: gauge tripline_kernel_memory_bytes "What the captures take in the kernel.";
+
     CPU: counter process_cpu_seconds_total "User and system time.";
     MEMORY: gauge process_resident_memory_bytes "Resident memory.";
     DESCRIPTORS: gauge process_open_fds "Open descriptors.";
@@ -90,6 +93,9 @@ pub fn render(overview: &Overview) -> Result<String> {
     out.add(RELOADED, &none, u8::from(!overview.refused));
     out.add(BUILD, &none.with("version", env!("CARGO_PKG_VERSION")), 1);
 
+    for (kind, bytes) in kernel_memory()? {
+        out.add(KERNEL_MEMORY, &none.with("kind", kind), bytes);
+    }
     let process = Process::myself()?;
     let (stat, ticks) = (process.stat()?, procfs::ticks_per_second() as f64);
     out.add(CPU, &none, (stat.utime + stat.stime) as f64 / ticks);

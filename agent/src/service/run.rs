@@ -11,6 +11,7 @@ use super::fanout::Fanout;
 use super::output::{self, Exporter, Format, Output, Queue, Rotation, Shelf, Snapshotting};
 use super::view::View;
 use crate::aggregate::{Streamed, Wanted};
+use crate::capture::Links;
 use crate::host::cpus;
 use crate::model::catalog::Catalog;
 use crate::model::scope::Scope;
@@ -22,6 +23,8 @@ const PACE: Duration = Duration::from_millis(100);
 const DEFAULT_RATE_LIMIT: u32 = 10_000;
 /// Shared between the CPUs. It holds several seconds of an event at the default limit.
 const DEFAULT_RINGS: usize = 4 << 20;
+/// Past 16 captures, their rings shrink to stay within this, down to the size below.
+const ALL_DEFAULT_RINGS: usize = 64 << 20;
 const LEAST_DEFAULT_RING: usize = 128 << 10;
 
 type Named = (&'static str, Box<dyn Output>);
@@ -37,15 +40,15 @@ pub struct Armed {
 pub struct Run {
     pub view: Arc<View>,
     pub stream: Stream,
-    /// Hold the programs in place.
-    links: Vec<OwnedFd>,
+    links: Links,
     slow_links: Vec<OwnedFd>,
 }
 
 fn request(config: &config::Capture, scope: Scope, heartbeat: Duration) -> Result<Request> {
     let Options { capture, analysis, max_series, .. } = &config.options;
     let request = capture.request(None, PACE)?;
-    let share = (DEFAULT_RINGS / cpus::online()?.len()).max(LEAST_DEFAULT_RING);
+    let rings = DEFAULT_RINGS.min(ALL_DEFAULT_RINGS / config.streams.max(1));
+    let share = (rings / cpus::online()?.len()).max(LEAST_DEFAULT_RING);
     let metrics = Wanted {
         by: analysis.by.iter().map(|name| name.trim().into()).collect(),
         hist: analysis.hist.iter().map(|name| name.trim().into()).collect(),

@@ -1,22 +1,22 @@
-//! The two threads of a running capture: one collects and merges, the other feeds the sink.
+//! The two tasks of a running capture: one collects and merges, the other feeds the sink.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
 use std::time::{Duration, Instant};
 
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use super::Gauges;
 use crate::capture::{Collector, Stopper};
 use crate::enrich::reread;
-use crate::host::threads::spawn_urgent;
 use crate::merge::{Flush, Merger};
 use crate::model::books::{Books, Summary};
 use crate::model::stream::{Block, Sink};
 use crate::model::tally::Tally;
+use crate::on_demand::spawn_urgent;
 
 /// Blocks between the threads. When these are full, the rings fill, and then programs count losses.
 pub const BACKLOG: usize = 16;
@@ -32,6 +32,20 @@ enum Message {
     Block(Block),
     /// The kernel's side of the books, and when the gate was closed.
     End(Vec<Books>, u64),
+}
+
+/// The merger's end of the channel. The sink waits for `arrived`, which takes no thread.
+struct Outlet {
+    sender: SyncSender<Message>,
+    arrived: Arc<Notify>,
+}
+
+impl Outlet {
+    /// A sink that has failed stops the capture, so there is no need to notice here.
+    fn send(&self, message: Message) {
+        let _ = self.sender.send(message);
+        self.arrived.notify_one();
+    }
 }
 
 pub struct Rhythm {
@@ -62,9 +76,12 @@ impl Stream {
             Self { stopper: collector.stopper.clone(), progress: Arc::default(), finished };
         let (stopper, progress) = (stream.stopper.clone(), stream.progress.clone());
         let (events, gauges) = (collector.books().len(), rhythm.gauges.clone());
-        spawn_urgent("tripline-merge", move || merge(collector, merger, rhythm, &sender))?;
-        spawn_urgent("tripline-sink", move || {
-            let result = feed(&mut *sink, Tally::new(events), receiver, &progress, &gauges);
+        let arrived = Arc::new(Notify::new());
+        let out = Outlet { sender, arrived: arrived.clone() };
+        spawn_urgent("tripline-merge", merge(collector, merger, rhythm, out))?;
+        spawn_urgent("tripline-sink", async move {
+            let tally = Tally::new(events);
+            let result = feed(&mut *sink, tally, receiver, &arrived, &progress, &gauges).await;
             stopper.stop();
             drop(sink);
             let _ = finish.send(result);
@@ -73,15 +90,14 @@ impl Stream {
     }
 }
 
-fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &SyncSender<Message>) {
+async fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: Outlet) {
     let Rhythm { pace, heartbeat, gauges, .. } = rhythm;
     let pulse = &gauges.pulse;
-    // A sink that has failed stops the capture, so there is no need to notice here.
     let flush = |merger: &mut Merger, collector: &mut Collector, kind| {
         let (wall_offset, mut bytes) = (collector.clock.wall_offset(), 0);
         merger.flush(kind, |records| {
             bytes += records.len();
-            let _ = out.send(Message::Block(Block { records, wall_offset, frames: Vec::new() }));
+            out.send(Message::Block(Block { records, wall_offset, frames: Vec::new() }));
         });
         bytes
     };
@@ -111,7 +127,7 @@ fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &Syn
         if round.behind || stopping && !round.stuck {
             continue;
         }
-        if round.active || merger.held_bytes() > 0 || !collector.sleep(heartbeat) {
+        if round.active || merger.held_bytes() > 0 || !collector.sleep(heartbeat).await {
             let pace = if flushed < FLOOD_BYTES { pace } else { pace.max(FLOOD_PACE) };
             collector.pause(if stopping { Duration::from_millis(1) } else { pace });
         }
@@ -121,22 +137,23 @@ fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: &Syn
         Ok(records) if records.is_empty() => {}
         Ok(records) => {
             let (records, wall_offset) = (records.into(), collector.clock.wall_offset());
-            let _ = out.send(Message::Block(Block { records, wall_offset, frames: Vec::new() }));
+            out.send(Message::Block(Block { records, wall_offset, frames: Vec::new() }));
         }
         Err(error) => log::error!("cannot read the spans that are still open: {error}"),
     }
-    let _ = out.send(Message::End(collector.books(), collector.stopper.closed_at()));
+    out.send(Message::End(collector.books(), collector.stopper.closed_at()));
 }
 
-fn feed(
+async fn feed(
     sink: &mut dyn Sink,
     mut tally: Tally,
-    messages: Receiver<Message>,
+    mut messages: Receiver<Message>,
+    arrived: &Notify,
     progress: &AtomicU64,
     gauges: &Gauges,
 ) -> io::Result<Summary> {
     loop {
-        let block = match next(sink, &messages)? {
+        let block = match next(sink, &mut messages, arrived).await? {
             Message::Block(block) => block,
             Message::End(mut events, ended) => {
                 let mut summary = tally.summary();
@@ -157,7 +174,11 @@ fn feed(
 }
 
 /// Flushes before it waits, and once more when any stage that holds blocks back has given up.
-fn next(sink: &mut dyn Sink, messages: &Receiver<Message>) -> io::Result<Message> {
+async fn next(
+    sink: &mut dyn Sink,
+    messages: &mut Receiver<Message>,
+    arrived: &Notify,
+) -> io::Result<Message> {
     if let Ok(message) = messages.try_recv() {
         return Ok(message);
     }
@@ -166,5 +187,10 @@ fn next(sink: &mut dyn Sink, messages: &Receiver<Message>) -> io::Result<Message
         return Ok(message);
     }
     sink.flush()?;
-    messages.recv().map_err(io::Error::other)
+    loop {
+        match messages.try_recv() {
+            Err(TryRecvError::Empty) => arrived.notified().await,
+            received => return received.map_err(io::Error::other),
+        }
+    }
 }

@@ -119,6 +119,18 @@ pub fn set_element(map: BorrowedFd, index: u32, value: &[u8]) -> io::Result<()> 
     result.map(drop)
 }
 
+/// Empties an element of an array of descriptors.
+pub fn clear_element(map: BorrowedFd, index: u32) -> io::Result<()> {
+    // SAFETY: the kernel only reads the index.
+    let result = unsafe {
+        bpf(bpf_cmd::BPF_MAP_DELETE_ELEM, |attr| {
+            attr.__bindgen_anon_2.map_fd = number(map);
+            attr.__bindgen_anon_2.key = &raw const index as u64;
+        })
+    };
+    result.map(drop)
+}
+
 /// After this the verifier treats the map's contents as constants.
 pub fn freeze(map: BorrowedFd) -> io::Result<()> {
     // SAFETY: it takes no address.

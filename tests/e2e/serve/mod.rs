@@ -6,6 +6,7 @@ mod lifecycle;
 mod metrics;
 mod otlp_on_host;
 mod package;
+mod scale;
 mod scrapers;
 mod units;
 

@@ -1,70 +1,79 @@
-//! Runs the service through process churn and reloads, and fails if its memory or descriptors grow.
-
-use std::thread::sleep;
-use std::time::Duration;
+//! Runs the service through a month of reloads and process churn, without the pauses between them,
+//! and fails unless what it holds reaches a plateau.
 
 use anyhow::{Result, ensure};
 use clap::Parser;
 use tripline_tests::service::{Service, Target};
 
-const RELOADS: u32 = 100;
-/// The last fifth of the run may take this much more memory than the second, which follows warm-up.
-const TOLERANCE: f64 = 1.1;
-/// The files of the churning processes are held open while they live, so the count wavers by this.
-const FILES_IN_USE: f64 = 4.0;
+/// What is measured, and by what share and what amount its peak in the last third of the run may
+/// exceed that in the middle third. The files of living processes make the descriptors waver.
+const MEASURES: [(&str, f64, f64); 4] = [
+    ("MiB resident", 0.05, 0.0),
+    ("MiB in the kernel", 0.05, 0.0),
+    ("descriptors", 0.0, 4.0),
+    ("threads", 0.0, 2.0),
+];
 
-/// Needs root, and tripline and workload beside it
+/// Needs root, and tripline and workload beside it. Each hour has one reload, which changes one
+/// capture, replaces one and keeps two
 #[derive(Parser)]
 #[command(after_help = "Examples:\n  cargo build --release --workspace && target/release/endure")]
 struct Options {
-    #[arg(long, default_value_t = 900)]
-    seconds: u64,
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..=3650))]
+    days: u32,
+    /// How many short-lived programs the traced process runs in each hour
+    #[arg(long, default_value_t = 120)]
+    programs: u32,
+}
+
+fn measure(service: &Service) -> Result<[f64; MEASURES.len()]> {
+    let usage = service.usage();
+    let threads = std::fs::read_dir(format!("/proc/{}/task", service.process.pid()))?.count();
+    let kernel = service.metric("tripline_kernel_memory_bytes") / f64::from(1 << 20);
+    Ok([usage.resident_mib, kernel, usage.descriptors as f64, threads as f64])
 }
 
 fn main() -> Result<()> {
-    let period = Duration::from_secs(Options::parse().seconds) / RELOADS;
-    let mut churn = Target::start("while :; do $W lseek --count 200 2>/dev/null; sleep 0.02; done");
+    let Options { days, programs } = Options::parse();
+    let mut churn = Target::start(&format!(
+        "i=0; while [ $((i += 1)) -le {programs} ]; do $W lseek --count 200 2>/dev/null; done"
+    ));
     let pid = churn.pid();
-    let config = |round: u32| {
+    let config = |hour: u32| {
         format!(
             "json.quota = '8M'\nrecording.quota = '2M'\n\
              [capture.kept]\npid = {pid}\nevent = 'sched:sched_process_e*'\nspan = 'syscalls:lseek'\n\
              by = 'pid'\nwith = ['exe', 'parents']\njson = true\nrecording = true\nlast = '5s'\n\
              [capture.stacks]\npid = {pid}\nevent = 'sched:sched_process_exit'\ncall-graph = 'fp'\njson = true\n\
              [capture.changed]\npid = {pid}\nevent = ['sched:sched_process_fork', 'syscalls:sys_enter_openat']\n\
-             counter = 'page-faults'\njson = true\nrate-limit = {}\n",
-            1000 + round
+             counter = 'page-faults'\njson = true\nrate-limit = {}\n\
+             [capture.named-{hour}]\npid = {pid}\nevent = 'sched:sched_process_exit'\nby = 'pid'\n",
+            1000 + hour
         )
     };
     let mut service = Service::start(&config(0));
-    churn.0.send_line();
-    let mut usages = Vec::new();
-    for round in 1..=RELOADS {
-        service.reload(&config(round));
-        sleep(period);
-        let usage = service.usage();
-        ensure!(
-            service.metric("tripline_capture_state state=running") == 3.0,
-            service.process.stderr()
-        );
-        let started =
-            service.metric("tripline_events_total capture=kept event=sched:sched_process_exec");
-        if round % 10 == 0 {
-            let (memory, descriptors) = (usage.resident_mib, usage.descriptors);
-            println!(
-                "{round} reloads, {started} programs: {memory:.1} MiB, {descriptors} descriptors"
-            );
+    let mut hours = Vec::new();
+    for hour in 1..=24 * days {
+        service.reload(&config(hour));
+        churn.go();
+        let running = service.metric("tripline_capture_state state=running");
+        ensure!(running == 4.0, service.process.stderr());
+        let values = measure(&service)?;
+        if hour % 24 == 0 {
+            let started =
+                service.metric("tripline_events_total capture=kept event=sched:sched_process_exec");
+            let shown =
+                MEASURES.iter().zip(values).map(|(it, value)| format!("{value:.1} {}", it.0));
+            let shown = Vec::from_iter(shown).join(", ");
+            println!("day {}: {hour} reloads, {started} programs: {shown}", hour / 24);
         }
-        usages.push(usage);
+        hours.push(values);
     }
-    let peaks = Vec::from_iter(usages.chunks(usages.len() / 5).map(|fifth| {
-        let descriptors = fifth.iter().map(|it| it.descriptors as f64).fold(0.0, f64::max);
-        (fifth.iter().map(|it| it.resident_mib).fold(0.0, f64::max), descriptors)
-    }));
-    ensure!(
-        peaks[4].0 <= TOLERANCE * peaks[1].0 && peaks[4].1 <= peaks[1].1 + FILES_IN_USE,
-        "it grew: {peaks:?}"
-    );
-    println!("flat; {}", service.stop().log.lines().last().unwrap_or_default());
+    for (index, (name, share, amount)) in MEASURES.into_iter().enumerate() {
+        let peak = |third: &[[f64; 4]]| third.iter().map(|it| it[index]).fold(f64::NAN, f64::max);
+        let peaks = Vec::from_iter(hours.chunks(hours.len() / 3).map(peak));
+        ensure!(peaks[2] <= peaks[1] * (1.0 + share) + amount, "it grew: {peaks:.1?} {name}");
+    }
+    println!("a plateau; {}", service.stop().log.lines().last().unwrap_or_default());
     Ok(())
 }

@@ -14,6 +14,7 @@ use tripline_common::record::Header;
 use super::history::{Change, History, Lookup};
 use super::{Layout, Layouts, Origin};
 use crate::host::{mapped, threads};
+use crate::on_demand;
 use crate::open::task_records::{self, Error, Notice, TaskRecords, Wake};
 
 /// The wakeup that is not a ring's.
@@ -58,7 +59,10 @@ impl Sideband {
         }
         let ((stopped, running), shared) = (io::pipe()?, Arc::new(Mutex::new(follower)));
         let follower = shared.clone();
-        threads::spawn_urgent("tripline-maps", move || follow(&follower, &wakeups, &stopped))?;
+        on_demand::spawn_urgent(
+            "tripline-maps",
+            async move { follow(&follower, &wakeups, &stopped) },
+        )?;
         Ok(Self { shared, _running: running })
     }
 }

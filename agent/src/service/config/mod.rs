@@ -43,6 +43,8 @@ pub struct Capture {
     pub outputs: Outputs,
     /// Equal for two captures if one can go on running as the other.
     pub identity: Vec<String>,
+    /// How many of the file's captures have an output, and so share the memory for rings.
+    pub streams: usize,
 }
 
 /// Those of `trace` and `record`, and the few that only metrics need.
@@ -162,6 +164,8 @@ impl Config {
         if captures.is_empty() {
             return Err(fault(&tables, "there is no [capture.NAME] table"));
         }
+        let streams = captures.values().filter(|it| !it.outputs.is_empty()).count();
+        captures.values_mut().for_each(|it| it.streams = streams);
         Ok(Self { listen, captures })
     }
 }
@@ -207,7 +211,7 @@ impl Capture {
         let is_lasting = |word: &&String| !word.starts_with("--queue-debug");
         let mut identity = line.words().filter(is_lasting).cloned().collect();
         let outputs = Outputs::read(table, file, flight.limits().is_some(), &mut identity)?;
-        Ok(Self { options, outputs, identity })
+        Ok(Self { options, outputs, identity, streams: 0 })
     }
 }
 
