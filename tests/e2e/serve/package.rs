@@ -14,8 +14,16 @@ fn the_package_lives_and_dies_under_systemd_in_a_debian_11_guest() {
     let contents = Command::new("dpkg-deb").arg("--contents").arg(deb).run().success().stdout;
     assert!(contents.contains("/man1/tripline-serve.1.gz"), "{contents}");
 
+    // Static, since the guest's C library is older than this one.
+    let scratch = tempfile::tempdir().unwrap();
+    let build = "cc -g -O1 -static -o shop \"$0\" && objcopy --only-keep-debug shop shop.debug \
+                 && objcopy --strip-all --add-gnu-debuglink=shop.debug shop";
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/shop.c");
+    builder("sh").args(["-c", build, source]).current_dir(&scratch).run().success();
+    let files = [(deb, "/tripline.deb"), (scratch.path(), "/opt/shop")];
+
     let guest = Guest::new(Kernel::V5_10).cpus(2);
-    let outcome = guest.run_debian(include_str!("systemd.sh"), &[(deb, "/tripline.deb")]).unwrap();
+    let outcome = guest.run_debian(include_str!("systemd.sh"), &files).unwrap();
     println!("{}", outcome.console);
     assert_eq!(outcome.status, Some(0));
 }

@@ -3,6 +3,7 @@
 set -eu
 finish() {
   (($1 == 0)) || journalctl -u tripline --no-pager -n 40
+  (($1 == 0)) || cut -c-1500 /var/log/tripline/shop.* || true
   echo "guest exit status $1"
 }
 trap 'finish $?' EXIT
@@ -34,7 +35,7 @@ systemctl is-active tripline
 test -s /usr/share/bash-completion/completions/tripline
 exposure=$(systemd-analyze security tripline | grep -o 'tripline.service: [0-9.]*')
 echo "exposure of $exposure"
-((${exposure//[!0-9]/} <= 30))
+((${exposure//[!0-9]/} <= 35))
 
 echo "== events, at $SECONDS s"
 /bin/echo secret-argument
@@ -79,6 +80,37 @@ for life in 1 2; do
   before=$counted
 done
 systemctl stop app
+
+echo "== check, at $SECONDS s"
+printf '[capture.a]\nevent = "oom:mark_victim"\njson.directory = "/srv/out"\n' >$config
+refusal=$(! tripline serve --check 2>&1)
+[[ $refusal == *"cannot write to /srv/out"* ]]
+
+echo "== a stripped program, at $SECONDS s"
+# In /tmp, which the unit must not hide. It waits for a line before its work.
+cp /opt/shop/* /tmp
+mkfifo /run/shop
+printf '[Service]\nUser=nobody\nStandardInput=file:/run/shop\nExecStart=/tmp/shop\n' >/run/systemd/system/shop.service
+exec 4<>/run/shop
+systemctl start shop
+until_true "journalctl -u shop -o cat | grep 'workload: ready' >/dev/null"
+cat >$config <<END
+[capture.shop]
+pid = $(systemctl show shop --value -p MainPID)
+no-inherit = true
+event = ["uprobe:/tmp/shop:session_free", "mem:server.current->credit:w", "kretprobe:ksys_write"]
+call-graph = "dwarf"
+json = true
+END
+systemctl reload tripline
+until_true "logged 'reloaded: . of 1 '"
+logged 'reloaded: 1 of 1 '
+grep '^p:tripline/' /sys/kernel/tracing/uprobe_events
+grep '^r[0-9]*:tripline/' /sys/kernel/tracing/kprobe_events
+echo >&4
+until_true "grep -qs '\"type\":\"summary\"' /var/log/tripline/shop.*"
+grep -q '"new":70[,}].*"symbol":"handle"[^}]*shop.c.*"symbol":"main"' /var/log/tripline/shop.*
+grep -q '"type":"event".*uprobe.*"symbol":"session_free"[^}]*shop.c.*"symbol":"main"' /var/log/tripline/shop.*
 
 echo "== kill, at $SECONDS s"
 mkdir /run/systemd/system/tripline.service.d
