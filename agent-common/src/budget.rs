@@ -10,6 +10,8 @@ pub const MAX_PIECES: usize = 10;
 pub const TEXT_LEN: usize = 64;
 /// What is cut from a longer string is told by a digest of this much of it, in one more word.
 pub const MAX_DIGESTED_LEN: usize = 4096;
+/// Stands in a digest's place for a string that could not be read. A digest is odd.
+pub const UNREADABLE_TEXT: u32 = 2;
 /// The longest record of a start that the kernel holds for `--min`.
 pub const MAX_HELD_LEN: usize = 2048;
 /// The most that a series' labels take, and a span's key.
@@ -61,7 +63,9 @@ pub struct Settings {
     /// Whether the programs hold events to the rate. If not, the agent does.
     pub sheds: u32,
     /// Whether hits are only counted, and none is recorded.
-    pub unrecorded: u64,
+    pub unrecorded: u32,
+    /// Whether a hit with a string that cannot be read yet is left for the agent to aggregate.
+    pub defers: u32,
     /// The most steps that any event has.
     pub steps: u32,
     /// Whether any step starts a span.
@@ -165,6 +169,8 @@ pub mod piece {
     pub const TASK: u8 = 6;
     /// The bytes at `offset`.
     pub const BYTES: u8 = 7;
+    /// The `TEXT` section whose index is `base`.
+    pub const SECTION_TEXT: u8 = 8;
 }
 
 /// Copies one value from a record to the scratch area.

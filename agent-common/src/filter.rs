@@ -150,7 +150,7 @@ fn holds(machine: &(impl Machine + ?Sized), test: &Test) -> Option<bool> {
 
 /// Where a readable string is, its length, and whether that is all of it.
 #[inline(always)]
-fn text_section(
+pub fn text_section(
     machine: &(impl Machine + ?Sized),
     payload_len: u16,
     index: u16,

@@ -54,6 +54,10 @@ pub mod flag {
     pub const KERNEL_MODE: u16 = 1 << 2;
     /// A [`meta::REREAD`](super::meta::REREAD) will follow.
     pub const REREAD_DUE: u16 = 1 << 3;
+    /// A string of this hit could not be read yet, so the agent adds it to the metrics.
+    pub const DEFERRED: u16 = 1 << 4;
+    /// The hit ends a span whose start was deferred.
+    pub const ENDS_DEFERRED: u16 = 1 << 5;
     /// The kernel kept this start until its span proved long enough, and paired it itself.
     pub const HELD: u16 = 1 << 7;
     /// The hit happened in a hardware interrupt or an NMI.

@@ -7,10 +7,11 @@ use aya_ebpf::helpers::generated::{
     bpf_map_lookup_elem, bpf_map_update_elem, bpf_probe_read_kernel, bpf_probe_read_kernel_str,
 };
 use tripline_common::budget::{
-    BUCKETS, Histogram, MAX_DIGESTED_LEN, MAX_PIECES, Step, TEXT_LEN, action, bucket, digest,
-    piece, scratch, step_flag,
+    BUCKETS, Histogram, MAX_DIGESTED_LEN, MAX_PIECES, Step, TEXT_LEN, UNREADABLE_TEXT, action,
+    bucket, digest, piece, scratch, step_flag,
 };
-use tripline_common::filter::Machine;
+use tripline_common::filter::{Machine, text_section};
+use tripline_common::record::flag;
 use tripline_common::shared::WINDOW;
 
 use crate::asm::{atomic_add, opaque};
@@ -51,7 +52,7 @@ pub extern "C" fn take_step(draft: u32, index: u32, start: u64) -> u32 {
         action::NONE => return 0,
         action::END => false,
         action::START => step.flags & step_flag::HELD == 0 && opens(step, draft.header().flags),
-        _ => true,
+        _ => draft.header().flags & flag::DEFERRED == 0,
     };
     if !is_due || gather(draft.index, index) == 0 {
         return 1;
@@ -109,12 +110,24 @@ extern "C" fn copy_piece(draft: u32, index: u32, position: u32) -> u32 {
         piece::THREAD if draft.header().tid != 0 => set(to, draft.header().tid.into()),
         piece::THREAD | piece::TASK => set(to, get(member!(draft.buffer, task))),
         kind => {
-            let offset = match kind {
-                piece::LOCATED_TEXT => piece.base.wrapping_add(bits as u16),
-                _ => piece.offset,
+            let room = usize::from(piece.len);
+            let (offset, whole, room) = match kind {
+                piece::LOCATED_TEXT => {
+                    (piece.base.wrapping_add(bits as u16), (bits >> 16) as u16, room)
+                }
+                piece::SECTION_TEXT => {
+                    let found = text_section(&draft, draft.header().payload_len, piece.base);
+                    let Some((offset, len, _)) = found else {
+                        set(to.wrapping_byte_add(TEXT_LEN), UNREADABLE_TEXT.into());
+                        return 1;
+                    };
+                    // A section does not end in a NUL, so the helper must stop and add one.
+                    (offset as u16, len as u16, len as usize + 1)
+                }
+                _ => (piece.offset, piece.base, room),
             };
             let from = draft.byte::<WINDOW>(draft.start() + usize::from(offset));
-            let len = opaque(piece.len.into()).min(TEXT_LEN);
+            let len = opaque(room).min(TEXT_LEN);
             // SAFETY: the scratch area has room for `TEXT_LEN` bytes after any piece's start.
             let copied = unsafe {
                 match kind {
@@ -123,7 +136,6 @@ extern "C" fn copy_piece(draft: u32, index: u32, position: u32) -> u32 {
                 }
             };
             if copied == TEXT_LEN as i64 && usize::from(piece.len) > TEXT_LEN {
-                let whole = if kind == piece::TEXT { piece.base } else { (bits >> 16) as u16 };
                 let digest = digest_text(draft.index, offset.into(), whole.into());
                 set(to.wrapping_byte_add(TEXT_LEN), digest);
             }

@@ -18,6 +18,23 @@ pub fn needs_no_record(filter: u16) -> bool {
     setting!(budget.unrecorded) != 0 && setting!(budget.steps) == 0 && filter == 0
 }
 
+/// Leaves a hit for the agent to aggregate, if the call's exit may yet supply one of its strings.
+#[inline(always)]
+pub fn defer_if_unread(draft: Draft) {
+    if setting!(budget.defers) != 0 && draft.header().flags & flag::REREAD_DUE != 0 {
+        draft.header().flags |= flag::DEFERRED;
+    }
+}
+
+/// Whether the agent needs this record for the metrics, so that nothing may shed it.
+#[inline(always)]
+fn is_for_metrics(draft: Draft) -> bool {
+    let header = draft.header();
+    setting!(budget.defers) != 0
+        && (header.flags & (flag::DEFERRED | flag::ENDS_DEFERRED) != 0
+            || header.event == meta::REREAD)
+}
+
 /// Wakes the agent now and then, so that it sees a watch turn hot even if no hit is recorded.
 #[inline(always)]
 pub fn report_traps(runs: u64) {
@@ -38,7 +55,8 @@ pub fn follows_spans() -> bool {
 /// The hit's time, unless nothing needs it.
 #[inline(always)]
 pub fn timestamp() -> u64 {
-    if setting!(budget.unrecorded) != 0 && !follows_spans() { 0 } else { now() }
+    let is_silent = setting!(budget.unrecorded) != 0 && setting!(budget.defers) == 0;
+    if is_silent && !follows_spans() { 0 } else { now() }
 }
 
 /// What becomes of a hit where spans are followed. With no bit, it is forgotten.
@@ -72,9 +90,9 @@ pub extern "C" fn close_spans(draft: u32, event: u32, ts: u64) -> u32 {
     }
     // Nothing will read its strings again.
     (header.event, header.flags) =
-        (event as u16 + meta::SPAN_ONLY, header.flags & !flag::REREAD_DUE);
+        (event as u16 + meta::SPAN_ONLY, header.flags & !(flag::REREAD_DUE | flag::DEFERRED));
     (if is_wanted || !is_outside { fate::FILTERED } else { 0 })
-        | if has(closed::RECORDED) && setting!(budget.unrecorded) == 0 {
+        | if has(closed::RECORDED) && setting!(budget.unrecorded) == 0 || is_for_metrics(draft) {
             fate::SPAN_ONLY
         } else {
             0
@@ -102,8 +120,9 @@ extern "C" fn hold(draft: u32, event: u32) -> u32 {
 /// Says whether the hit is to be recorded. `fate` has bits from [`fate`].
 #[inline(always)]
 pub fn admit(draft: Draft, cpu: u32, event: u16, ts: u64, fate: u32) -> bool {
-    let unrecorded = setting!(budget.unrecorded) != 0 || fate & fate::SHORT != 0;
-    let is_limited = setting!(budget.sheds) != 0 && fate & fate::UNLIMITED == 0;
+    let is_needed = is_for_metrics(draft);
+    let unrecorded = !is_needed && (setting!(budget.unrecorded) != 0 || fate & fate::SHORT != 0);
+    let is_limited = !is_needed && setting!(budget.sheds) != 0 && fate & fate::UNLIMITED == 0;
     let is_shed = !unrecorded && is_limited && !is_within_rate(event, ts);
     if is_shed {
         count_loss(cpu, event.into(), loss::RATE_LIMIT as u32, ts);

@@ -92,6 +92,9 @@ pub extern "C" fn close_span(draft: u32, index: u32, ts: u64) -> u32 {
     let (since, is_recorded) = (started & !START_IS_RECORDED, started & START_IS_RECORDED != 0);
     let (duration, is_wanted) =
         (ts.saturating_sub(since), !is_rejected || has(step_flag::UNFILTERED_END));
+    if setting!(budget.defers) != 0 && is_end && started == START_IS_RECORDED {
+        draft.header().flags |= flag::ENDS_DEFERRED;
+    }
     for position in 1..=setting!(budget.label_words) as usize {
         let label = word(draft, scratch::SERIES).wrapping_add(position);
         set(label, get(label) | get(kept.wrapping_add(position)));
@@ -144,6 +147,10 @@ fn attach(draft: Draft, start: *mut Header) {
 pub extern "C" fn open_span(draft: u32, index: u32, mut start: u64) -> u32 {
     let Some((draft, step)) = find(draft, index) else { return 0 };
     let (starts, key, value) = (raw(&STARTS), span_key(draft, step), word(draft, scratch::SERIES));
+    if draft.header().flags & flag::DEFERRED != 0 {
+        // Without its time, the span is not measured here.
+        start = START_IS_RECORDED;
+    }
     set(value, start);
     let mut result = insert(starts, key, value, BPF_NOEXIST);
     if result == -EEXIST {

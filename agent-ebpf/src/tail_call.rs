@@ -138,9 +138,8 @@ impl Call {
         };
         let placed = member!(landings, placed).cast::<u8>();
         // SAFETY: the index is within the array.
-        if is_breakpoint
-            && unsafe { placed.add(opaque(address as usize) % PAGE_OFFSETS).read_volatile() } != 0
-        {
+        let mark = unsafe { placed.add(opaque(address as usize) % PAGE_OFFSETS).read_volatile() };
+        if is_breakpoint && mark != 0 {
             return true;
         }
         let slot = opaque((address ^ address >> 4) as usize) % WANTED_LANDINGS;

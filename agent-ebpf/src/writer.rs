@@ -199,6 +199,7 @@ impl Writer {
             Verdict::Reject if budget::follows_spans() => draft.header().flags |= flag::REJECTED,
             Verdict::Reject => return self.count(in_batch, |it| member!(it, filtered)),
         }
+        budget::defer_if_unread(draft);
         let ts = budget::timestamp();
         draft.header().ts = ts;
         let mut fate = fate::HIT;

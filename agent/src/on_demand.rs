@@ -12,10 +12,10 @@ use std::time::Duration;
 use std::{io, thread};
 
 use rustix::process::{getpriority_process, setpriority_process};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::runtime::{self, Handle};
 use tokio::time::{sleep, timeout};
+
+use crate::sys::readiness;
 
 /// For a task that must keep up with the kernel. At normal priority it would lose a fifth of a
 /// flood to eight busy threads.
@@ -61,13 +61,11 @@ pub fn spawn_urgent(name: &str, work: impl Future<Output = ()> + Send + 'static)
 /// Returns how long the caller must still wait by itself, which wakes it sooner.
 pub async fn stand_by(fd: BorrowedFd<'_>, longest: Duration) -> Duration {
     let is_crowded = REACTOR.get().is_some() && THREADS.load(Relaxed) > KEPT;
-    match is_crowded.then(|| AsyncFd::with_interest(fd, Interest::READABLE)) {
-        Some(Ok(fd)) => {
-            let _ = timeout(longest, fd.readable()).await;
-            Duration::ZERO
-        }
-        _ => longest,
+    if !is_crowded {
+        return longest;
     }
+    let _ = timeout(longest, readiness::readable(fd)).await;
+    Duration::ZERO
 }
 
 type Work = Pin<Box<dyn Future<Output = ()> + Send>>;

@@ -35,6 +35,8 @@ fn beside_perf(events: &str) -> [Vec<Line>; 2] {
     let theirs =
         perf(&format!("script -i {data} --comms assorted -F event,trace")).run().success().stdout;
 
+    // perf does not say which hits were in an interrupt.
+    let ours = ours.replace(" [in softirq]", "").replace(" [in hardirq]", "");
     let line = |text: &str| {
         let mut words = text.split_whitespace();
         Some((words.next()?.trim_end_matches(':').to_owned(), Vec::from_iter(words).join(" ")))

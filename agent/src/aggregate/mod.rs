@@ -1,5 +1,5 @@
-//! A capture's counts and histograms: made in the kernel, or from the stream where the kernel
-//! lacks a value.
+//! A capture's counts and histograms. The kernel makes them, and the agent adds the hits that the
+//! kernel cannot decide.
 
 mod pairing;
 mod steps;
@@ -11,7 +11,7 @@ use tripline_common::budget::{MAX_DIGESTED_LEN, MAX_STEPS, TEXT_LEN, digest};
 use tripline_common::filter::kind::SECTION_TEXT;
 
 use crate::decode::{Key, Value, escape, plain};
-use crate::model::catalog::{Catalog, EventType, Field, Type};
+use crate::model::catalog::{Catalog, EventType, Field, Place, Type};
 use crate::model::plan::PlannedEvent;
 use crate::model::task_field::TaskField;
 use crate::spans::{self, Pairing, Rule};
@@ -55,6 +55,9 @@ pub struct Series {
     pub name: String,
     pub kind: Kind,
     pub labels: Vec<Label>,
+    /// Its event's filter or one of its labels needs a system call's string, which a program
+    /// cannot read until the call has faulted it in.
+    awaits_strings: bool,
 }
 
 /// One series under one set of labels.
@@ -70,12 +73,11 @@ pub struct Row {
 pub struct Plan {
     pub wanted: Wanted,
     pub series: Vec<Series>,
-    /// The agent drops some of the hits that the kernel lets pass.
-    narrowed: bool,
+    /// The agent keeps only the calls on some paths.
+    by_path: bool,
 }
 
 impl Plan {
-    /// `by_path` says that the agent keeps only the calls on some paths.
     pub fn new(wanted: &Wanted, events: &[PlannedEvent], by_path: bool) -> Result<Self, Error> {
         let types = events.iter().map(|event| event.ty.clone()).collect();
         let catalog = Catalog { events: types, ..Catalog::default() };
@@ -90,10 +92,18 @@ impl Plan {
             wanted.by.iter().enumerate().filter_map(label).collect()
         };
 
+        let new_series = |name: &String, kind, labels: Vec<Label>, event: &PlannedEvent| {
+            let mut tests = event.filter.iter().flat_map(|filter| &filter.tests);
+            let awaits_strings = event.has_string_arguments()
+                && (tests.any(|test| test.kind == SECTION_TEXT)
+                    || labels.iter().any(|label| label.string_argument().is_some()));
+            Series { name: name.clone(), kind, labels, awaits_strings }
+        };
+
         let mut series = Vec::new();
         for (event, ty) in catalog.events.iter().enumerate() {
             let mut add =
-                |kind, labels| series.push(Series { name: ty.name.clone(), kind, labels });
+                |kind, labels| series.push(new_series(&ty.name, kind, labels, &events[event]));
             let is_paired =
                 rules.iter().any(|it| [it.start.event, it.end.event].contains(&(event as u16)));
             add(Kind::Count { event }, if is_paired { Vec::new() } else { labels(ty, ty) });
@@ -106,7 +116,7 @@ impl Plan {
         for rule in rules {
             let [start, end] = [&rule.start, &rule.end].map(|it| usize::from(it.event));
             let labels = labels(&catalog.events[start], &catalog.events[end]);
-            series.push(Series { name: rule.name.clone(), kind: Kind::Span(rule), labels });
+            series.push(new_series(&rule.name.clone(), Kind::Span(rule), labels, &events[start]));
         }
 
         let lacking = |name: &&String, fits: fn(&Key) -> bool| {
@@ -123,10 +133,21 @@ impl Plan {
                 what: "whole number",
             });
         }
-        // A string argument may be unreadable at first, and its filter is then run again.
-        let mut tests = events.iter().flat_map(|it| &it.filter).flat_map(|it| &it.tests);
-        let narrowed = by_path || tests.any(|test| test.kind == SECTION_TEXT);
-        Ok(Self { wanted: wanted.clone(), series, narrowed })
+        Ok(Self { wanted: wanted.clone(), series, by_path })
+    }
+
+    pub fn awaits_strings(&self) -> bool {
+        self.series.iter().any(|series| series.awaits_strings)
+    }
+}
+
+impl Label {
+    /// The index of the section that has its value.
+    fn string_argument(&self) -> Option<u16> {
+        match self.key {
+            Key::Field(_, Field { place: Place::Text { index }, .. }) => Some(index),
+            _ => None,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use tripline_common::budget::{
-    MAX_KEY_LEN, MAX_STEPS, Piece, Step, TEXT_LEN, action, piece, scratch,
+    MAX_KEY_LEN, MAX_STEPS, Piece, Step, TEXT_LEN, UNREADABLE_TEXT, action, piece, scratch,
 };
 use tripline_common::record::{COMM_LEN, HEADER_LEN, Header, padded};
 use zerocopy::FromZeros;
@@ -83,7 +83,11 @@ pub fn lay_out(pieces: &mut [Piece], key: usize, longest: &mut usize) -> Option<
 
 impl Series {
     fn label_pieces(&self, longest: &mut usize) -> Option<Vec<Piece>> {
-        let pieces = self.labels.iter().map(|label| piece_of(&label.key));
+        let (kind, len) = (piece::SECTION_TEXT, (TEXT_LEN + WORD) as u8);
+        let pieces = self.labels.iter().map(|label| match label.string_argument() {
+            Some(base) => Some(Piece { kind, base, len, ..Piece::new_zeroed() }),
+            None => piece_of(&label.key),
+        });
         let mut pieces = pieces.collect::<Option<Vec<_>>>()?;
         pieces.iter().all(|piece| piece.kind != piece::BYTES).then_some(())?;
         lay_out(&mut pieces, scratch::SERIES, longest).map(|()| pieces)
@@ -91,7 +95,7 @@ impl Series {
 
     /// The kernel counts each event's hits in any case.
     pub fn is_in_the_books(&self) -> bool {
-        self.is_count() && self.labels.is_empty()
+        self.is_count() && self.labels.is_empty() && !self.awaits_strings
     }
 }
 
@@ -112,11 +116,12 @@ pub fn add_step(
 impl Plan {
     /// `None` if only the stream has what some series needs.
     pub fn for_kernel(&self, events: &[PlannedEvent]) -> Option<Aggregation> {
-        if self.narrowed {
+        if self.by_path {
             return None;
         }
         let (max_series, alone) = (self.wanted.max_series, self.wanted.alone);
-        let mut all = Aggregation { max_series, alone, ..Aggregation::default() };
+        let defers = self.awaits_strings();
+        let mut all = Aggregation { max_series, alone, defers, ..Aggregation::default() };
         for (number, series) in (0..).zip(&self.series).filter(|(_, it)| !it.is_in_the_books()) {
             let mut labels = series.label_pieces(&mut all.labels_len)?;
             match &series.kind {
@@ -130,6 +135,12 @@ impl Plan {
                     add_step(&mut all, &series.name, (number, action, 0), &labels)?;
                 }
                 Kind::Span(rule) => {
+                    // Only a span's start can be deferred.
+                    if events[usize::from(rule.end.event)].has_string_arguments()
+                        && (defers || series.labels.iter().any(|label| label.at_end))
+                    {
+                        return None;
+                    }
                     let mut by_end: [Vec<_>; 2] = Default::default();
                     for (label, piece) in series.labels.iter().zip(labels) {
                         // The record's own task is not the one that the span belongs to.
@@ -161,10 +172,10 @@ impl Plan {
                     (piece::UNSIGNED, _) => Value::Unsigned(word),
                     _ => {
                         let digest = bytes.get(TEXT_LEN..).and_then(<[u8]>::first_chunk);
-                        return cut_label(
-                            until_nul(bytes),
-                            digest.copied().map_or(0, u32::from_ne_bytes),
-                        );
+                        match digest.copied().map_or(0, u32::from_ne_bytes) {
+                            UNREADABLE_TEXT => Value::Unknown,
+                            digest => return cut_label(until_nul(bytes), digest),
+                        }
                     }
                 })
             };

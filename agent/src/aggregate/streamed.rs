@@ -1,12 +1,14 @@
-//! Makes the series from the stream.
+//! Adds to the series what the kernel leaves to the agent: the deferred hits, or else all of them.
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tripline_common::budget::{BUCKETS, bucket};
+use tripline_common::record::flag;
 
 use super::{Error, Kind, Plan, Row, label_text, variant_name};
+use crate::enrich::Mapped;
 use crate::model::books::{Cause, Summary};
 use crate::model::catalog::Catalog;
 use crate::model::record::Record;
@@ -26,15 +28,34 @@ struct Table {
     /// Starts with one row for each series, which has no labels.
     rows: Vec<Row>,
     key: Vec<u8>,
+    /// The kernel counts every hit that is not deferred.
+    in_kernel: bool,
+    /// The sets of labels that are shown, of the kernel's and these together.
+    shown: HashSet<(usize, Vec<String>)>,
+}
+
+/// The records that the kernel has left to the agent, and the gaps that may hide one.
+fn deferred(block: Block) -> Block {
+    let is_deferred = |record: &Record| match record.gap().or(record.gap_ahead()) {
+        Some(gap) => gap.cause != Cause::RateLimit,
+        None => record.header.flags & (flag::DEFERRED | flag::ENDS_DEFERRED) != 0,
+    };
+    let records = block.records().filter(is_deferred).flat_map(|record| record.bytes);
+    Block { records: records.copied().collect(), ..block }
 }
 
 impl Streamed {
-    pub fn new(plan: Arc<Plan>, catalog: &Catalog) -> Result<(Self, Box<dyn Sink>), Error> {
+    pub fn new(
+        plan: Arc<Plan>,
+        in_kernel: bool,
+        catalog: &Catalog,
+    ) -> Result<(Self, Box<dyn Sink>), Error> {
         let (mut of_name, mut of_span) = (HashMap::<_, Vec<_>>::default(), HashMap::default());
         let mut rows = Vec::new();
         for (number, series) in plan.series.iter().enumerate() {
             match series.kind {
                 Kind::Span(_) => drop(of_span.insert(series.name.clone().into(), number)),
+                _ if in_kernel && series.is_in_the_books() => {}
                 _ => of_name.entry(&series.name).or_default().push(number),
             }
             let words = vec![0; if series.is_count() { 1 } else { 1 + BUCKETS }];
@@ -48,13 +69,28 @@ impl Streamed {
         let (of_event, positions, key) = (of_event.collect(), HashMap::default(), Vec::new());
         let options = spans::Options { min_duration: 0, keep_ends: true };
         let pairing = Pairing::new(&plan.wanted.spans, options, catalog)?;
-        let table = Table { plan, of_event, of_span, positions, rows, key };
+        let shown = HashSet::default();
+        let table = Table { plan, of_event, of_span, positions, rows, key, in_kernel, shown };
         let this = Self(Arc::new(Mutex::new(table)));
-        Ok((this.clone(), Box::new(pairing.into_sink(Box::new(this)))))
+        let next: Box<dyn Sink> = Box::new(pairing.into_sink(Box::new(this.clone())));
+        Ok((this, if in_kernel { Box::new(Mapped { change: deferred, next }) } else { next }))
     }
 
-    pub fn rows(&self) -> Vec<Row> {
-        self.table().rows.clone()
+    /// Adds its own rows to the kernel's. Each side has room for `max_series`, so this caps both.
+    pub fn add_rows(&self, rows: &mut Vec<Row>) {
+        let Table { plan, rows: own, shown, .. } = &mut *self.table();
+        rows.extend_from_slice(own);
+        for row in rows {
+            let Some(labels) = row.labels.clone().filter(|labels| !labels.is_empty()) else {
+                continue;
+            };
+            let key = (row.series, labels);
+            if shown.len() < plan.wanted.max_series as usize {
+                shown.insert(key);
+            } else if !shown.contains(&key) {
+                row.labels = None;
+            }
+        }
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
@@ -107,6 +143,9 @@ impl Sink for Streamed {
         for record in block.records() {
             let event = usize::from(record.header.event);
             if event < table.of_event.len() {
+                if table.in_kernel && record.header.flags & flag::DEFERRED == 0 {
+                    continue;
+                }
                 for position in 0..table.of_event[event].len() {
                     table.add(table.of_event[event][position], [&record; 2]);
                 }
@@ -116,7 +155,7 @@ impl Sink for Streamed {
                 }
             } else if let Some(gap) = record.gap()
                 && gap.cause != Cause::Skipped
-                && !table.plan.narrowed
+                && !(table.in_kernel || table.plan.by_path || table.plan.awaits_strings())
                 && let Some(&count) = table.of_event[usize::from(gap.event)].first()
             {
                 // These passed their filter, so the event's total stays true.

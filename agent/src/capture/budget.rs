@@ -28,6 +28,7 @@ pub fn settings(budget: &Budget) -> budget::Settings {
         min_duration: aggregation.min_duration,
         held_len: aggregation.held_len as u32,
         unrecorded: aggregation.alone.into(),
+        defers: aggregation.defers.into(),
         steps: aggregation.steps.values().map(Vec::len).max().unwrap_or(0) as u32,
         spans: has_spans(aggregation).into(),
         label_words: aggregation.labels_len as u32 / 8,

@@ -272,6 +272,11 @@ impl Collector {
         }
     }
 
+    /// Whether a probed file has been replaced by one that only a new capture could probe.
+    pub fn is_outdated(&self) -> bool {
+        self.keeper.probes.iter().any(|probe| probe.is_outdated())
+    }
+
     /// Like [`Self::pause`], but the next record ends it too. Returns false, at once, if a writer
     /// is at work or has been since the last round.
     pub async fn sleep(&mut self, longest: Duration) -> bool {

@@ -31,8 +31,10 @@ pub struct Aggregation {
     /// The longest start that is held until its span has lasted `min_duration`, or zero.
     pub held_len: usize,
     pub min_duration: u64,
-    /// No hit is recorded.
+    /// No hit is recorded, unless it is deferred.
     pub alone: bool,
+    /// A hit whose string cannot be read yet is left for the agent to aggregate.
+    pub defers: bool,
 }
 
 impl Aggregation {

@@ -1,4 +1,4 @@
-//! Arms a changed capture while the old one still runs, so that a failure costs nothing.
+//! Tries a changed capture out while the old one still runs, so that a failure costs nothing.
 
 use std::future::pending;
 
@@ -13,13 +13,6 @@ use super::work::Change;
 use crate::host::unit;
 use crate::session::refusal;
 use crate::{capture, count};
-
-/// A change that can go ahead.
-pub struct Successor {
-    pub change: Change,
-    /// `None` if it must wait for its unit, or for the old capture to end.
-    pub prepared: Option<Prepared>,
-}
 
 /// Where a job's changes arrive.
 pub struct Inbox {
@@ -36,7 +29,7 @@ impl Inbox {
 
     /// Refuses the changes that cannot be armed, until one can. A unit that no longer has the
     /// `cgroup_name` that it is armed for, as when its alias is installed, is a change too.
-    pub async fn next(&mut self, current: &Order, cgroup_name: Option<&str>) -> Successor {
+    pub async fn next(&mut self, current: &Order, cgroup_name: Option<&str>) -> Change {
         let heartbeat = self.setting.heartbeat;
         let renamed = || async {
             let unit = current.config.options.capture.unit.as_deref();
@@ -59,9 +52,10 @@ impl Inbox {
                 is_kernels && current.has_watches() && change.order.has_watches()
             };
             match armed {
-                Ok(_) => return Successor { change, prepared: None },
+                // It is armed again once the old capture has ended, so that no hit is in both.
+                Ok(_) => return change,
                 Err(error) if change.unsettled.is_none() || may_lack_slots(&error) => {
-                    return Successor { change, prepared: None };
+                    return change;
                 }
                 Err(error) => drop(change.unsettled.map(|it| it.send(refusal::describe(&error)))),
             }

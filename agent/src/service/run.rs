@@ -107,9 +107,9 @@ impl Armed {
         let analysis = &config.options.analysis;
         let session = Session::arm(request(config, scope, heartbeat)?)?;
         let (catalog, gauges) = (&session.catalog, &session.gauges);
-        let from_stream = gauges.plan.clone().filter(|_| !gauges.in_kernel);
+        let plan = gauges.plan.clone().filter(|plan| !gauges.in_kernel || plan.awaits_strings());
         let (streamed, counting) =
-            from_stream.map(|plan| Streamed::new(plan, catalog)).transpose()?.unzip();
+            plan.map(|plan| Streamed::new(plan, gauges.in_kernel, catalog)).transpose()?.unzip();
         let shows_spans = config.outputs.json.is_some() || config.outputs.otlp.is_some();
         let fanout =
             Fanout::new(name, &session, counting, analysis.pairing(catalog, false)?, shows_spans);
@@ -118,7 +118,7 @@ impl Armed {
 
     pub fn describe(&self) -> String {
         let events = self.session.catalog.events.len();
-        let place = if self.streamed.is_some() { "from the stream" } else { "in the kernel" };
+        let place = if self.session.gauges.in_kernel { "in the kernel" } else { "in the agent" };
         let outputs: String = self.outputs.iter().map(|(name, _)| format!(", {name}")).collect();
         format!("{events} event{}; metrics {place}{outputs}", if events == 1 { "" } else { "s" })
     }

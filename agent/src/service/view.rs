@@ -61,11 +61,10 @@ impl View {
     }
 
     pub fn rows(&self) -> io::Result<Vec<Row>> {
-        if let Some(streamed) = &self.streamed {
-            return Ok(streamed.rows());
-        }
         let numbers: HashMap<_, _> = self.events.iter().map(String::as_str).zip(0..).collect();
-        self.gauges.rows(|name| numbers.get(name).copied())
+        let mut rows = self.gauges.rows(|name| numbers.get(name).copied())?;
+        self.streamed.iter().for_each(|streamed| streamed.add_rows(&mut rows));
+        Ok(rows)
     }
 }
 
@@ -116,7 +115,7 @@ impl Status {
 
     /// Those in its stream, and the times that its counters have missed something.
     pub fn gaps(&self) -> u64 {
-        let in_stream = self.view.as_ref().map_or(0, |it| it.passed.tally().summary().gaps);
+        let in_stream = self.view.as_ref().map_or(0, |view| view.books().gaps);
         in_stream + self.counters.as_ref().map_or(0, |it| it.gaps())
     }
 }
@@ -125,7 +124,7 @@ impl Status {
 pub struct Overview {
     pub captures: BTreeMap<String, Status>,
     pub reloads: u64,
-    /// Whether the last reload was.
+    /// Whether the last reload was refused.
     pub refused: bool,
     /// Of the runs that no capture shows any longer.
     retired: Losses,

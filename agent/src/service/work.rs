@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -10,12 +11,12 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::follow::{self, Follower, Image};
-use super::handover::{Inbox, Successor};
+use super::handover::Inbox;
 use super::job::Setting;
 use super::named::AllEnded;
 use super::prepared::{self, Order, Prepared};
 use super::run::Run;
-use super::view::{State, Status};
+use super::view::{State, Status, View};
 use crate::capture::Clock;
 use crate::host::unit;
 use crate::session::ending::or_never;
@@ -47,8 +48,6 @@ pub struct Work {
     inbox: Inbox,
     levels: watch::Receiver<u8>,
     unsettled: Option<oneshot::Sender<String>>,
-    /// The next run, if it was armed before the last one ended.
-    ready: Option<Prepared>,
     /// What to return to if a changed order cannot be armed after all, and then the reason.
     fallback: Option<(Order, Option<Instant>)>,
     refusal: Option<String>,
@@ -73,7 +72,6 @@ impl Work {
             inbox: Inbox { name: name.into(), setting, changes },
             levels,
             unsettled,
-            ready: None,
             fallback: None,
             refusal: None,
             slow_to_close: Vec::new(),
@@ -125,8 +123,7 @@ impl Work {
             }
             if due <= Instant::now() {
                 (due, pause) = (Instant::now() + pause, RETRY.min(2 * pause));
-                let known = self.ready.as_ref().map(|it| Ok(it.owners.clone()));
-                match known.unwrap_or_else(|| follower.owners(&seen)) {
+                match follower.owners(&seen) {
                     Err(error) => self.report(State::Waiting, refusal::describe(&error)),
                     Ok(owners) if owners.is_empty() => {
                         let idle = || format!("{} has no process", follower.unit);
@@ -161,13 +158,13 @@ impl Work {
         self.adopt(successor)
     }
 
-    fn adopt(&mut self, Successor { change, prepared }: Successor) -> End {
+    fn adopt(&mut self, change: Change) -> End {
         let old = (std::mem::replace(&mut self.order, change.order), self.ends);
         // Only a reload has someone waiting, and only it begins the `duration` anew.
         if change.unsettled.is_some() {
             (self.ends, self.fallback) = (self.order.ends(), Some(old));
         }
-        (self.ready, self.unsettled) = (prepared, change.unsettled);
+        self.unsettled = change.unsettled;
         End::Changed
     }
 
@@ -196,8 +193,7 @@ impl Work {
 
     /// Runs the capture until it ends or is told to.
     async fn once(&mut self, owners: &[Image]) -> Result<End> {
-        let prepared = self.ready.take().map_or_else(|| self.inbox.arm(&self.order, owners), Ok);
-        match (prepared, self.fallback.take()) {
+        match (self.inbox.arm(&self.order, owners), self.fallback.take()) {
             (Err(error), Some(old)) => {
                 ((self.order, self.ends), self.refusal) = (old, Some(refusal::describe(&error)));
                 Ok(End::Changed)
@@ -237,6 +233,13 @@ impl Work {
         };
         let follow_unit = or_never(counters.as_ref().map(|it| it.follow_unit()));
         let follow_cpus = or_never(counters.as_ref().map(|it| it.follow_cpus(heartbeat)));
+        let outdated = async {
+            let is_outdated = |view: &Arc<View>| view.gauges.pulse.is_outdated.load(Relaxed);
+            while !view.iter().any(is_outdated) {
+                sleep(heartbeat).await;
+            }
+            Change { order: self.order.clone(), unsettled: None }
+        };
         let mut finished = None;
         let failure = async {
             let Some(Run { stream, .. }) = &mut run else { return pending().await };
@@ -250,6 +253,7 @@ impl Work {
             result = follow_unit => end = result.map(|()| End::Over),
             result = follow_cpus => end = result.map(|()| End::Over),
             () = targets.ended() => {}
+            again = outdated => successor = Some(again),
             () = or_never(self.ends.map(sleep_until)) => {}
             next = self.inbox.next(&self.order, cgroup_name.as_deref()) => successor = Some(next),
         }

@@ -137,8 +137,9 @@ impl Session {
         });
         let stacks = stacks::follow(&capture, &request.scope)?;
         // A capture that records nothing gets the smallest rings there are.
-        let is_unrecorded = budget.aggregation.is_some_and(|it| it.alone);
-        let ring_size = if is_unrecorded { Some(0) } else { request.ring_size };
+        let (is_unrecorded, defers) =
+            budget.aggregation.map_or((false, false), |it| (it.alone, it.defers));
+        let ring_size = if is_unrecorded && !defers { Some(0) } else { request.ring_size };
         let catalog = catalog(&mut capture, &request, spans.narrowing)?;
         let mut pointees = Pointees::new(&catalog);
         if let Some(pointees) = &mut pointees {

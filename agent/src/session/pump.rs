@@ -118,6 +118,7 @@ async fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out
         pulse.advances.fetch_add((!round.stuck).into(), Relaxed);
         pulse.lag.store(collector.clock.now().saturating_sub(watermark), Relaxed);
         pulse.held_bytes.store(merger.held_bytes() as u64, Relaxed);
+        pulse.is_outdated.store(collector.is_outdated(), Relaxed);
         if !round.stuck || !stopping {
             stalled_since = None;
         } else if stalled_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_STALL {

@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 use tripline::host::tracefs::Tracefs;
 use tripline_tests::guest::{self, Kernel};
+use tripline_tests::service::{Service, Target};
 use tripline_tests::{Run, fixture, tripline, wait_until};
 
 /// What the fixture's 7 processes and their threads make together.
@@ -129,6 +130,26 @@ fn a_probe_follows_upgrades_and_stays_in_the_processes_that_run_the_old_file() {
     let stream = agent.interrupt().trace();
     assert_eq!(stream.books("it")["hits"], 4 * CALLS);
     assert!(stream.gaps("it").len() >= 4, "{:?}", stream.gaps("it"));
+}
+
+#[test]
+fn the_service_follows_an_upgrade_and_stops_running_when_the_function_is_gone() {
+    let ((directory, app), (_elsewhere, next)) = (copy(), copy());
+    let mut target = Target::start(&format!("{} now", app.display()));
+    let (pid, path) = (target.pid(), app.display());
+    let config = format!("[capture.a]\npid = {pid}\nevent = 'uprobe:{path}:target'");
+    let mut service = Service::start(&config);
+    target.go();
+    fs::rename(&next, &app).unwrap();
+    service.process.wait_for_stderr("is probed too");
+    target.go();
+    assert_eq!(service.count("tripline_events_total"), 2 * CALLS);
+    service.wait_for_metric("tripline_gaps_total", |it| it >= 1.0);
+
+    let other = directory.path().join("other");
+    Command::new("cp").arg(fixture("crash")).arg(&other).run().success();
+    fs::rename(&other, &app).unwrap();
+    service.wait_for_metric("tripline_capture_state state=disabled", |it| it == 1.0);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 use tripline_tests::service::{Service, Target, sum};
-use tripline_tests::{Run, Stream, fixture, tripline, wait_until};
+use tripline_tests::{Run, Signal, Stream, fixture, tripline, wait_until};
 
 use super::read_whole;
 
@@ -20,7 +20,8 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
     let directory = TempDir::new().unwrap();
     let mut target = Target::start(&noisy(&directory));
     let (pid, secret) = (target.pid(), directory.path().join("secret").display().to_string());
-    let (open, sleep) = ("event = 'syscalls:sys_enter_openat'", "span = 'syscalls:clock_nanosleep'");
+    let (open, sleep) =
+        ("event = 'syscalls:sys_enter_openat'", "span = 'syscalls:clock_nanosleep'");
     let trigger = "{ event = 'syscalls:sys_enter_lseek', trigger = 'offset == -7' }";
     let captures = [
         ("path", format!("{open}\npath = '{secret}'\njson = true")),
@@ -29,7 +30,8 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
         ("stored", format!("{sleep}\nmin = '50ms'\njson = true\nrecording = true")),
         ("flight", format!("event = {trigger}\nlast = '1h'\njson = true")),
     ];
-    let config = captures.map(|(name, keys)| format!("[capture.{name}]\npid = {pid}\n{LIMIT}\n{keys}\n"));
+    let config =
+        captures.map(|(name, keys)| format!("[capture.{name}]\npid = {pid}\n{LIMIT}\n{keys}\n"));
     let mut service = Service::start(&config.concat());
     target.go();
     service.wait_for_metric("tripline_events_total capture=label filename=secret", |it| it == 10.0);
@@ -37,7 +39,13 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
     let metrics = service.metrics();
     assert_eq!(sum(&metrics, "tripline_events_total capture=label filename=noise"), 1000.0);
     assert_eq!(sum(&metrics, "tripline_span_duration_seconds_count capture=slow"), 1010.0);
-    assert_eq!(sum(&metrics, "tripline_emitted_total capture=slow event=syscalls:sys_enter_clock_nanosleep"), 0.0);
+    assert_eq!(
+        sum(
+            &metrics,
+            "tripline_emitted_total capture=slow event=syscalls:sys_enter_clock_nanosleep"
+        ),
+        0.0
+    );
     let seeks = |what: &str| sum(&metrics, &format!("tripline_{what}_total capture=flight"));
     assert!(seeks("lost") > 0.0 && seeks("lost") + seeks("emitted") == seeks("hits"), "{metrics}");
 
@@ -55,12 +63,49 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
         let spans = stream.of_type("span");
         assert_eq!(spans.iter().filter(|span| span["end"]["ret"] == 0).count(), 10, "{name}");
         let books = &stream.summary()["spans"]["syscalls:clock_nanosleep"];
-        assert_eq!([&books["emitted"], &books["filtered"]], [spans.len(), 1010 - spans.len()], "{name}");
+        assert_eq!(
+            [&books["emitted"], &books["filtered"]],
+            [spans.len(), 1010 - spans.len()],
+            "{name}"
+        );
     }
     let report = format!("report --format json {}", left.files(".snapshot.tl")[0].display());
     let window = Stream::parse(&tripline(&report).run().success().stdout);
     assert!(window.of_type("lost").is_empty());
-    assert_eq!(window.integers("syscalls:sys_enter_lseek", "fd").iter().filter(|&&fd| fd == 1000).count(), 1001);
+    assert_eq!(
+        window.integers("syscalls:sys_enter_lseek", "fd").iter().filter(|&&fd| fd == 1000).count(),
+        1001
+    );
+}
+
+#[test]
+fn string_labels_and_filters_are_exact_while_the_agent_is_stopped() {
+    let directory = TempDir::new().unwrap();
+    let mut target = Target::start(&vec![noisy(&directory); 3].join(";"));
+    let capture = |name: &str, keys: &str| {
+        format!("[capture.{name}]\npid = {}\n{LIMIT}\n{keys}\n", target.pid())
+    };
+    let (open, rare) = ("syscalls:sys_enter_openat", "filename == \"secret\"");
+    let config = capture("count", &format!("event = '{open}'\nby = 'filename'"))
+        + &capture("span", "span = 'syscalls:openat'\nby = 'filename'\njson = true")
+        + &capture("filter", &format!("event = {{ event = '{open}', filter = '{rare}' }}"));
+    let mut service = Service::start(&config);
+    assert_eq!(service.process.stderr().matches("metrics in the kernel").count(), 3);
+    service.process.signal(Signal::STOP);
+    target.go();
+    service.process.signal(Signal::CONT);
+    // Each run's first call finds its string's page not yet mapped.
+    for (selector, count) in [
+        ("events_total capture=count filename=noise", 3000.0),
+        ("events_total capture=count filename=secret", 30.0),
+        ("span_duration_seconds_count capture=span filename=noise", 3000.0),
+        ("span_duration_seconds_count capture=span filename=secret", 30.0),
+        ("events_total capture=filter", 30.0),
+    ] {
+        service.wait_for_metric(&format!("tripline_{selector}"), |it| it == count);
+    }
+    let emitted = service.metric("tripline_emitted_total capture=count");
+    assert!((1.0..100.0).contains(&emitted), "{emitted}");
 }
 
 #[test]
@@ -89,9 +134,13 @@ fn a_slow_span_outlasts_any_number_of_others_and_evictions_are_counted() {
     let metrics = service.metrics();
     let of = |selector: &str| sum(&metrics, &format!("tripline_{selector}"));
     assert_eq!(of("span_duration_seconds_count span=syscalls:lseek"), 20000.0);
-    assert!(of("span_duration_seconds_sum span=syscalls:wait4") > of("span_duration_seconds_sum span=syscalls:lseek"));
+    assert!(
+        of("span_duration_seconds_sum span=syscalls:wait4")
+            > of("span_duration_seconds_sum span=syscalls:lseek")
+    );
     assert_eq!(of("spans_dropped_total capture=calls"), 0.0);
-    let (open, evicted) = (of("spans_open capture=leak"), of("spans_dropped_total capture=leak cause=evicted"));
+    let (open, evicted) =
+        (of("spans_open capture=leak"), of("spans_dropped_total capture=leak cause=evicted"));
     assert!(open > 0.0 && evicted > 0.0 && open + evicted == 20000.0, "{open} and {evicted}");
 }
 
@@ -103,19 +152,23 @@ fn labels_that_are_cut_alike_stay_distinct() {
     for program in &programs {
         Command::new("ln").arg("-s").arg(fixture("pairs")).arg(program).run().success();
     }
-    let mut target = Target::start(&format!("{0} none; {1} none; {1} none", programs[0], programs[1]));
+    let mut target =
+        Target::start(&format!("{0} none; {1} none; {1} none", programs[0], programs[1]));
     let capture = |name: &str, event: &str| {
         format!("[capture.{name}]\npid = {}\nevent = '{event}'\nby = 'filename'\n", target.pid())
     };
-    let config = capture("kernel", "sched:sched_process_exec") + &capture("call", "syscalls:sys_enter_execve");
+    let config = capture("kernel", "sched:sched_process_exec")
+        + &capture("call", "syscalls:sys_enter_execve");
     let mut service = Service::start(&config);
     target.go();
     service.wait_for_metric("tripline_events_total capture=call", |it| it == 3.0);
     let metrics = service.metrics();
     let series = |name: &str| {
-        let lines = metrics.lines().filter(|line| line.starts_with("tripline_events_total") && line.contains(name));
+        let lines = metrics
+            .lines()
+            .filter(|line| line.starts_with("tripline_events_total") && line.contains(name));
         Vec::from_iter(lines.filter_map(|line| Some(line.split_once("filename=")?.1)))
     };
-    let (in_kernel, from_stream) = (series("\"kernel\""), series("\"call\""));
-    assert!(in_kernel.len() == 2 && in_kernel == from_stream, "{metrics}");
+    let (of_field, of_argument) = (series("\"kernel\""), series("\"call\""));
+    assert!(of_field.len() == 2 && of_field == of_argument, "{metrics}");
 }

@@ -8,9 +8,8 @@ use tripline_tests::{Run, peer_path};
 
 use super::{free_address, read_whole, seeks};
 
-/// A filter on a string argument makes a capture count from its stream.
-const FROM_THE_STREAM: &str =
-    "[{ event = 'syscalls:sys_enter_chroot', filter = 'filename == \"x\"' }]";
+/// Only the agent can match a path, so it counts all the hits of a capture that has one.
+const IN_THE_AGENT: &str = "path = '*'\n";
 
 #[test]
 fn the_kernel_and_the_stream_agree() {
@@ -21,13 +20,11 @@ fn the_kernel_and_the_stream_agree() {
             "[capture.{name}]\npid = {pid}\nspan = 'syscalls:lseek'\nby = ['fd', 'ret', 'comm']\nhist = 'offset'\n{more}\n"
         )
     };
-    let from_stream = format!("event = {FROM_THE_STREAM}");
+    let from_stream = format!("event = 'syscalls:sys_enter_chroot'\n{IN_THE_AGENT}");
     let config =
         capture("alone", "") + &capture("both", "json = true") + &capture("stream", &from_stream);
     let mut service = Service::start(&config);
-    assert!(
-        service.process.stderr().contains("stream: running: 3 events; metrics from the stream")
-    );
+    assert!(service.process.stderr().contains("stream: running: 3 events; metrics in the agent"));
     target.go();
     service
         .wait_for_metric("tripline_span_duration_seconds_count capture=stream", |it| it >= 1500.0);
@@ -61,12 +58,8 @@ fn the_kernel_and_the_stream_agree() {
 fn labels_are_capped_and_totals_stay_true() {
     let mut target = Target::start("$W lseek --count 100");
     let capped = "by = 'offset'\nmax-series = 10\n";
-    let stream = format!(
-        "[capture.stream]\npid = {}\nevent = {}",
-        target.pid(),
-        FROM_THE_STREAM
-            .replace(']', ", { event = 'syscalls:sys_enter_lseek', filter = 'fd == 1000' }]\n")
-    );
+    let stream = seeks("stream", &target).replace("= {", "= ['syscalls:sys_enter_chroot', {");
+    let stream = stream.replace('}', "}]") + IN_THE_AGENT;
     let mut service = Service::start(&(seeks("kernel", &target) + capped + &stream + capped));
     target.go();
     for name in ["kernel", "stream"] {

@@ -1,5 +1,6 @@
 //! `tripline serve`.
 
+mod answers;
 mod budget;
 mod files;
 mod lifecycle;

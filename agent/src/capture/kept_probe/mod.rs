@@ -58,7 +58,7 @@ impl KeptProbe {
 
     /// Whether its file has been replaced by one that only a new capture could probe.
     pub fn is_outdated(&self) -> bool {
-        self.sight.as_ref().is_some_and(|it| it.lock().is_ok_and(|it| it.has_failed))
+        self.sight.as_ref().is_some_and(|it| it.lock().is_ok_and(|it| it.is_outdated))
     }
 
     /// An interval that has no end in sight is marked piece by piece.

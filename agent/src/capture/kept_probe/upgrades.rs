@@ -33,6 +33,8 @@ pub struct Sight {
     pub is_blind: bool,
     /// It cannot be, unless the file changes again or the capture is armed anew.
     pub has_failed: bool,
+    /// It failed after the capture was armed, so a new capture may do better.
+    pub is_outdated: bool,
 }
 
 /// Tells one state of a file from another.
@@ -128,7 +130,7 @@ impl Followed {
         // A process may run a file that was replaced long ago. Nothing has been missed yet.
         let now = Clock::new().now();
         this.look(current, now, false);
-        this.tell(|it| it.blind_since = it.is_blind.then_some(now));
+        this.tell(|it| (it.blind_since, it.is_outdated) = (it.is_blind.then_some(now), false));
         Some(this)
     }
 
@@ -163,7 +165,7 @@ impl Followed {
                     "{name}: {path} has been replaced, and the new one has no hits: {cause}"
                 );
                 self.refused = Some(stamp);
-                self.tell(|it| it.has_failed = true);
+                self.tell(|it| (it.has_failed, it.is_outdated) = (true, true));
             }
         }
     }

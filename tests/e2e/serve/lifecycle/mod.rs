@@ -83,6 +83,14 @@ fn reloads_leak_no_descriptors() {
     service.wait_for_metric("process_open_fds", |count| count <= first);
 }
 
+/// A socket with a timeout is never restarted after a signal, such as another test's SIGCHLD.
+fn next_message(socket: &UnixDatagram) -> String {
+    let mut message = [0; 512];
+    let receive = || rustix::net::recv(socket, &mut message[..], rustix::net::RecvFlags::empty());
+    let (len, _) = rustix::io::retry_on_intr(receive).unwrap();
+    String::from_utf8_lossy(&message[..len]).into_owned()
+}
+
 #[test]
 fn systemd_hears_of_readiness_progress_and_the_stop() {
     let directory = tempfile::tempdir().unwrap();
@@ -90,9 +98,7 @@ fn systemd_hears_of_readiness_progress_and_the_stop() {
     let socket = UnixDatagram::bind(&path).unwrap();
     socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
     let hear = |wanted: &str| loop {
-        let mut message = [0; 512];
-        let len = socket.recv(&mut message).unwrap();
-        let message = String::from_utf8_lossy(&message[..len]).into_owned();
+        let message = next_message(&socket);
         if message.contains(wanted) {
             break message;
         }
@@ -137,11 +143,7 @@ fn a_hung_pipeline_starves_the_watchdog() {
         .env("WATCHDOG_USEC", "1000000")
         .current_dir(&directory)
         .start_into(stderr);
-    let is_fed = || {
-        let mut message = [0; 512];
-        let len = socket.recv(&mut message).unwrap();
-        String::from_utf8_lossy(&message[..len]).contains("WATCHDOG=1")
-    };
+    let is_fed = || next_message(&socket).contains("WATCHDOG=1");
     while !is_fed() {}
     target.go();
     assert!((0..200).any(|_| !is_fed()), "the watchdog is still fed");
