@@ -95,9 +95,9 @@ fn whole_chunks_removed_repeated_or_from_another_file_are_noticed() {
 #[test]
 fn other_files_are_named() {
     let mut newer = ten_chunks();
-    newer[MAGIC.len()] = 2;
+    newer[MAGIC.len()] = 99;
     for (file, name) in [
-        (&newer[..], "format version 2"),
+        (&newer[..], "format version 99"),
         (b"", "empty"),
         (b"{\"type\":\"start\"}", "JSON"),
         (b"some notes, longer than a header", "another kind of file"),

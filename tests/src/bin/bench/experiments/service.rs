@@ -18,6 +18,7 @@ pub const EXPERIMENTS: &[Experiment] = &[
     Experiment { name: "serve-idle", runs: 1, run: idle },
     Experiment { name: "serve-load", runs: 3, run: load },
     Experiment { name: "aggregate", runs: 5, run: aggregate },
+    Experiment { name: "serve-many", runs: 1, run: many },
 ];
 
 /// The packaged captures, confined to a process that does nothing.
@@ -97,6 +98,11 @@ fn aggregate(machine: &Machine, results: &mut Results) -> Result<()> {
     let entry = LSEEK_PROBE.head();
     let exit = format!("rawtracepoint:sys_exit /gid == {}/", traced_group());
     let bare = machine.untraced(&program)?;
+    let timing = |action: &str| {
+        format!(
+            "{entry} {{ @s[tid] = nsecs; }} {exit} {{ $s = @s[tid]; if ($s) {{ {action} @s[tid] = 0; }} }}"
+        )
+    };
     for (name, keys, script) in [
         (
             "time added to an `lseek` that is only counted",
@@ -111,9 +117,7 @@ fn aggregate(machine: &Machine, results: &mut Results) -> Result<()> {
         (
             "the same, in a histogram of its duration",
             "span = 'syscalls:lseek'".into(),
-            format!(
-                "{entry} {{ @s[tid] = nsecs; }} {exit} {{ $s = @s[tid]; if ($s) {{ @ = hist(nsecs - $s); @s[tid] = 0; }} }}"
-            ),
+            timing("@ = hist(nsecs - $s);"),
         ),
     ] {
         let measure = Measure { name, unit: "ns", targets: &[Ratio(1.0, &[BPFTRACE])] };
@@ -125,5 +129,41 @@ fn aggregate(machine: &Machine, results: &mut Results) -> Result<()> {
         let theirs = machine.run(&peers::bpftrace_script(&script, &program))?.traced;
         results.add_excess(measure, BPFTRACE, theirs, bare, calls.into());
     }
+
+    const SLOW: Measure = Measure {
+        name: "the same, under `trace --span 'syscalls:*' --min 10ms`",
+        unit: "ns",
+        targets: &[Ratio(1.0, &[BPFTRACE])],
+    };
+    let ours = format!("tripline trace --span 'syscalls:*' --min 10ms -- {program}");
+    let script = timing(r#"if (nsecs - $s > 10000000) { printf("%d %d\n", tid, nsecs - $s); }"#);
+    for (tool, line) in [(TRIPLINE, ours), (BPFTRACE, peers::bpftrace_script(&script, &program))] {
+        results.add_excess(SLOW, tool, machine.run(&line)?.traced, bare, calls.into());
+    }
+    Ok(())
+}
+
+/// As many captures as a file may have, each with an output, on one tracepoint.
+fn many(_: &Machine, results: &mut Results) -> Result<()> {
+    let mut target = Target::start("$W lseek --count 1");
+    let pid = target.pid();
+    let capture = |number| {
+        format!("[capture.c{number}]\npid = {pid}\nevent = 'sched:sched_process_exec'\njson = true\n")
+    };
+    let began = Instant::now();
+    let mut service = Service::start(&String::from_iter((0..256).map(capture)));
+    let start = began.elapsed().as_secs_f64();
+    target.go();
+    service.wait_for_metric("tripline_output_delivered_total", |events| events == 256.0);
+    sleep(Duration::from_secs(1));
+    let threads = std::fs::read_dir(format!("/proc/{}/task", service.process.pid()))?.count();
+    let kernel = service.metric("tripline_kernel_memory_bytes") / f64::from(1 << 20);
+    let mut add =
+        |name, unit, targets, value| results.add(Measure { name, unit, targets }, TRIPLINE, value);
+    add("256 captures: time to start", "s", &[AtMost(2.8)], start);
+    add("256 captures: kernel memory", "MiB", &[AtMost(200.0)], kernel);
+    add("256 captures: threads", "when idle", &[AtMost(128.0)], threads as f64);
+    add("256 captures: resident memory", "MiB", &[], service.usage().resident_mib);
+    service.stop();
     Ok(())
 }
