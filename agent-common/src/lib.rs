@@ -10,4 +10,4 @@ pub mod record;
 pub mod settings;
 pub mod shared;
 pub mod span;
-pub mod watch;
+pub mod watchpoint;

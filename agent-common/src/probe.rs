@@ -2,7 +2,7 @@
 
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use crate::watch::MAX_HEAP_WATCHES;
+use crate::watchpoint::MAX_HEAP_WATCHPOINTS;
 
 /// The most that a USDT probe can have.
 pub const MAX_ARGUMENTS: usize = 12;
@@ -17,9 +17,9 @@ pub struct Probe {
     pub readable: u32,
     /// A mask of the arguments that point at strings.
     pub strings: u32,
-    /// For each [`Held`](crate::watch::Held), one more than the argument that it takes or lets go, or zero.
-    pub arms: [u8; MAX_HEAP_WATCHES],
-    pub disarms: [u8; MAX_HEAP_WATCHES],
+    /// For each [`Held`](crate::watchpoint::Held), one more than the argument that it takes or lets go, or zero.
+    pub arms: [u8; MAX_HEAP_WATCHPOINTS],
+    pub disarms: [u8; MAX_HEAP_WATCHPOINTS],
     /// How far the stack pointer is above where it was at the function's entry.
     pub popped: u16,
     /// For Go, one more than the position in `pt_regs` of the goroutine's register.

@@ -5,7 +5,7 @@ use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use crate::lookup::{self, FileArgument};
 use crate::probe::Probe;
-use crate::watch::Watch;
+use crate::watchpoint::Watchpoint;
 
 pub const MAX_SYSCALLS: usize = 1024;
 /// With its NUL.
@@ -14,9 +14,9 @@ pub const CGROUP_PATH_LEN: usize = 4096;
 pub const SYSCALL_ARGS: usize = 6;
 /// Of a tracepoint's dynamic fields, the last this many are examined to find its length.
 pub const MAX_DYNAMIC_FIELDS: usize = 8;
-pub const MAX_INGREDIENTS: usize = 8;
+pub const MAX_FIELD_MAPPINGS: usize = 8;
 /// Of a recipe that reads only a task.
-pub const MAX_TASK_INGREDIENTS: usize = 6;
+pub const MAX_TASK_FIELD_MAPPINGS: usize = 6;
 
 #[repr(C)]
 #[derive(Clone, FromZeros, IntoBytes, Immutable)]
@@ -34,8 +34,8 @@ pub struct Settings {
     pub last_argument: u32,
     pub event: Event,
     pub tracepoint: Tracepoint,
-    pub recipe: [Ingredient; MAX_INGREDIENTS],
-    pub watch: Watch,
+    pub recipe: [FieldMapping; MAX_FIELD_MAPPINGS],
+    pub watchpoint: Watchpoint,
     pub probe: Probe,
     /// Indexed by the system call's number.
     pub syscalls: [Event; MAX_SYSCALLS],
@@ -154,10 +154,10 @@ pub struct DynamicField {
 /// How one field is made of a raw tracepoint's arguments.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Ingredient {
+pub struct FieldMapping {
     /// Added to the argument.
     pub offset: u32,
-    /// One of [`ingredient`].
+    /// One of [`field_mapping`].
     pub kind: u8,
     pub argument: u8,
     /// Where the field is in the payload.
@@ -165,7 +165,7 @@ pub struct Ingredient {
     pub size: u8,
 }
 
-pub mod ingredient {
+pub mod field_mapping {
     pub const END: u8 = 0;
     pub const ARGUMENT: u8 = 1;
     /// What the argument points at.

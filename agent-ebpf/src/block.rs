@@ -11,7 +11,7 @@ use crate::asm::context_u64;
 use crate::draft::Draft;
 use crate::maps::REQUESTERS;
 use crate::memory::peek;
-use crate::recipe::last_argument;
+use crate::raw_tracepoint::last_argument;
 use crate::scope::{Hit, Mark};
 use crate::task::{Current, name_of, set_name};
 use crate::writer::{self, Source};

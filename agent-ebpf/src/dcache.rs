@@ -4,12 +4,11 @@
 use tripline_common::lookup::Sample;
 use tripline_common::settings::feature;
 
-use crate::Context;
 use crate::maps::SAMPLE;
 use crate::memory::{get, member, peek};
-use crate::paths;
 use crate::settings::has;
 use crate::task::Current;
+use crate::{Context, paths};
 
 const MAX_CHAIN: u32 = 64;
 /// In a node of a hash list, after the pointer to the next.

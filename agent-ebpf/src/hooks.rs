@@ -122,7 +122,7 @@ extern "C" fn tl_waking(context: Context) -> u32 {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 extern "C" fn tl_classify(context: Context) -> u32 {
-    let task = crate::recipe::last_argument(context);
+    let task = crate::raw_tracepoint::last_argument(context);
     if let Some(mark) = mark_of(task)
         && mark.get() & IGNORED == 0
     {

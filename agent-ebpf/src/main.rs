@@ -25,7 +25,6 @@ mod files;
 mod filter;
 mod frame_pointers;
 mod gap;
-mod heap;
 mod hooks;
 mod interrupt;
 mod links;
@@ -35,7 +34,7 @@ mod memory;
 mod open_spans;
 mod paths;
 mod probe;
-mod recipe;
+mod raw_tracepoint;
 mod sample;
 mod sched;
 mod scope;
@@ -46,8 +45,7 @@ mod tail_call;
 mod task;
 mod tracepoint;
 mod uring;
-mod watch;
-mod watch_hooks;
+mod watchpoint;
 mod writer;
 
 /// What the kernel hands a program.

@@ -11,7 +11,7 @@ use tripline_common::lookup::{Sample, Walk};
 use tripline_common::probe::{CallKey, Landings, TailCall};
 use tripline_common::shared::{Buffer, Counters, Cpu, Naming, Translation, task};
 use tripline_common::span::Requester;
-use tripline_common::watch::{Held, Key, MAX_HEAP_WATCHES, Variable};
+use tripline_common::watchpoint::{Held, Key, MAX_HEAP_WATCHPOINTS, Variable};
 
 #[map]
 pub static CPUS: Array<Cpu> = Array::with_max_entries(0, BPF_F_MMAPABLE);
@@ -61,7 +61,7 @@ pub static TRANSITIONS: Array<Transitions> = Array::with_max_entries(0, 0);
 #[map]
 pub static VARIABLES: HashMap<Key, Variable> = HashMap::with_max_entries(0, 0);
 #[map]
-pub static HELD: Array<Held> = Array::with_max_entries(MAX_HEAP_WATCHES as u32, BPF_F_MMAPABLE);
+pub static HELD: Array<Held> = Array::with_max_entries(MAX_HEAP_WATCHPOINTS as u32, BPF_F_MMAPABLE);
 /// Calls that never return are the least recently used.
 #[map]
 pub static TAIL_CALLS: LruHashMap<CallKey, TailCall> = LruHashMap::with_max_entries(0, 0);

@@ -2,7 +2,7 @@
 
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use tripline_common::probe::{ARGUMENTS_OFFSET, MAX_ARGUMENTS};
-use tripline_common::watch::MAX_HEAP_WATCHES;
+use tripline_common::watchpoint::MAX_HEAP_WATCHPOINTS;
 
 use crate::asm::opaque;
 use crate::draft::Draft;
@@ -10,8 +10,9 @@ use crate::memory::{member, set};
 use crate::scope::Hit;
 use crate::settings::{SETTINGS, read};
 use crate::strings::{self, add_text};
+use crate::watchpoint::heap;
 use crate::writer::{self, Source};
-use crate::{Context, heap, tail_call, watch};
+use crate::{Context, tail_call, watchpoint};
 
 /// The general registers end within this many bytes of the program counter's start.
 const REGISTERS_REACH: u32 = 32;
@@ -50,7 +51,7 @@ extern "C" fn copy_operand(draft: u32, position: u32) -> u32 {
         register(&operand.base).wrapping_add(index).wrapping_add_signed(read(&operand.constant));
     let size = opaque(read(&operand.size).into()).clamp(1, 8) as u32;
     let is_read =
-        read(&operand.is_in_memory) == 0 || watch::read((&raw mut value).cast(), value, size);
+        read(&operand.is_in_memory) == 0 || watchpoint::read((&raw mut value).cast(), value, size);
     let unused = 64 - size * 8;
     value = match read(&operand.is_signed) {
         0 => value << unused >> unused,
@@ -100,14 +101,14 @@ impl Source for Call {
     #[inline(always)]
     fn accept(&self, draft: Draft) {
         let object = |role: u8| Some(known_argument(draft, role.checked_sub(1)?.into()));
-        for watch in 0..MAX_HEAP_WATCHES {
-            if let Some(object) = object(setting!(probe.disarms[watch])) {
-                heap::let_go_of_object(watch as u32, object, draft.header().pid);
+        for watchpoint in 0..MAX_HEAP_WATCHPOINTS {
+            if let Some(object) = object(setting!(probe.disarms[watchpoint])) {
+                heap::let_go_of_object(watchpoint as u32, object, draft.header().pid);
             }
-            if let Some(object) = object(setting!(probe.arms[watch])) {
+            if let Some(object) = object(setting!(probe.arms[watchpoint])) {
                 // A hit that is not recorded has no time yet.
                 let ts = Some(draft.header().ts).filter(|&it| it != 0).unwrap_or_else(writer::now);
-                heap::choose_object(watch as u32, object, draft.header().pid, ts);
+                heap::choose_object(watchpoint as u32, object, draft.header().pid, ts);
             }
         }
     }

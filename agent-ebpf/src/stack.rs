@@ -6,13 +6,12 @@ use tripline_common::record::{MAX_FRAMES, flag, section, state};
 use tripline_common::settings::feature;
 use tripline_common::shared::KnownStack;
 
-use crate::Context;
 use crate::asm::opaque;
 use crate::draft::Draft;
-use crate::frame_pointers;
 use crate::memory::{Plain, get, load, member, peek, set};
 use crate::settings::{has, is_x86};
 use crate::task::Current;
+use crate::{Context, frame_pointers};
 
 const STACK_LEN: usize = MAX_FRAMES * size_of::<u64>();
 /// No page is smaller.

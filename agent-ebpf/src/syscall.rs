@@ -5,10 +5,8 @@ use tripline_common::record::{flag, meta};
 use tripline_common::settings::{Event, MAX_SYSCALLS, SYSCALL_ARGS, compat, feature};
 use tripline_common::shared::task::REREAD;
 
-use crate::Context;
 use crate::asm::{context_u64, opaque};
 use crate::draft::Draft;
-use crate::files;
 use crate::memory::load;
 use crate::scope::{Hit, Mark};
 use crate::settings::{SETTINGS, has, read};
@@ -17,6 +15,7 @@ use crate::strings::{self, add_text};
 use crate::task::Current;
 use crate::tracepoint::SHARE;
 use crate::writer::{self, Source};
+use crate::{Context, files};
 
 /// Makes a program's two entry points. The raw one is faster; the other is for kernels that would
 /// preempt it, and then skip it for every other task on that CPU.

@@ -9,7 +9,7 @@ use crate::asm::{atomic_add, context_u32, context_u64, opaque};
 use crate::draft::Draft;
 use crate::maps::CPUS;
 use crate::memory::{get, member, peek};
-use crate::recipe::last_argument;
+use crate::raw_tracepoint::last_argument;
 use crate::scope::{self, Hit};
 use crate::settings::has;
 use crate::writer::{self, Source, this_cpu};

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    tripline::cmd::main()
+    tripline::cli::main()
 }

@@ -60,8 +60,8 @@ fn min_keeps_the_slow_ones() {
     // A loaded machine can stretch a short sleep, but nothing shortens a long one.
     assert!(durations.iter().all(|&it| it >= 50 * MILLISECOND), "{durations:?}");
     assert!(durations.len() >= 2 && durations[durations.len() - 1] >= 70 * MILLISECOND);
-    let books = &stream.summary()["spans"]["syscalls:clock_nanosleep"];
-    assert_eq!(number(&books["emitted"]) + number(&books["filtered"]), 4);
+    let counts = &stream.summary()["spans"]["syscalls:clock_nanosleep"];
+    assert_eq!(number(&counts["emitted"]) + number(&counts["filtered"]), 4);
 }
 
 #[test]
@@ -118,9 +118,9 @@ fn no_span_straddles_a_gap() {
     agent.signal(Signal::CONT);
     let stream = Stream::parse(&agent.interrupt().success().stdout);
 
-    let (spans, books) =
+    let (spans, counts) =
         (stream.of_type("span"), &stream.summary()["spans"][format!("{event}..{event}")]);
-    assert!(stream.lost(event) > 0 && number(&books["discarded"]) > 0 && !spans.is_empty());
+    assert!(stream.lost(event) > 0 && number(&counts["discarded"]) > 0 && !spans.is_empty());
     assert!(
         spans.iter().all(|it| number(&it["start"]["offset"]) + 1 == number(&it["end"]["offset"]))
     );

@@ -117,7 +117,7 @@ fn the_kernel_agrees_with_a_plain_evaluator() {
         let expected: Vec<i64> =
             calls.iter().filter(|it| (filter.holds)(it)).map(|it| it.mode.into()).collect();
         assert_eq!(trace.integers(&name, "mode"), expected, "{filter:?}");
-        assert_eq!(trace.books(&name)["filtered"], calls.len() - expected.len());
+        assert_eq!(trace.counts(&name)["filtered"], calls.len() - expected.len());
     }
 }
 

@@ -4,17 +4,18 @@ use std::fs;
 use std::path::Path;
 
 /// A module may import those of earlier layers alone.
-const LAYERS: [&str; 10] = [
-    "model sys crew on_demand",
-    "host launch",
-    "open decode",
-    "spans",
-    "spec resolve filter capture merge enrich sink aggregate recording count diagnose",
+const LAYERS: [&str; 11] = [
+    "sys spec",
+    "host",
+    "perf",
+    "plan",
+    "capture stacks diagnose",
+    "enrich",
     "session",
     "options",
-    "counting",
+    "stat",
     "service",
-    "cmd",
+    "cli",
 ];
 
 fn layer(module: &str) -> usize {

@@ -50,7 +50,7 @@ fn a_stopped_agent_with_a_tiny_ring_accounts_for_every_hit() {
     agent.signal(Signal::CONT);
     let trace = Stream::checked(&agent.interrupt().exits_with(1).says("gaps").stdout);
     assert_gaps_fit(&trace, CALLS);
-    assert_eq!(trace.books(EVENT)["hits"], CALLS);
+    assert_eq!(trace.counts(EVENT)["hits"], CALLS);
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn guest_interrupts_timers_and_wakeups_equal_ftraces_beside_a_flood() {
         let agent = tripline(&command).start().armed();
         target.send_line();
         let trace = agent.finish().trace();
-        assert_eq!(trace.books(EVENT)["hits"], CALLS);
+        assert_eq!(trace.counts(EVENT)["hits"], CALLS);
 
         let text = fs::read_to_string(format!("{instance}/trace")).unwrap();
         let lines: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
@@ -95,6 +95,6 @@ fn guest_a_skip_is_in_the_stream_and_the_summary() {
         let trace = tripline(&command).run().trace();
         let marked: u64 = trace.gaps(nested).iter().map(|gap| gap["count"].as_u64().unwrap()).sum();
         assert!(marked > 0 && trace.gaps(nested).iter().all(|gap| gap["cause"] == "skipped"));
-        assert_eq!(trace.books(nested)["skipped"], marked);
+        assert_eq!(trace.counts(nested)["skipped"], marked);
     });
 }

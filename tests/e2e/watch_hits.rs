@@ -52,10 +52,13 @@ fn hits_that_the_kernel_withholds_are_counted_as_lost_on_host() {
         tripline(&format!("trace --format json -e {WRITES} -p {}", target.pid())).start().armed();
     target.send_line();
     target.finish().exits_with(7);
-    assert_eq!(other.finish().trace().books(WRITES)["hits"], 300);
+    assert_eq!(other.finish().trace().counts(WRITES)["hits"], 300);
     let stream = agent.finish().trace();
-    let books = stream.books("mem:counter:rw");
-    assert!(books["emitted"] == 300 && books["lost"]["withheld"].as_u64() >= Some(300), "{books}");
+    let counts = stream.counts("mem:counter:rw");
+    assert!(
+        counts["emitted"] == 300 && counts["lost"]["withheld"].as_u64() >= Some(300),
+        "{counts}"
+    );
 }
 
 #[test]
@@ -97,14 +100,14 @@ fn each_process_has_its_own_old_value_after_a_fork() {
 fn a_filtered_hit_still_sets_the_next_old_value() {
     let stream = launch("-e mem:counter:w --filter 'old == 49 || old == 98'", "100").run().trace();
     assert_values(&stream, WRITES, &[(49, 50), (98, 99)]);
-    assert_eq!(stream.books(WRITES)["filtered"], 98);
+    assert_eq!(stream.counts(WRITES)["filtered"], 98);
 }
 
 #[test]
 #[cfg(target_arch = "aarch64")]
 fn a_write_by_the_kernel_is_said_to_be_unseen() {
     let run = launch("-e mem:counter:w", "kernel").run().says("does not report the kernel's own");
-    assert_eq!(run.trace().books(WRITES)["hits"], 0);
+    assert_eq!(run.trace().counts(WRITES)["hits"], 0);
 }
 
 #[test]
@@ -116,7 +119,7 @@ fn a_write_by_the_kernel_is_shown_as_such() {
     assert_eq!(hit["kernel_mode"], true, "{hit}");
     assert!(hit["stack"].to_string().contains("pipe_read"), "{hit}");
     assert_eq!(
-        launch("-e mem:counter:wu", "kernel").run().trace().books("mem:counter:wu")["hits"],
+        launch("-e mem:counter:wu", "kernel").run().trace().counts("mem:counter:wu")["hits"],
         0
     );
 }

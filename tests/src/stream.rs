@@ -61,7 +61,7 @@ impl Stream {
 
     /// The summary's entry for one event: `hits`, `filtered`, `emitted`, `lost` and `skipped`.
     #[track_caller]
-    pub fn books(&self, name: &str) -> &Value {
+    pub fn counts(&self, name: &str) -> &Value {
         let summary = self.summary();
         summary["events"].get(name).unwrap_or_else(|| panic!("no {name} in {summary}"))
     }
@@ -70,7 +70,7 @@ impl Stream {
     /// count, so zero proves nothing: see [`Self::assert_nothing_lost`].
     #[track_caller]
     pub fn lost(&self, name: &str) -> u64 {
-        let causes = self.books(name)["lost"].as_object().expect("`lost` is an object");
+        let causes = self.counts(name)["lost"].as_object().expect("`lost` is an object");
         causes.values().map(count).sum()
     }
 
@@ -78,7 +78,7 @@ impl Stream {
     #[track_caller]
     pub fn assert_nothing_lost(&self, name: &str) {
         let uncounted = self.gaps(name).into_iter().find(|gap| !gap["count"].is_u64());
-        assert_eq!((self.lost(name), uncounted), (0, None), "{}", self.books(name));
+        assert_eq!((self.lost(name), uncounted), (0, None), "{}", self.counts(name));
     }
 
     /// Asserts that time never runs backwards and that nothing is marked late.
@@ -95,12 +95,12 @@ impl Stream {
     /// Asserts that each event's books add up, and agree with the lines of the stream.
     #[track_caller]
     pub fn assert_balanced(&self) {
-        for (name, books) in self.summary()["events"].as_object().expect("`events` is an object") {
-            let (emitted, lost) = (count(&books["emitted"]), self.lost(name));
-            let accounted = count(&books["filtered"]) + emitted + lost;
-            assert_eq!(count(&books["hits"]), accounted, "{name} does not balance: {books}");
-            assert_eq!(self.events(name).len() as u64, emitted, "{name}'s lines against {books}");
-            assert!(lost == 0 || !self.of_type("lost").is_empty(), "no gap is marked: {books}");
+        for (name, counts) in self.summary()["events"].as_object().expect("`events` is an object") {
+            let (emitted, lost) = (count(&counts["emitted"]), self.lost(name));
+            let accounted = count(&counts["filtered"]) + emitted + lost;
+            assert_eq!(count(&counts["hits"]), accounted, "{name} does not balance: {counts}");
+            assert_eq!(self.events(name).len() as u64, emitted, "{name}'s lines against {counts}");
+            assert!(lost == 0 || !self.of_type("lost").is_empty(), "no gap is marked: {counts}");
         }
     }
 }

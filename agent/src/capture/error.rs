@@ -5,8 +5,8 @@ use std::io;
 use rustix::io::Errno;
 
 use crate::host::{btf, features};
-use crate::model::variable::{TooWide, Unreachable};
-use crate::open::OpenError;
+use crate::perf::OpenError;
+use crate::plan::variable::{TooWide, Unreachable};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,8 +40,8 @@ pub enum Error {
     Unreachable(#[from] Unreachable),
     #[error("cannot arm a watch")]
     TooWide(#[from] TooWide),
-    #[error("probes can arm at most {} watches", tripline_common::watch::MAX_HEAP_WATCHES)]
-    TooManyHeapWatches,
+    #[error("probes can arm at most {} watches", tripline_common::watchpoint::MAX_HEAP_WATCHPOINTS)]
+    TooManyHeapWatchpoints,
     #[error(
         "on this kernel a watch would hang the program that hits it: arm64 needs Linux 6.6, or a \
          recent stable release of an older one"

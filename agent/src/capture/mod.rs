@@ -1,78 +1,53 @@
 //! The agent's side of the kernel programs: loading, attaching, and collecting their records.
 
-mod budget;
+mod aggregation;
 mod clock;
 mod collector;
-mod compat;
-mod cooling;
-mod cpu;
-mod dcache;
-mod dispatch;
-mod dropped;
 mod error;
-mod footprint;
-mod heap;
-mod keeper;
-mod kept_probe;
-mod kernel;
-mod landings;
-mod ledger;
-mod marks;
-mod namer;
-mod object;
-mod open_spans;
-mod passage;
-mod placement;
+mod kernel_symbolizer;
+mod loader;
+mod loss;
+mod maintenance;
 mod probe;
-mod recipe;
-mod rings;
 mod sampled;
-mod samplers;
+mod sampler;
 mod scope;
-mod shared;
-mod shared_marks;
-mod skips;
-mod span_layout;
-mod stepping;
-mod synthetic;
 mod syscalls;
-mod template;
 mod tracepoint;
-mod uring;
-mod watch;
-mod withheld;
+mod watchpoint;
 
 use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use aya_log::EbpfLogger;
-pub use budget::Meter;
 pub use clock::Clock;
 pub use collector::{Collector, Stopper};
-use dispatch::Dispatched;
 pub use error::Error;
-use footprint::Footprint;
-pub use footprint::kernel_memory;
-use keeper::Kept;
-use kept_probe::KeptProbe;
-use kernel::Kernel;
-use ledger::SkipSource;
-use object::Object;
-pub use open_spans::OpenSpans;
-use shared::Shared;
-use shared_marks::{Key, SharedMarks};
-pub use template::preload;
 use tripline_common::record::meta;
 use tripline_common::settings::{Settings, feature};
 use zerocopy::FromZeros;
 
+pub use self::aggregation::Meter;
+pub use self::aggregation::open_spans::OpenSpans;
+use self::loader::dispatch::Dispatched;
+use self::loader::footprint::Footprint;
+pub use self::loader::footprint::kernel_memory;
+use self::loader::kernel::Kernel;
+use self::loader::object::Object;
+use self::loader::shared::Shared;
+pub use self::loader::template::preload;
+use self::loss::SkipSource;
+use self::maintenance::MaintainedSampler;
+use self::probe::maintenance::MaintainedProbe;
+use self::scope::shared_marks::{Key, SharedMarks};
+use self::tracepoint::synthetic;
 use crate::host::btf::{self, KernelTypes};
 use crate::host::{cpus, features};
-use crate::model::budget::{Aggregation, Budget};
-use crate::model::plan::{Detail, Origin, PlannedEvent};
-use crate::model::scope::Scope;
-use crate::model::spec::CallGraph;
+use crate::plan::aggregation::{Aggregation, Budget};
+use crate::plan::event::{Detail, Origin, PlannedEvent};
+use crate::spec::event::CallGraph;
+use crate::spec::scope::Scope;
 use crate::sys::bpf;
 use crate::sys::closer::SlowToClose;
 
@@ -93,8 +68,8 @@ pub struct Capture {
     aggregation: Aggregation,
     skip_sources: Vec<SkipSource>,
     /// Watches, sampled events and probes, until the collector takes them.
-    kept: Vec<Kept>,
-    kept_probes: Vec<KeptProbe>,
+    kept: Vec<MaintainedSampler>,
+    probes: Vec<MaintainedProbe>,
     /// Holds each program in place.
     links: Vec<OwnedFd>,
     dispatched: Dispatched,
@@ -124,8 +99,8 @@ impl Capture {
             return Err(Error::TooManyEvents);
         }
         let possible_cpus = cpus::possible()?.last().map_or(1, |last| last + 1);
-        let has_watches = planned.iter().any(|it| matches!(it.origin, Origin::Watch(_)));
-        let variables = if has_watches { watch::MAX_VARIABLES } else { 1 };
+        let has_watchpoints = planned.iter().any(|it| matches!(it.origin, Origin::Watchpoint(_)));
+        let variables = if has_watchpoints { watchpoint::MAX_VARIABLES } else { 1 };
         let looks_up = details.contains(&Detail::Path);
         let key = Key::of(scope, planned, looks_up);
         let shared_marks = key.and_then(SharedMarks::find);
@@ -133,7 +108,7 @@ impl Capture {
         let object = Object::load(possible_cpus, planned, variables, looks_up, budget, marks)?;
         let kernel = Kernel::inspect()?;
         let mut settings = Box::new(Settings::new_zeroed());
-        settings.budget = budget::settings(budget);
+        settings.budget = aggregation::settings(budget);
         settings.kernel = kernel.layout;
         settings.session.possible_cpus = possible_cpus;
         settings.session.events = events as u32;
@@ -148,7 +123,7 @@ impl Capture {
             aggregation: Aggregation::default(),
             skip_sources: Vec::new(),
             kept: Vec::new(),
-            kept_probes: Vec::new(),
+            probes: Vec::new(),
             links: Vec::new(),
             dispatched: Dispatched::default(),
             shared_marks,
@@ -176,7 +151,9 @@ impl Capture {
                     syscalls.push((number, event, call));
                     Ok(())
                 }
-                Origin::Watch(watch) => self.attach_watch(event, number, watch, planned),
+                Origin::Watchpoint(watchpoint) => {
+                    self.attach_watchpoint(event, number, watchpoint, planned)
+                }
                 Origin::Probe(_) => Ok(()),
                 Origin::Sampled(sampled) => self.attach_sampled(event, number, sampled),
                 &Origin::Synthetic(which) => self.attach_synthetic(event, number, which, planned),

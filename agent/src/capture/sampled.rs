@@ -2,15 +2,15 @@
 
 use tripline_common::settings::{feature, scope};
 
-use super::keeper::Kept;
-use super::samplers::{Coverage, Sampler};
-use super::withheld::{CgroupCount, Reach};
+use super::maintenance::MaintainedSampler;
+use super::sampler::withheld::{CgroupCount, Reach};
+use super::sampler::{Coverage, Sampler};
 use super::{Capture, Error};
 use crate::host::setuid;
-use crate::model::plan::PlannedEvent;
-use crate::model::sources::Sampled;
-use crate::model::spec::CallGraph;
-use crate::open::abi;
+use crate::perf::abi;
+use crate::plan::event::PlannedEvent;
+use crate::plan::sources::Sampled;
+use crate::spec::event::CallGraph;
 
 impl Capture {
     /// An event is on the scope's tasks if it can be, where strangers pay nothing for it. Otherwise
@@ -70,7 +70,7 @@ impl Capture {
             false => Reach::Checked(CgroupCount::open(&on_cpus[0], &self.scope).into()),
         });
         sampler.enable()?;
-        self.kept.push(Kept::of(&event.ty.name, sampler).counting(reach));
+        self.kept.push(MaintainedSampler::of(&event.ty.name, sampler).counting(reach));
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use rustix::thread::CapabilitySet;
 use super::{Explanation, Finding, Refuser, generic, privilege};
 use crate::host::policy::{self, Policy};
 use crate::host::{cpus, features};
-use crate::open::errno_name;
+use crate::perf::errno_name;
 use crate::sys::bpf;
 
 pub enum Step<'a> {

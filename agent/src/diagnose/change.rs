@@ -2,7 +2,7 @@
 
 use super::trial::Trial;
 use super::{Finding, Refuser};
-use crate::open::{Request, Target, abi};
+use crate::perf::{Request, Target, abi};
 
 struct Change {
     apply: fn(&Trial, &mut Request),

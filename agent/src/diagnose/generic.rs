@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit};
 use super::trial::Trial;
 use super::{Finding, privilege};
 use crate::host::cpus;
-use crate::open::{Target, abi};
+use crate::perf::{Target, abi};
 
 pub(super) fn explain(trial: &Trial) -> Option<Finding> {
     if !trial.reaches_kernel {

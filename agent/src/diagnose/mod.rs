@@ -15,10 +15,11 @@ use std::fmt;
 use serde::Serialize;
 use trial::Trial;
 
+use crate::host::launch::Child;
 use crate::host::pmu::Pmus;
 use crate::host::policy::Policy;
-use crate::launch::Child;
-use crate::open::{self, OpenError, Request, Target};
+use crate::perf;
+use crate::perf::{OpenError, Request, Target};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Explanation {
@@ -98,12 +99,12 @@ pub fn event(error: &OpenError) -> Explanation {
     let open = |group: &[Request]| {
         let mut group = group.to_vec();
         group[0].attr.set_disabled(1);
-        open::open_group(&group, true).map(drop).map_err(|error| error.errno)
+        perf::open_group(&group, true).map(drop).map_err(|error| error.errno)
     };
     let trial = Trial {
         error: &error,
         open: &open,
-        reaches_kernel: open::reaches_kernel(),
+        reaches_kernel: perf::reaches_kernel(),
         pmus: Pmus::host(),
         policy: Policy::read(),
     };

@@ -5,7 +5,7 @@ use rustix::thread::CapabilitySet;
 use super::Finding;
 use super::trial::{Trial, harmless_request};
 use crate::host::policy::Policy;
-use crate::open::Target;
+use crate::perf::Target;
 
 /// How to give this program capabilities, named as in `CAP_BPF`.
 pub(super) fn grant(capabilities: &[&str], policy: &Policy) -> String {

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 
 use super::trial::{NO_SUCH_TYPE, Trial};
 use super::*;
-use crate::open::{Request, abi};
+use crate::perf::{Request, abi};
 
 const UNCORE: u32 = 20;
 

@@ -6,7 +6,7 @@ use super::Refuser;
 use crate::host::cpus;
 use crate::host::pmu::{Pmu, Pmus};
 use crate::host::policy::Policy;
-use crate::open::{OpenError, Request, Target, abi};
+use crate::perf::{OpenError, Request, Target, abi};
 
 /// No PMU has this type, so only the checks before the driver can give anything but ENOENT.
 pub(super) const NO_SUCH_TYPE: u32 = 0x7fff_ffff;
@@ -89,7 +89,7 @@ impl Trial<'_> {
             // The cgroup experiment says nothing here: these PMUs take no cgroups.
             return if self.is_uncore_for_a_task() { Refuser::Generic } else { Refuser::Unknown };
         }
-        if pmu.type_ == abi::PERF_TYPE_BREAKPOINT && self.is_about_the_watch() {
+        if pmu.type_ == abi::PERF_TYPE_BREAKPOINT && self.is_about_the_watchpoint() {
             return Refuser::Driver(pmu.name);
         }
         match self.in_group(|request| self.on_a_cpu(request, Target::ClosedCgroup)) {
@@ -108,7 +108,7 @@ impl Trial<'_> {
 
     /// Only the driver hands out slots, or reads a watch's address, length and access. This spares
     /// the cgroup experiment, which needs a slot that no task on the machine is using.
-    fn is_about_the_watch(&self) -> bool {
+    fn is_about_the_watchpoint(&self) -> bool {
         let plain = |Request { attr, .. }: &mut Request| {
             (attr.bp_addr, attr.bp_len, attr.bp_type) = (0x1000, 1, abi::HW_BREAKPOINT_W);
         };

@@ -1,8 +1,8 @@
 //! Says when a process has left a watch behind.
 
-use crate::model::books::Cause;
-use crate::model::catalog::Catalog;
-use crate::model::stream::Block;
+use tripline_stream::loss::Cause;
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::model::stream::Block;
 
 /// Says it once for each watch; the stream marks every time.
 pub struct Ended(Vec<Option<String>>);

@@ -1,9 +1,8 @@
 //! Puts back in the stream the starts that the kernel held until their spans proved long enough.
 
 use tripline_common::record::section;
-
-use crate::model::record::RecordWriter;
-use crate::model::stream::Block;
+use tripline_stream::model::record::RecordWriter;
+use tripline_stream::model::stream::Block;
 
 /// Each start comes just before its end, with its own time. Only the pairer reads it.
 pub fn unfold(block: Block) -> Block {

@@ -4,16 +4,16 @@ use std::io;
 
 use foldhash::HashMap;
 use tripline_common::record::{flag, meta, section, state};
+use tripline_stream::filter::compiled::Verdict;
+use tripline_stream::loss::Summary;
+use tripline_stream::model::catalog::EventKind;
+use tripline_stream::model::record::{Record, RecordWriter, Section};
+use tripline_stream::model::stream::{Block, Sink};
 
 use super::Filtered;
 use super::lookups::{Lookups, Named, join};
 use crate::host::path_pattern::PathPattern;
-use crate::model::books::Summary;
-use crate::model::catalog::EventKind;
-use crate::model::filter::Verdict;
-use crate::model::plan::{Origin, PlannedEvent};
-use crate::model::record::{Record, RecordWriter, Section};
-use crate::model::stream::{Block, Sink};
+use crate::plan::event::{Origin, PlannedEvent};
 
 const CONTAINER_ID_LEN: usize = 64;
 /// Threads that end inside a call leave their entries behind.

@@ -2,14 +2,14 @@
 
 use foldhash::HashMap;
 use tripline_common::record::section;
+use tripline_stream::decode::Integer;
+use tripline_stream::decode::print::{Pointee, Print};
+use tripline_stream::model::catalog::{Catalog, EventType};
+use tripline_stream::model::record::{RecordWriter, Section};
+use tripline_stream::model::stream::Block;
 
-use super::stacks::KernelNames;
-use crate::decode::Integer;
-use crate::decode::print::{Pointee, Print};
 use crate::host::tracefs::Tracefs;
-use crate::model::catalog::{Catalog, EventType};
-use crate::model::record::{RecordWriter, Section};
-use crate::model::stream::Block;
+use crate::stacks::KernelNames;
 
 const MAX_CACHED_SYMBOLS: usize = 1 << 14;
 

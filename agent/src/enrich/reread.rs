@@ -8,12 +8,12 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use tripline_common::lookup::AT_EXIT;
 use tripline_common::record::{Header, flag, meta, section, state};
+use tripline_stream::filter::compiled::{Filter, Verdict};
+use tripline_stream::loss::Summary;
+use tripline_stream::model::record::{Record, RecordWriter, Section};
+use tripline_stream::model::stream::{Block, Sink};
 
 use super::Filtered;
-use crate::model::books::Summary;
-use crate::model::filter::{Filter, Verdict};
-use crate::model::record::{Record, RecordWriter, Section};
-use crate::model::stream::{Block, Sink};
 
 /// The whole stream waits for the exit, so a call that blocks for longer keeps its unreadable string.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(250);

@@ -5,8 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tripline_stream::model::mapping::Mapping;
+
 use super::elf::debug::DEBUG_DIR;
-use super::mapped::Mapping;
 use super::mounts::{self, Mount, below, kernel_device};
 
 const LOCAL_KINDS: [&str; 17] = [

@@ -1,43 +1,13 @@
 //! A process's memory mappings, and a safe way to open the files behind them.
 
-use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mapping {
-    pub range: Range<u64>,
-    /// Of `range.start`, in the file.
-    pub offset: u64,
-    pub executable: bool,
-    pub device: u64,
-    /// Zero when there is no file.
-    pub inode: u64,
-    #[serde(serialize_with = "write_path", deserialize_with = "read_path")]
-    pub path: PathBuf,
-}
-
-/// serde's own way refuses a path that is not UTF-8.
-fn write_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    path.as_os_str().serialize(serializer)
-}
-
-fn read_path<'a, D: Deserializer<'a>>(deserializer: D) -> Result<PathBuf, D::Error> {
-    OsString::deserialize(deserializer).map(PathBuf::from)
-}
-
-/// A mapping's name as the kernel gives it, less the mark of a removed file.
-pub fn path_of(name: &[u8]) -> PathBuf {
-    OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into()
-}
+use tripline_stream::model::mapping::Mapping;
 
 /// Whether `typed` is a file's path, its name, or its name without the end: `libc`, `libc.so`.
 pub fn answers_to(path: &Path, typed: &str) -> bool {
@@ -70,53 +40,36 @@ pub fn is_shared(tid: u32, address: u64) -> bool {
     })
 }
 
-impl Mapping {
-    /// A path need not be UTF-8, so the line is taken as bytes.
-    fn parse(line: &[u8]) -> Option<Self> {
-        let mut columns = line.splitn(6, |&byte| byte == b' ');
-        let mut column = || str::from_utf8(columns.next()?).ok();
-        let hex = |text| u64::from_str_radix(text, 16).ok();
-        let (start, end) = column()?.split_once('-')?;
-        let executable = column()?.contains('x');
-        let offset = hex(column()?)?;
-        let (major, minor) = column()?.split_once(':')?;
-        Some(Self {
-            range: hex(start)?..hex(end)?,
-            offset,
-            executable,
-            device: rustix::fs::makedev(hex(major)? as u32, hex(minor)? as u32),
-            inode: column()?.parse().ok()?,
-            path: path_of(columns.next().unwrap_or_default().trim_ascii_start()),
-        })
-    }
-
-    /// Where in the file a mapped address is.
-    pub fn offset_of(&self, address: u64) -> u64 {
-        self.offset.wrapping_add(address - self.range.start)
-    }
-
+/// The way from a mapping to its file on this host.
+pub trait MappedFile {
     /// Opens the very file that is or was mapped, never another that now has its name.
-    pub fn open(&self, tid: u32, root: Option<&Root>) -> io::Result<File> {
+    fn open(&self, tid: u32, root: Option<&Root>) -> io::Result<File>;
+    /// Whether a thread still has a file mapped at just these addresses.
+    fn is_in(&self, tid: u32) -> bool;
+    fn is(&self, file: &File) -> io::Result<bool>;
+}
+
+fn link(mapping: &Mapping, tid: u32) -> PathBuf {
+    format!("/proc/{tid}/map_files/{:x}-{:x}", mapping.range.start, mapping.range.end).into()
+}
+
+impl MappedFile for Mapping {
+    fn open(&self, tid: u32, root: Option<&Root>) -> io::Result<File> {
         let checked = |handle: io::Result<OwnedFd>| {
             let file = reopen(handle?)?;
             let replaced = || io::Error::other("it has been replaced since it was loaded");
             if self.is(&file)? { Ok(file) } else { Err(replaced()) }
         };
-        checked(handle(&self.link(tid)))
+        checked(handle(&link(self, tid)))
             .or_else(|error| checked(root.ok_or(error)?.handle(&self.path)))
             .or_else(|_| checked(Root::host()?.handle(&self.path)))
     }
 
-    fn link(&self, tid: u32) -> PathBuf {
-        format!("/proc/{tid}/map_files/{:x}-{:x}", self.range.start, self.range.end).into()
+    fn is_in(&self, tid: u32) -> bool {
+        link(self, tid).symlink_metadata().is_ok()
     }
 
-    /// Whether a thread still has a file mapped at just these addresses.
-    pub fn is_in(&self, tid: u32) -> bool {
-        self.link(tid).symlink_metadata().is_ok()
-    }
-
-    pub fn is(&self, file: &File) -> io::Result<bool> {
+    fn is(&self, file: &File) -> io::Result<bool> {
         let metadata = file.metadata()?;
         // These two show `stat` another device than a mapping has, and overlayfs may put the
         // layer's number in the inode's high bits.
@@ -176,6 +129,7 @@ fn reopen(handle: OwnedFd) -> io::Result<File> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::ffi::OsStrExt;
     use std::os::unix::fs::symlink;
 
     use proptest::prelude::*;

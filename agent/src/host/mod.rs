@@ -9,6 +9,7 @@ pub mod elf;
 pub mod features;
 pub mod hotplug;
 pub mod kallsyms;
+pub mod launch;
 pub mod links;
 pub mod local;
 pub mod mapped;

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::output::summary::Summarizer;
+use tripline_stream::spans;
+use tripline_stream::spans::{Form, Pairing};
 
 use super::events::{EventArgs, covers};
 use super::{Usage, values};
-use crate::model::catalog::Catalog;
-use crate::model::spec::{EventSpec, Selection, Source};
-use crate::sink::summary::Summarizer;
-use crate::spans::{self, Form, Pairing};
 use crate::spec;
+use crate::spec::event::{EventSpec, Selection, Source};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, next_help_heading = "Analysis")]

@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::{EventArgs, ScopeArgs, Usage, values};
+use crate::host::launch::Child;
 use crate::host::path_pattern::PathPattern;
-use crate::launch::Child;
-use crate::model::plan::Detail;
-use crate::model::scope::Scope;
-use crate::model::spec::{CallGraph, Rate, Selection};
-use crate::session::{self, Request};
-use crate::spec;
+use crate::plan::event::Detail;
+use crate::plan::request::Request;
+use crate::spec::event::{CallGraph, Rate, Selection};
+use crate::spec::scope::Scope;
+use crate::{session, spec};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -65,7 +65,7 @@ impl CaptureArgs {
     pub fn selections(&self) -> Result<Vec<Selection>> {
         let mut selections = self.events.selections.clone();
         if selections.is_empty() && !self.path.is_empty() {
-            let events = spec::parse(session::paths::default_events())?;
+            let events = spec::parse(crate::plan::paths::default_events())?;
             selections.push(Selection { events, ..Selection::default() });
         }
         Ok(selections)

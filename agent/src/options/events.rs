@@ -3,12 +3,13 @@
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use globset::Glob;
+use tripline_stream::model::catalog::EventType;
+use tripline_stream::model::synthetic::Synthetic;
+use tripline_stream::spans;
 
-use crate::model::catalog::EventType;
-use crate::model::spec::{EventSpec, Selection, Source};
-use crate::model::synthetic::Synthetic;
-use crate::resolve::tracepoint;
-use crate::{spans, spec};
+use crate::plan::resolve::tracepoint;
+use crate::spec;
+use crate::spec::event::{EventSpec, Selection, Source};
 
 /// `-e` and `--filter`, which are tied together by position. So is `--trigger`, in a command that
 /// declares it as a `Vec<String>` with the id `trigger`.

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use tripline_stream::decode::escape;
+use tripline_stream::filter;
+use tripline_stream::filter::Expression;
+use tripline_stream::filter::compiled::Verdict;
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::recording::{FlightLimits, Trigger};
 
-use super::{CaptureArgs, Usage, crash, selects, values};
-use crate::decode::escape;
-use crate::filter::{self, Expression};
-use crate::model::catalog::Catalog;
-use crate::model::filter::Verdict;
-use crate::model::spec::{EventSpec, Selection};
-use crate::recording::{FlightLimits, Trigger};
+use super::{CaptureArgs, Usage, selects, values};
+use crate::plan::crash;
+use crate::spec::event::{EventSpec, Selection};
 
 #[derive(Clone, clap::Args)]
 #[command(about = None, next_help_heading = "Flight recorder")]

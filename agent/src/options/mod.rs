@@ -2,7 +2,6 @@
 
 mod analysis;
 mod capture;
-mod crash;
 mod events;
 pub mod flight;
 mod scope;

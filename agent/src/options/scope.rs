@@ -7,9 +7,9 @@ use std::time::Duration;
 use clap::value_parser;
 
 use super::values;
-use crate::host::{cgroup_path, cpus, threads};
-use crate::launch::{self, Child, Inherited};
-use crate::model::scope::{Scope, Tasks};
+use crate::host::launch::{Child, Inherited};
+use crate::host::{cgroup_path, cpus, launch, threads};
+use crate::spec::scope::{Scope, Tasks};
 
 /// An alias, because clap would take a `Vec` for a repeated option.
 pub type CpuList = Vec<u32>;

@@ -1,8 +1,8 @@
 use clap::Parser;
 
 use super::{EventArgs, ScopeArgs};
-use crate::launch::Child;
-use crate::model::scope::Tasks;
+use crate::host::launch::Child;
+use crate::spec::scope::Tasks;
 
 #[derive(Parser)]
 struct Line {

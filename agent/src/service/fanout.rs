@@ -4,14 +4,15 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use tripline_stream::loss::Summary;
+use tripline_stream::loss::tally::Tally;
+use tripline_stream::model::span::SpanCounts;
+use tripline_stream::model::stream::{Block, Sink};
+use tripline_stream::spans::Pairing;
+
 use super::output::Queue;
-use crate::enrich::limit::{Limiter, Shed};
-use crate::model::books::Summary;
-use crate::model::span::SpanBooks;
-use crate::model::stream::{Block, Sink};
-use crate::model::tally::Tally;
+use crate::enrich::rate_limit::{Limiter, Shed};
 use crate::session::{Gauges, Session};
-use crate::spans::Pairing;
 
 /// How long the outputs have to take the rest of a stream that has ended.
 const LONGEST_DRAIN: Duration = Duration::from_secs(5);
@@ -58,7 +59,7 @@ pub struct Fanout {
     of_events: Branch,
     of_spans: Branch,
     /// The spans' books, as the outputs have been told them.
-    told: Vec<(String, SpanBooks)>,
+    told: Vec<(String, SpanCounts)>,
 }
 
 impl Fanout {
@@ -71,8 +72,8 @@ impl Fanout {
     ) -> Self {
         let (events, gauges) = (session.catalog.events.len(), session.gauges.clone());
         // The books tell of one branch, and the other's files have their own gaps.
-        let limited = |is_in_books: bool| {
-            let shed = if is_in_books { gauges.shed.clone() } else { Shed::new(events) };
+        let limited = |is_counted: bool| {
+            let shed = if is_counted { gauges.shed.clone() } else { Shed::new(events) };
             Branch {
                 limiter: session.late_limit.map(|it| Limiter::new(it, shed)),
                 queues: Vec::new(),
@@ -80,7 +81,7 @@ impl Fanout {
         };
         Self {
             capture: capture.into(),
-            told: pairing.as_ref().map(|pairing| pairing.books(&[])).unwrap_or_default(),
+            told: pairing.as_ref().map(|pairing| pairing.counts(&[])).unwrap_or_default(),
             passed: Passed(Arc::new((Tally::new(events).into(), pairing.into()))),
             counting,
             flight: Branch::default(),
@@ -110,19 +111,19 @@ impl Fanout {
         let Some(pairing) = pairing.as_mut().filter(|_| !self.of_spans.queues.is_empty()) else {
             return self.of_spans.push(block);
         };
-        let (paired, books) = (pair(pairing), pairing.books(&self.gauges.kernel_spans()));
-        let dropped = |books: &[(String, SpanBooks)]| -> u64 {
-            books.iter().map(|(_, it)| it.discarded + it.evicted + it.unfinished).sum()
+        let (paired, counts) = (pair(pairing), pairing.counts(&self.gauges.kernel_spans()));
+        let dropped = |counts: &[(String, SpanCounts)]| -> u64 {
+            counts.iter().map(|(_, it)| it.discarded + it.evicted + it.unfinished).sum()
         };
-        if paired.records.is_empty() && dropped(&books) == dropped(&self.told) {
+        if paired.records.is_empty() && dropped(&counts) == dropped(&self.told) {
             return;
         }
         let mut records = paired.records.to_vec();
         let ts = paired.records().chain(block.records()).map(|it| it.header.ts).max().unwrap_or(0);
-        for ((name, now), (_, told)) in books.iter().zip(&self.told) {
+        for ((name, now), (_, told)) in counts.iter().zip(&self.told) {
             now.write_since(told, name, ts, &mut records);
         }
-        self.told = books;
+        self.told = counts;
         self.of_spans.push(&Block { records: records.into(), ..paired });
     }
 }

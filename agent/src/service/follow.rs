@@ -8,13 +8,13 @@ use anyhow::{Context, Result};
 
 use super::config;
 use crate::host::unit;
-use crate::model::spec::{EventSpec, Source, Watch};
-use crate::resolve::watch;
+use crate::plan::resolve::watchpoint;
 use crate::session::ending::or_never;
+use crate::spec::event::{EventSpec, Source, Watchpoint};
 
 pub struct Follower {
     pub unit: String,
-    watches: Vec<(EventSpec, Watch)>,
+    watchpoints: Vec<(EventSpec, Watchpoint)>,
 }
 
 /// A process, and the inode of the program that it runs.
@@ -38,13 +38,14 @@ impl Follower {
     pub fn of(config: &config::Capture) -> Option<Self> {
         let capture = &config.options.capture;
         let named = |spec: &EventSpec| match &spec.source {
-            Source::Watch(it) if watch::names_a_process_variable(it) => {
-                watch::term(spec, "arm").is_none().then(|| (spec.clone(), it.clone()))
+            Source::Watchpoint(it) if watchpoint::names_a_process_variable(it) => {
+                watchpoint::term(spec, "arm").is_none().then(|| (spec.clone(), it.clone()))
             }
             _ => None,
         };
-        let watches: Vec<_> = capture.events.events().filter_map(named).collect();
-        Some(Self { unit: capture.unit.clone()?, watches }).filter(|it| !it.watches.is_empty())
+        let watchpoints: Vec<_> = capture.events.events().filter_map(named).collect();
+        Some(Self { unit: capture.unit.clone()?, watchpoints })
+            .filter(|it| !it.watchpoints.is_empty())
     }
 
     pub fn images(&self) -> Vec<Image> {
@@ -54,8 +55,8 @@ impl Follower {
     /// Those that have every variable. If there are some and none has, the error is the first's.
     pub fn owners(&self, images: &[Image]) -> Result<Vec<Image>> {
         let locate = |pid| {
-            self.watches.iter().try_for_each(|(spec, it)| {
-                let found = watch::locate(spec, it, Some(pid)).map(drop);
+            self.watchpoints.iter().try_for_each(|(spec, it)| {
+                let found = watchpoint::locate(spec, it, Some(pid)).map(drop);
                 found.with_context(|| format!("no process of {} has {}", self.unit, spec.label()))
             })
         };

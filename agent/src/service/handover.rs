@@ -10,9 +10,10 @@ use super::follow::Image;
 use super::job::Setting;
 use super::prepared::{Order, Prepared};
 use super::work::Change;
+use crate::capture;
 use crate::host::unit;
 use crate::session::refusal;
-use crate::{capture, count};
+use crate::stat::counters;
 
 /// Where a job's changes arrive.
 pub struct Inbox {
@@ -48,8 +49,8 @@ impl Inbox {
                 owners.map(|owners| self.arm(&change.order, &owners)).transpose()
             });
             let may_lack_slots = |error: &anyhow::Error| {
-                let is_kernels = error.is::<capture::Error>() || error.is::<count::Error>();
-                is_kernels && current.has_watches() && change.order.has_watches()
+                let is_kernels = error.is::<capture::Error>() || error.is::<counters::Error>();
+                is_kernels && current.has_watchpoints() && change.order.has_watchpoints()
             };
             match armed {
                 // It is armed again once the old capture has ended, so that no hit is in both.

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::prepared::Order;
 use super::view::Shared;
 use super::work::{Change, Work};
-use crate::on_demand;
+use crate::sys::task;
 
 /// What all jobs share.
 #[derive(Clone)]
@@ -41,8 +41,8 @@ impl Job {
         let (changes, inbox) = mpsc::unbounded_channel();
         let first = Change { order: order.clone(), unsettled: Some(unsettled) };
         let mut work = Work::new(name, first, setting, levels, inbox);
-        on_demand::start_reactor()?;
-        on_demand::spawn("tripline-job", async move {
+        task::start_reactor()?;
+        task::spawn("tripline-job", async move {
             work.until_stopped().await;
             drop(alive);
         })?;

@@ -8,12 +8,12 @@ use procfs::WithCurrentSystemInfo;
 use procfs::process::Process;
 use strum::{IntoEnumIterator, VariantArray};
 use tripline_common::budget::BUCKETS;
+use tripline_stream::loss::Cause;
+use tripline_stream::output::prometheus::{Exposition, Family, Labels};
 
 use super::view::{Overview, State, View};
-use crate::aggregate::{Kind, Plan, Row};
 use crate::capture::kernel_memory;
-use crate::model::books::Cause;
-use crate::sink::prometheus::{Exposition, Family, Labels};
+use crate::plan::metrics::{Kind, Plan, Row};
 
 macro_rules! families {
     ($($constant:ident: $kind:ident $name:ident $help:literal;)+) => {$(
@@ -77,7 +77,7 @@ pub fn render(overview: &Overview) -> Result<String> {
         out.add(STALLED, &capture, u8::from(status.stalled));
         out.add(GAPS, &capture, status.gaps());
         if let Some(view) = &status.view {
-            put_books(&mut out, &capture, view);
+            put_counts(&mut out, &capture, view);
             put_outputs(&mut out, &capture, view);
             put_spans(&mut out, &capture, view)?;
             if let Some(plan) = &view.gauges.plan {
@@ -105,18 +105,18 @@ pub fn render(overview: &Overview) -> Result<String> {
     Ok(out.into_text())
 }
 
-fn put_books(out: &mut Exposition, capture: &Labels, view: &View) {
-    let summary = view.books();
-    for (name, books) in view.events.iter().zip(&summary.events) {
+fn put_counts(out: &mut Exposition, capture: &Labels, view: &View) {
+    let summary = view.counts();
+    for (name, counts) in view.events.iter().zip(&summary.events) {
         let event = capture.with("event", name);
-        out.add(HITS, &event, books.hits);
-        out.add(FILTERED, &event, books.filtered);
-        out.add(EMITTED, &event, books.emitted);
-        out.add(SKIPPED, &event, books.skipped.unwrap_or(0));
+        out.add(HITS, &event, counts.hits);
+        out.add(FILTERED, &event, counts.filtered);
+        out.add(EMITTED, &event, counts.emitted);
+        out.add(SKIPPED, &event, counts.skipped.unwrap_or(0));
         // A series that first appears above zero has no rate, so the usual causes start at zero.
         for cause in Cause::iter() {
             let usual = matches!(cause, Cause::RingFull | Cause::RateLimit).then_some(&0);
-            if let Some(count) = books.lost.get(&cause).or(usual) {
+            if let Some(count) = counts.lost.get(&cause).or(usual) {
                 out.add(LOST, &event.with("cause", cause.into()), count);
             }
         }
@@ -128,13 +128,13 @@ fn put_books(out: &mut Exposition, capture: &Labels, view: &View) {
 }
 
 fn put_spans(out: &mut Exposition, capture: &Labels, view: &View) -> Result<()> {
-    for (name, books, open) in view.spans()? {
+    for (name, counts, open) in view.spans()? {
         let span = capture.with("span", &name);
         open.inspect(|open| out.add(OPEN_SPANS, &span, open));
         for (cause, count) in [
-            ("discarded", books.discarded),
-            ("evicted", books.evicted),
-            ("unfinished", books.unfinished),
+            ("discarded", counts.discarded),
+            ("evicted", counts.evicted),
+            ("unfinished", counts.unfinished),
         ] {
             out.add(DROPPED_SPANS, &span.with("cause", cause), count);
         }

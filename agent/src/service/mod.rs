@@ -1,7 +1,6 @@
 //! The service: runs the captures of a configuration file until it is told to stop.
 
 mod config;
-mod counters;
 mod fanout;
 mod follow;
 mod handover;
@@ -11,9 +10,9 @@ mod metrics;
 mod named;
 mod output;
 mod prepared;
-mod pulse;
 mod run;
 mod view;
+mod watchdog;
 mod work;
 
 use std::collections::BTreeMap;
@@ -67,12 +66,15 @@ pub async fn serve(path: &Path) -> Result<()> {
     .map(signal);
     let (mut terminate, mut interrupt, mut hangup, mut user) =
         (terminate?, interrupt?, hangup?, user?);
-    let setting =
-        Setting { shared: Shared::default(), heartbeat: pulse::tick(), turn: Default::default() };
+    let setting = Setting {
+        shared: Shared::default(),
+        heartbeat: watchdog::tick(),
+        turn: Default::default(),
+    };
     let mut service = Service { setting, jobs: BTreeMap::new(), server: None };
     service.apply(path).await?;
     service.announce("ready");
-    tokio::spawn(pulse::watch(service.setting.shared.clone()));
+    tokio::spawn(watchdog::watch(service.setting.shared.clone()));
     loop {
         tokio::select! {
             biased;
@@ -82,9 +84,9 @@ pub async fn serve(path: &Path) -> Result<()> {
             _ = user.recv() => service.take_snapshots(),
         }
     }
-    pulse::notify(&[NotifyState::Stopping]);
+    watchdog::notify(&[NotifyState::Stopping]);
     service.stop_jobs(|_, _| true).await;
-    log::info!("stopped: {}", pulse::losses(&service.setting.shared.overview()));
+    log::info!("stopped: {}", watchdog::losses(&service.setting.shared.overview()));
     Ok(())
 }
 
@@ -96,14 +98,14 @@ struct Service {
 
 impl Service {
     fn announce(&self, what: &str) {
-        let line = pulse::status_line(&self.setting.shared.overview(), None);
+        let line = watchdog::status_line(&self.setting.shared.overview(), None);
         log::info!("{what}: {line}");
-        pulse::notify(&[NotifyState::Status(&line), NotifyState::Ready]);
+        watchdog::notify(&[NotifyState::Status(&line), NotifyState::Ready]);
     }
 
     async fn reload(&mut self, path: &Path) {
         let now = NotifyState::monotonic_usec_now();
-        pulse::notify(&Vec::from_iter([NotifyState::Reloading].into_iter().chain(now)));
+        watchdog::notify(&Vec::from_iter([NotifyState::Reloading].into_iter().chain(now)));
         let result = self.apply(path).await;
         let is_whole =
             result.inspect_err(|it| log::error!("not reloading: {it:#}")).unwrap_or(false);

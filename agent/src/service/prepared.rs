@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use tokio::time::Instant;
 
 use super::config;
-use super::counters::Counters;
 use super::follow::{Follower, Image};
 use super::named::Named;
 use super::run::Armed;
 use crate::host::{cgroup_path, unit};
-use crate::model::scope::{Scope, Tasks};
-use crate::model::spec::Source;
 use crate::session::ending::Targets;
+use crate::spec::event::Source;
+use crate::spec::scope::{Scope, Tasks};
+use crate::stat::cumulative::Counters;
 
 /// What a job is to run.
 #[derive(Clone)]
@@ -29,10 +29,10 @@ impl Order {
         Instant::now().checked_add(self.config.options.capture.scope.duration?)
     }
 
-    pub fn has_watches(&self) -> bool {
+    pub fn has_watchpoints(&self) -> bool {
         let options = &self.config.options;
         let mut events = options.capture.events.events().chain(options.counter.iter().flatten());
-        events.any(|it| matches!(it.source, Source::Watch(_)))
+        events.any(|it| matches!(it.source, Source::Watchpoint(_)))
     }
 
     /// What [`Prepared::new`] takes, or `None` while it has to wait for its unit.

@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use tripline_stream::model::catalog::Catalog;
 
 use super::config::{self, Options};
 use super::fanout::Fanout;
-use super::output::{self, Exporter, Format, Output, Queue, Rotation, Shelf, Snapshotting};
+use super::output::{self, Exporter, Format, Output, Queue, Retention, Rotation, Snapshotting};
 use super::view::View;
-use crate::aggregate::{Streamed, Wanted};
 use crate::capture::Links;
 use crate::host::cpus;
-use crate::model::catalog::Catalog;
-use crate::model::scope::Scope;
 use crate::options::flight;
-use crate::session::{Request, Session, Stream};
+use crate::plan::metrics::{Streamed, Wanted};
+use crate::plan::request::Request;
+use crate::session::{Session, Stream};
+use crate::spec::scope::Scope;
 
 /// Nobody is watching, so events may gather for a while.
 const PACE: Duration = Duration::from_millis(100);
@@ -71,24 +72,24 @@ fn request(config: &config::Capture, scope: Scope, heartbeat: Duration) -> Resul
 
 fn outputs(name: &str, config: &config::Capture, catalog: &Catalog) -> Result<Vec<Named>> {
     let (wanted, options) = (&config.outputs, &config.options);
-    let shelf = |files, extension| {
-        let shelf = Shelf::new(files, name, extension);
-        shelf.check().map(|()| shelf)
+    let retention = |files, extension| {
+        let retention = Retention::new(files, name, extension);
+        retention.check().map(|()| retention)
     };
     let mut outputs = Vec::<Named>::new();
     if let Some(files) = &wanted.json {
-        let rotation = Rotation::new(catalog, Format::Json, shelf(files, "jsonl")?);
+        let rotation = Rotation::new(catalog, Format::Json, retention(files, "jsonl")?);
         outputs.push(("json", Box::new(rotation)));
     }
     if let Some(files) = &wanted.recording {
-        let rotation = Rotation::new(catalog, Format::Recording, shelf(files, "tl")?);
+        let rotation = Rotation::new(catalog, Format::Recording, retention(files, "tl")?);
         outputs.push(("recording", Box::new(rotation)));
     }
     if let (Some(files), Some(limits)) = (&wanted.flight, options.flight.limits()) {
         let trigger = flight::trigger(&options.capture.events.selections, catalog)?;
-        let (recorder, shelf) =
-            ((limits, trigger, options.flight.snapshots), shelf(files, "snapshot.tl")?);
-        outputs.push(("flight", Box::new(Snapshotting::new(name, catalog, recorder, shelf))));
+        let (recorder, retention) =
+            ((limits, trigger, options.flight.snapshots), retention(files, "snapshot.tl")?);
+        outputs.push(("flight", Box::new(Snapshotting::new(name, catalog, recorder, retention))));
     }
     if let Some(settings) = &wanted.otlp {
         outputs.push(("otlp", Box::new(Exporter::new(name, catalog, settings)?)));

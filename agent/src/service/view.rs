@@ -5,14 +5,15 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::counters::Counters;
+use tripline_stream::loss::Summary;
+use tripline_stream::model::span::SpanCounts;
+
 use super::fanout::Passed;
 use super::output::Queue;
-use crate::aggregate::{Row, Streamed};
 use crate::capture::OpenSpans;
-use crate::model::books::Summary;
-use crate::model::span::SpanBooks;
+use crate::plan::metrics::{Row, Streamed};
 use crate::session::Gauges;
+use crate::stat::cumulative::Counters;
 
 /// One run of a capture.
 pub struct View {
@@ -25,15 +26,15 @@ pub struct View {
 
 impl View {
     /// The books so far. Hits that are still on their way are in `hits` alone.
-    pub fn books(&self) -> Summary {
+    pub fn counts(&self) -> Summary {
         let mut summary = self.passed.tally().summary();
-        for (event, books) in (0..).zip(&mut summary.events) {
-            let kernel = self.gauges.books(event);
+        for (event, counts) in (0..).zip(&mut summary.events) {
+            let kernel = self.gauges.counts(event);
             // The stream also tells of losses that no program saw.
-            let unseen = books.lost.iter().filter(|(cause, _)| !kernel.lost.contains_key(cause));
-            books.hits = kernel.hits + unseen.map(|(_, count)| count).sum::<u64>();
-            books.filtered = kernel.filtered;
-            books.lost.extend(kernel.lost);
+            let unseen = counts.lost.iter().filter(|(cause, _)| !kernel.lost.contains_key(cause));
+            counts.hits = kernel.hits + unseen.map(|(_, count)| count).sum::<u64>();
+            counts.filtered = kernel.filtered;
+            counts.lost.extend(kernel.lost);
         }
         self.gauges.shed.settle(&mut summary);
         summary
@@ -42,22 +43,22 @@ impl View {
     fn losses(&self) -> Losses {
         let dropped = self.queues.iter().flat_map(|it| &it.dropped);
         Losses {
-            lost: self.books().events.iter().map(|it| it.total_lost()).sum(),
+            lost: self.counts().events.iter().map(|it| it.total_lost()).sum(),
             dropped: dropped.map(|it| it.load(Relaxed)).sum(),
         }
     }
 
     /// For each `--span`: what became of its starts, and how many the kernel has open.
-    pub fn spans(&self) -> io::Result<Vec<(String, SpanBooks, Option<u64>)>> {
+    pub fn spans(&self) -> io::Result<Vec<(String, SpanCounts, Option<u64>)>> {
         let open = self.gauges.open_spans.as_ref().map(OpenSpans::maintain).transpose()?;
         let pairing = self.passed.pairing();
         let Some(pairing) = &*pairing else { return Ok(Vec::new()) };
-        let with_open = |(name, books): (String, SpanBooks)| {
+        let with_open = |(name, counts): (String, SpanCounts)| {
             let starts = pairing.starts().filter(|(span, _)| *span == name);
             let count = open.as_ref().map(|open| starts.filter_map(|(_, at)| open.get(&at)).sum());
-            (name, books, count)
+            (name, counts, count)
         };
-        Ok(pairing.books(&self.gauges.kernel_spans()).into_iter().map(with_open).collect())
+        Ok(pairing.counts(&self.gauges.kernel_spans()).into_iter().map(with_open).collect())
     }
 
     pub fn rows(&self) -> io::Result<Vec<Row>> {
@@ -115,7 +116,7 @@ impl Status {
 
     /// Those in its stream, and the times that its counters have missed something.
     pub fn gaps(&self) -> u64 {
-        let in_stream = self.view.as_ref().map_or(0, |view| view.books().gaps);
+        let in_stream = self.view.as_ref().map_or(0, |view| view.counts().gaps);
         in_stream + self.counters.as_ref().map_or(0, |it| it.gaps())
     }
 }

@@ -5,17 +5,17 @@ use std::fs;
 use std::path::Path;
 
 use tripline_common::record::{Header, flag, meta, section, state};
+use tripline_stream::filter::compiled::Verdict;
+use tripline_stream::model::record::{Record, RecordWriter, Section};
+use tripline_stream::model::synthetic::{STATES, Synthetic};
+use tripline_stream::spans::{Kind, Rule};
 use zerocopy::IntoBytes;
 
-use super::Request;
 use crate::capture::{Capture, Clock, OpenSpans};
 use crate::host::threads::{self, Sleeper};
-use crate::model::filter::Verdict;
-use crate::model::plan::{Origin, PlannedEvent};
-use crate::model::record::{Record, RecordWriter, Section};
-use crate::model::scope::Tasks;
-use crate::model::synthetic::{STATES, Synthetic};
-use crate::spans::{Kind, Rule};
+use crate::plan::event::{Origin, PlannedEvent};
+use crate::plan::request::Request;
+use crate::spec::scope::Tasks;
 
 const UNKNOWN_CPU: u32 = u32::MAX;
 

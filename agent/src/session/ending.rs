@@ -14,7 +14,7 @@ pub use super::signals::{Signals, Stop};
 pub use super::targets::Targets;
 use super::targets::process_ended;
 use crate::capture::KernelLog;
-use crate::launch::{Child, Exit};
+use crate::host::launch::{Child, Exit};
 use crate::sys::readiness::readable;
 
 /// A process may have sent its interrupt to the whole group, which nothing shows. A second one

@@ -3,12 +3,13 @@
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Session, plan};
+use super::Session;
+use crate::host::launch::Child;
 use crate::host::setuid;
-use crate::launch::Child;
-use crate::model::plan::{Origin, PlannedEvent};
-use crate::model::scope::Tasks;
-use crate::model::sources::Whereabouts;
+use crate::plan;
+use crate::plan::event::PlannedEvent;
+use crate::plan::sources::Whereabouts;
+use crate::spec::scope::Tasks;
 use crate::sys::ptrace::Tracee;
 
 /// Dropping it kills the command, none of whose own code has run.
@@ -31,24 +32,16 @@ impl Drop for AtEntry {
     }
 }
 
-fn whereabouts(event: &PlannedEvent) -> Option<&Whereabouts> {
-    if let Origin::Watch(watch) = &event.origin { Some(&watch.whereabouts) } else { None }
-}
-
-pub fn is_pending(event: &PlannedEvent) -> bool {
-    matches!(whereabouts(event), Some(Whereabouts::Pending))
-}
-
 impl Session {
     /// If a watch needs it, runs the command as far as its entry point, with all other events
     /// recording, and completes the watches there.
     pub fn run_to_entry(&mut self, child: &mut Child) -> Result<Option<AtEntry>> {
         let (pid, events) = (child.pid(), self.capture.events());
-        let has_names = events.iter().any(is_pending);
+        let has_names = events.iter().any(PlannedEvent::is_pending);
         // These want only their first `old`, and can do without.
         let has_addresses = events
             .iter()
-            .any(|it| matches!(whereabouts(it), Some(Whereabouts::Address(at)) if at >> 63 == 0));
+            .any(|it| matches!(it.whereabouts(), Some(Whereabouts::Address(at)) if at >> 63 == 0));
         if self.request.scope.tasks != Tasks::Command(pid) || !(has_names || has_addresses) {
             return Ok(None);
         }

@@ -7,18 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use tripline_common::record::meta;
+use tripline_stream::loss::EventCounts;
+use tripline_stream::model::record::{Record, Records};
+use tripline_stream::model::span::SpanCounts;
 
-use crate::aggregate::{Plan, Row};
 use crate::capture::{Meter, OpenSpans};
 use crate::enrich::Filtered;
-use crate::enrich::limit::Shed;
-use crate::model::books::Books;
-use crate::model::record::{Record, Records};
-use crate::model::span::SpanBooks;
+use crate::enrich::rate_limit::Shed;
+use crate::plan::metrics::{Plan, Row};
 
 /// The merger's side, as of its last round.
 #[derive(Default)]
-pub struct Pulse {
+pub struct MergerStatus {
     /// The rounds that have moved the watermark.
     pub advances: AtomicU64,
     /// How far the watermark was behind the clock, in nanoseconds.
@@ -31,7 +31,7 @@ pub struct Pulse {
 }
 
 pub struct Gauges {
-    pub pulse: Arc<Pulse>,
+    pub pulse: Arc<MergerStatus>,
     pub(super) meter: Meter,
     pub(super) filtered: [Filtered; 2],
     pub plan: Option<Arc<Plan>>,
@@ -44,9 +44,9 @@ pub struct Gauges {
 }
 
 impl Gauges {
-    /// As in a [`Summary`](crate::model::books::Summary).
-    pub fn kernel_spans(&self) -> Vec<SpanBooks> {
-        self.open_spans.as_ref().map(OpenSpans::books).unwrap_or_default()
+    /// As in a [`Summary`](tripline_stream::loss::Summary).
+    pub fn kernel_spans(&self) -> Vec<SpanCounts> {
+        self.open_spans.as_ref().map(OpenSpans::counts).unwrap_or_default()
     }
 
     /// The starts that the kernel still holds, but for those of threads that have gone.
@@ -60,11 +60,11 @@ impl Gauges {
     }
 
     /// All but `emitted` and `skipped`, which are the stream's to tell.
-    pub fn books(&self, event: u16) -> Books {
-        let mut books = self.meter.books(event);
+    pub fn counts(&self, event: u16) -> EventCounts {
+        let mut counts = self.meter.counts(event);
         let by_stages = self.filtered.iter().map(|it| it.0[usize::from(event)].load(Relaxed));
-        books.filtered += by_stages.sum::<u64>();
-        books
+        counts.filtered += by_stages.sum::<u64>();
+        counts
     }
 
     /// The series that the kernel makes. `number_of` finds an event in the catalog.
@@ -72,7 +72,7 @@ impl Gauges {
         let Some(plan) = self.plan.as_ref().filter(|_| self.in_kernel) else {
             return Ok(Vec::new());
         };
-        let plain = plan.series.iter().enumerate().filter(|(_, it)| it.is_in_the_books());
+        let plain = plan.series.iter().enumerate().filter(|(_, it)| it.is_hit_count());
         let plain = plain.filter_map(|(series, it)| {
             let words = vec![self.meter.matched(number_of(&it.name)?)];
             Some(Row { series, labels: Some(Vec::new()), words })

@@ -5,18 +5,18 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tripline_stream::loss::tally::{MAX_COUNT, Tally};
+use tripline_stream::loss::{Cause, Summary};
+use tripline_stream::merge::{Flush, Merger};
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::model::stream::{Block, Frame};
+use tripline_stream::recording::perf::{Memory, PerfFile, Tasks, Until};
+use tripline_stream::recording::{Error, Faults, Input, Replay};
 
 use crate::enrich::pointees::Pointees;
-use crate::enrich::stacks::{Change, History, KernelNames, Lookup, Origin, Stacks};
 use crate::host::kallsyms::Kallsyms;
-use crate::merge::{Flush, Merger};
-use crate::model::books::{Cause, Summary};
-use crate::model::catalog::Catalog;
-use crate::model::stream::{Block, Frame};
-use crate::model::tally::{MAX_COUNT, Tally};
-use crate::recording::perf::{Memory, PerfFile, Tasks, Until};
-use crate::recording::{Error, Faults, Input, Replay};
-use crate::resolve::tracepoint;
+use crate::plan::resolve::tracepoint;
+use crate::stacks::{Change, History, KernelNames, Lookup, Origin, Stacks};
 
 pub struct Import {
     file: PerfFile,
@@ -123,12 +123,12 @@ impl Import {
         block
     }
 
-    fn close_books(&self) -> Summary {
+    fn final_counts(&self) -> Summary {
         let mut summary = self.tally.summary();
-        for (event, books) in (0..).zip(&mut summary.events) {
+        for (event, counts) in (0..).zip(&mut summary.events) {
             if let Some(lost) = self.file.lost(event) {
-                books.lost.insert(Cause::RingFull, lost.min(MAX_COUNT));
-                books.hits = books.emitted + books.total_lost();
+                counts.lost.insert(Cause::RingFull, lost.min(MAX_COUNT));
+                counts.hits = counts.emitted + counts.total_lost();
             }
         }
         summary
@@ -170,7 +170,7 @@ impl Replay for Import {
             self.merge_batch()?;
         }
         let block = self.merged.pop_front().map(|merged| self.enrich(&merged));
-        self.summary = block.is_none().then(|| self.close_books());
+        self.summary = block.is_none().then(|| self.final_counts());
         Ok(block)
     }
 

@@ -5,79 +5,42 @@ pub mod ending;
 mod entry;
 mod gauges;
 pub mod import;
-pub mod paths;
-mod plan;
-mod probes;
 mod pump;
 pub mod refusal;
 mod signals;
-mod spans;
 mod stacks;
 pub mod survivors;
 mod targets;
-mod watches;
 
 use std::fs;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
-pub use gauges::{Gauges, Pulse};
+pub use gauges::{Gauges, MergerStatus};
 pub use pump::Stream;
+use tripline_stream::merge::Merger;
+use tripline_stream::model::catalog::{Catalog, Narrowing};
+use tripline_stream::model::stream::{Block, Mapped, Sink};
 
 use self::blocked::Blocked;
-use crate::aggregate::{self, Plan, Wanted};
 use crate::capture::{Capture, Collector};
 use crate::enrich::ended::Ended;
-use crate::enrich::limit::{Limiter, Shed};
 use crate::enrich::paths::Paths;
 use crate::enrich::pointees::Pointees;
+use crate::enrich::rate_limit::{Limiter, Shed};
 use crate::enrich::reread::Reread;
-use crate::enrich::stacks::{Sideband, Stacks};
-use crate::enrich::{Filtered, Mapped, held};
-use crate::host::path_pattern::PathPattern;
-use crate::merge::Merger;
-use crate::model::budget::Budget;
-use crate::model::catalog::{Catalog, Narrowing};
-use crate::model::plan::{Detail, Origin, PlannedEvent};
-use crate::model::scope::Scope;
-use crate::model::spec::{CallGraph, Rate, Selection};
-use crate::model::stream::{Block, Sink};
-use crate::resolve::tracepoint;
+use crate::enrich::{Filtered, held};
+use crate::plan;
+use crate::plan::aggregation::Budget;
+use crate::plan::event::{Detail, Origin, PlannedEvent};
+use crate::plan::metrics::Plan;
+use crate::plan::request::Request;
+use crate::plan::resolve::tracepoint;
+use crate::plan::{metrics, spans};
+use crate::spec::event::CallGraph;
+use crate::stacks::{Sideband, Stacks};
 
 pub const DEFAULT_QUEUE_SIZE: u64 = 32 << 20;
-
-/// Everything that decides what a capture emits.
-#[derive(Clone, Debug)]
-pub struct Request {
-    pub selections: Vec<Selection>,
-    /// Each applies to all events that have its fields.
-    pub global_filters: Vec<String>,
-    pub spans: Vec<crate::spans::Spec>,
-    /// The stream is stored, so any events that pair by themselves may be paired later.
-    pub is_recorded: bool,
-    /// In nanoseconds: no shorter span is shown.
-    pub min_duration: u64,
-    /// A flight recorder needs every hit, whatever the rate limit.
-    pub has_flight_recorder: bool,
-    pub scope: Scope,
-    pub details: Vec<Detail>,
-    /// These two are for the events that have none of their own.
-    pub call_graph: CallGraph,
-    pub rate: Option<Rate>,
-    /// If there are any, system calls on other paths are filtered.
-    pub paths: Vec<PathPattern>,
-    pub ring_size: Option<usize>,
-    pub queue_size: usize,
-    pub queue_debug: u8,
-    /// How long events may gather before they are collected; a few times that in a flood.
-    pub pace: Duration,
-    /// The longest sleep. A skipped run cannot ring the doorbell, so something must look for it.
-    pub heartbeat: Duration,
-    /// For each event, the most hits a second that are recorded.
-    pub rate_limit: Option<u32>,
-    pub metrics: Option<Wanted>,
-}
 
 /// A capture whose gate is open. Its records wait in the kernel until it streams.
 pub struct Session {
@@ -110,12 +73,12 @@ impl Session {
             events.iter_mut().for_each(|event| event.span.is_held = false);
         }
         if !spans.followed.is_empty() {
-            aggregate::follow(aggregation.get_or_insert_default(), &spans.followed, &events)?;
+            metrics::follow(aggregation.get_or_insert_default(), &spans.followed, &events)?;
         }
         aggregation.iter_mut().for_each(|it| it.min_duration = request.min_duration);
-        let is_held = |rule: &crate::spans::Rule| {
+        let is_held = |rule: &tripline_stream::spans::Rule| {
             events[usize::from(rule.start.event)].span.is_held
-                || rule.kind == crate::spans::Kind::Exec
+                || rule.kind == tripline_stream::spans::Kind::Exec
         };
         let is_limited_by_agent = needs_stream
             || request.has_flight_recorder
@@ -126,7 +89,10 @@ impl Session {
         let mut capture = Capture::new(&request.scope, &events, &request.details, &budget)?;
         capture.attach(&events)?;
         let gauges = Arc::new(Gauges {
-            pulse: Arc::new(Pulse { debug: request.queue_debug.into(), ..Pulse::default() }),
+            pulse: Arc::new(MergerStatus {
+                debug: request.queue_debug.into(),
+                ..MergerStatus::default()
+            }),
             meter: capture.aggregate(budget.aggregation.as_ref())?,
             filtered: [(); 2].map(|()| Filtered::new(events.len())),
             plan,
@@ -176,8 +142,9 @@ impl Session {
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
         let Request { pace, heartbeat, .. } = self.request;
         let backlog = if self.catalog.stacks { pump::BACKLOG_WITH_STACKS } else { pump::BACKLOG };
-        let rhythm = pump::Rhythm { pace, heartbeat, backlog, gauges: self.gauges.clone() };
-        Ok((Stream::start(self.collector, merger, rhythm, sink)?, self.capture))
+        let intervals =
+            pump::PollIntervals { pace, heartbeat, backlog, gauges: self.gauges.clone() };
+        Ok((Stream::start(self.collector, merger, intervals, sink)?, self.capture))
     }
 
     /// Puts the stages that this capture needs before the sink, last first.
@@ -192,7 +159,7 @@ impl Session {
         if let Some(mut stacks) = self.stacks.take() {
             next = Box::new(Mapped { change: move |block| stacks.apply(block), next });
         }
-        if events.iter().any(|it| matches!(it.origin, Origin::Watch(_))) {
+        if events.iter().any(|it| matches!(it.origin, Origin::Watchpoint(_))) {
             let mut ended = Ended::new(&self.catalog);
             next = Box::new(Mapped { change: move |block| ended.apply(block), next });
         }

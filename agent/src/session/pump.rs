@@ -8,15 +8,15 @@ use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, oneshot};
+use tripline_stream::loss::tally::Tally;
+use tripline_stream::loss::{EventCounts, Summary};
+use tripline_stream::merge::{Flush, Merger};
+use tripline_stream::model::stream::{Block, Sink};
 
 use super::Gauges;
 use crate::capture::{Collector, Stopper};
 use crate::enrich::reread;
-use crate::merge::{Flush, Merger};
-use crate::model::books::{Books, Summary};
-use crate::model::stream::{Block, Sink};
-use crate::model::tally::Tally;
-use crate::on_demand::spawn_urgent;
+use crate::sys::task::spawn_urgent;
 
 /// Blocks between the threads. When these are full, the rings fill, and then programs count losses.
 pub const BACKLOG: usize = 16;
@@ -31,7 +31,7 @@ const LONGEST_STALL: Duration = Duration::from_secs(5);
 enum Message {
     Block(Block),
     /// The kernel's side of the books, and when the gate was closed.
-    End(Vec<Books>, u64),
+    End(Vec<EventCounts>, u64),
 }
 
 /// The merger's end of the channel. The sink waits for `arrived`, which takes no thread.
@@ -48,7 +48,7 @@ impl Outlet {
     }
 }
 
-pub struct Rhythm {
+pub struct PollIntervals {
     pub pace: Duration,
     pub heartbeat: Duration,
     pub backlog: usize,
@@ -67,18 +67,18 @@ impl Stream {
     pub fn start(
         collector: Collector,
         merger: Merger,
-        rhythm: Rhythm,
+        intervals: PollIntervals,
         mut sink: Box<dyn Sink>,
     ) -> io::Result<Self> {
-        let (sender, receiver) = mpsc::sync_channel(rhythm.backlog);
+        let (sender, receiver) = mpsc::sync_channel(intervals.backlog);
         let (finish, finished) = oneshot::channel();
         let stream =
             Self { stopper: collector.stopper.clone(), progress: Arc::default(), finished };
         let (stopper, progress) = (stream.stopper.clone(), stream.progress.clone());
-        let (events, gauges) = (collector.books().len(), rhythm.gauges.clone());
+        let (events, gauges) = (collector.counts().len(), intervals.gauges.clone());
         let arrived = Arc::new(Notify::new());
         let out = Outlet { sender, arrived: arrived.clone() };
-        spawn_urgent("tripline-merge", merge(collector, merger, rhythm, out))?;
+        spawn_urgent("tripline-merge", merge(collector, merger, intervals, out))?;
         spawn_urgent("tripline-sink", async move {
             let tally = Tally::new(events);
             let result = feed(&mut *sink, tally, receiver, &arrived, &progress, &gauges).await;
@@ -90,8 +90,13 @@ impl Stream {
     }
 }
 
-async fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out: Outlet) {
-    let Rhythm { pace, heartbeat, gauges, .. } = rhythm;
+async fn merge(
+    mut collector: Collector,
+    mut merger: Merger,
+    intervals: PollIntervals,
+    out: Outlet,
+) {
+    let PollIntervals { pace, heartbeat, gauges, .. } = intervals;
     let pulse = &gauges.pulse;
     let flush = |merger: &mut Merger, collector: &mut Collector, kind| {
         let (wall_offset, mut bytes) = (collector.clock.wall_offset(), 0);
@@ -142,7 +147,7 @@ async fn merge(mut collector: Collector, mut merger: Merger, rhythm: Rhythm, out
         }
         Err(error) => log::error!("cannot read the spans that are still open: {error}"),
     }
-    out.send(Message::End(collector.books(), collector.stopper.closed_at()));
+    out.send(Message::End(collector.counts(), collector.stopper.closed_at()));
 }
 
 async fn feed(
@@ -158,8 +163,8 @@ async fn feed(
             Message::Block(block) => block,
             Message::End(mut events, ended) => {
                 let mut summary = tally.summary();
-                for (books, counted) in events.iter_mut().zip(&summary.events) {
-                    books.emitted = counted.emitted;
+                for (counts, counted) in events.iter_mut().zip(&summary.events) {
+                    counts.emitted = counted.emitted;
                 }
                 (summary.events, summary.ended) = (events, Some(ended));
                 summary.kernel_spans = gauges.kernel_spans();

@@ -3,7 +3,7 @@
 use crate::capture;
 use crate::diagnose::capture::Step;
 use crate::diagnose::{self, Explanation};
-use crate::resolve::probe;
+use crate::plan::resolve::probe;
 
 /// A refusal by the kernel with its cause and its fix, or any other error.
 pub fn describe(error: &anyhow::Error) -> String {

@@ -3,19 +3,19 @@
 use anyhow::Result;
 
 use crate::capture::{Capture, Clock};
-use crate::enrich::stacks::{KernelNames, Sideband, Stacks};
 use crate::host::threads;
-use crate::model::plan::{Origin, PlannedEvent};
-use crate::model::scope::Scope;
-use crate::model::sources::KERNEL_RETURN;
-use crate::model::spec::{Access, CallGraph};
+use crate::plan::event::{Origin, PlannedEvent};
+use crate::plan::sources::KERNEL_RETURN;
+use crate::spec::event::{Access, CallGraph};
+use crate::spec::scope::Scope;
+use crate::stacks::{KernelNames, Sideband, Stacks};
 
 /// Starts to follow the scope's memory mappings, if any event has a frame.
 pub fn follow(capture: &Capture, scope: &Scope) -> Result<Option<Stacks<Sideband>>> {
     let events = capture.events();
     let has_stacks = events.iter().any(|it| it.call_graph != CallGraph::Off);
     if !has_stacks
-        && !events.iter().any(|it| matches!(it.origin, Origin::Watch(_) | Origin::Sampled(_)))
+        && !events.iter().any(|it| matches!(it.origin, Origin::Watchpoint(_) | Origin::Sampled(_)))
     {
         return Ok(None);
     }
@@ -36,8 +36,9 @@ pub fn kernel_names(capture: &Capture) -> Result<KernelNames> {
 /// Whether its first address is that of the instruction after the one that caused it.
 fn fires_after(event: &PlannedEvent) -> bool {
     match &event.origin {
-        Origin::Watch(watch) => {
-            cfg!(target_arch = "x86_64") && watch.request.attr.bp_type != Access::Execute as u32
+        Origin::Watchpoint(watchpoint) => {
+            cfg!(target_arch = "x86_64")
+                && watchpoint.request.attr.bp_type != Access::Execute as u32
         }
         Origin::Syscall(_) => true,
         Origin::Probe(probe) => {

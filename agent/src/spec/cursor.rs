@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::model::spec::parse_number;
+use super::event::parse_number;
 
 /// Characters shown on each side of the bad part.
 const CONTEXT: usize = 60;

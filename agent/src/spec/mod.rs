@@ -1,6 +1,8 @@
 //! The one parser of event lists, in perf's syntax. `docs/events.md` gives the grammar.
 
 mod cursor;
+pub mod event;
+pub mod scope;
 mod source;
 mod suffix;
 #[cfg(test)]
@@ -9,7 +11,7 @@ mod tests;
 pub use cursor::SpecError;
 use cursor::{Cursor, Parsed};
 
-use crate::model::spec::{EventSpec, Grouping, Modifiers};
+use self::event::{EventSpec, Grouping, Modifiers};
 
 /// The most that one argument of a command can hold.
 const MAX_LENGTH: usize = 128 << 10;

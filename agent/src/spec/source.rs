@@ -1,8 +1,8 @@
 //! The part of an event that says where its hits come from.
 
 use super::cursor::{Cursor, Parsed};
+use super::event::{Access, Function, Location, Source, Step, Variable, Watchpoint};
 use super::suffix::is_modifier;
-use crate::model::spec::{Access, Function, Location, Source, Step, Variable, Watch};
 
 const MAX_STEPS: usize = 64;
 
@@ -21,7 +21,7 @@ pub(super) fn source(cursor: &mut Cursor) -> Parsed<Source> {
         return Ok(Source::Counter(first.to_owned()));
     }
     Ok(match first {
-        "mem" => Source::Watch(watch(cursor)?),
+        "mem" => Source::Watchpoint(watchpoint(cursor)?),
         "uprobe" | "uretprobe" => {
             let path = path(cursor, "`:` and a function, as in uprobe:PATH:SYMBOL")?;
             Source::Uprobe { path, function: function(cursor)?, is_return: first == "uretprobe" }
@@ -61,7 +61,7 @@ fn function(cursor: &mut Cursor) -> Parsed<Function> {
     Ok(Function { symbol: symbol.to_owned(), offset })
 }
 
-fn watch(cursor: &mut Cursor) -> Parsed<Watch> {
+fn watchpoint(cursor: &mut Cursor) -> Parsed<Watchpoint> {
     let starts_with_digit = |text: &str| text.starts_with(|c: char| c.is_ascii_digit());
     let location = if starts_with_digit(cursor.rest()) {
         Location::Address(cursor.number("an address")?)
@@ -77,7 +77,7 @@ fn watch(cursor: &mut Cursor) -> Parsed<Watch> {
             return Err(cursor.error_since(start, "a watch covers at least one byte"));
         }
     }
-    Ok(Watch { location, len, access: access(cursor)? })
+    Ok(Watchpoint { location, len, access: access(cursor)? })
 }
 
 fn variable(cursor: &mut Cursor) -> Parsed<Variable> {

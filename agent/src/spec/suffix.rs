@@ -1,7 +1,7 @@
 //! What may follow any event: `:modifiers` and `/terms/`.
 
 use super::cursor::{Cursor, Parsed};
-use crate::model::spec::{EventSpec, Modifiers, Rate, Source, Term, parse_number};
+use super::event::{EventSpec, Modifiers, Rate, Source, Term, parse_number};
 
 const MAX_TERMS: usize = 64;
 

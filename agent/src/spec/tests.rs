@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::event::*;
 use super::parse;
-use crate::model::spec::*;
 
 fn one(text: &str) -> EventSpec {
     let mut events = parse(text).unwrap_or_else(|error| panic!("{error}"));
@@ -10,9 +10,9 @@ fn one(text: &str) -> EventSpec {
     events.remove(0)
 }
 
-fn watch_of(name: &str, module: Option<&str>, len: Option<u64>, access: Access) -> Source {
+fn watchpoint_of(name: &str, module: Option<&str>, len: Option<u64>, access: Access) -> Source {
     let variable = Variable { name: name.into(), path: vec![], module: module.map(Into::into) };
-    Source::Watch(Watch { location: Location::Variable(variable), len, access })
+    Source::Watchpoint(Watchpoint { location: Location::Variable(variable), len, access })
 }
 
 #[test]
@@ -20,8 +20,9 @@ fn every_kind_of_source_is_told_apart() {
     let tracepoint =
         |system: &str, name: &str| Source::Tracepoint { system: system.into(), name: name.into() };
     let function = |symbol: &str, offset| Function { symbol: symbol.into(), offset };
-    let address =
-        |at, len, access| Source::Watch(Watch { location: Location::Address(at), len, access });
+    let address = |at, len, access| {
+        Source::Watchpoint(Watchpoint { location: Location::Address(at), len, access })
+    };
     let uprobe =
         |path: &str, function, is_return| Source::Uprobe { path: path.into(), function, is_return };
     for (text, source) in [
@@ -30,10 +31,10 @@ fn every_kind_of_source_is_told_apart() {
         ("mem:0x0", address(0, None, Access::ReadWrite)),
         ("mem:4096/8:wu/name=a/", address(4096, Some(8), Access::Write)),
         ("mem:0x10:u", address(16, None, Access::ReadWrite)),
-        ("mem:app::STATE:w", watch_of("app::STATE", None, None, Access::Write)),
-        ("mem:\"B<int, 2>::n\":x", watch_of("B<int, 2>::n", None, None, Access::Execute)),
-        ("mem:n@libc.so.6/2:r", watch_of("n", Some("libc.so.6"), Some(2), Access::Read)),
-        ("mem:n@/lib/a.so:w", watch_of("n", Some("/lib/a.so"), None, Access::Write)),
+        ("mem:app::STATE:w", watchpoint_of("app::STATE", None, None, Access::Write)),
+        ("mem:\"B<int, 2>::n\":x", watchpoint_of("B<int, 2>::n", None, None, Access::Execute)),
+        ("mem:n@libc.so.6/2:r", watchpoint_of("n", Some("libc.so.6"), Some(2), Access::Read)),
+        ("mem:n@/lib/a.so:w", watchpoint_of("n", Some("/lib/a.so"), None, Access::Write)),
         ("uprobe:./a b:ns::f+0x10/arg0=str/", uprobe("./a b", function("ns::f", 16), false)),
         ("uretprobe:'/a:b':main.run", uprobe("/a:b", function("main.run", 0), true)),
         (
@@ -126,7 +127,7 @@ proptest! {
         let slash = len.map_or(String::new(), |len| format!("/{len}"));
         let location = Location::Variable(Variable { name: name.clone(), path, module });
         let event = one(&format!("mem:{name}{steps}{at}{slash}:{access}"));
-        prop_assert_eq!(event.source, Source::Watch(Watch { location, len, access }));
+        prop_assert_eq!(event.source, Source::Watchpoint(Watchpoint { location, len, access }));
     }
 
     #[test]

@@ -13,3 +13,4 @@ pub mod ptrace;
 pub mod readiness;
 pub mod ring;
 pub mod signals;
+pub mod task;

@@ -29,7 +29,7 @@ fn guest_skipped_withheld_and_throttled_hits_are_charged_only_to_their_own_scope
         drop(strangers);
         inside.interrupt().exits_with(1);
         let stream = outside.interrupt().trace();
-        assert!(stream.of_type("lost").is_empty() && stream.books("withheld")["hits"] == 0);
-        assert_eq!(stream.books("skipped")["skipped"], 0);
+        assert!(stream.of_type("lost").is_empty() && stream.counts("withheld")["hits"] == 0);
+        assert_eq!(stream.counts("skipped")["skipped"], 0);
     });
 }

@@ -44,7 +44,7 @@ fn filters_see_arguments() {
         (stream.integers("in", "arg1"), stream.integers("out", "retval")),
         (vec![-1], vec![-3])
     );
-    assert_eq!(stream.books("in")["filtered"], 2);
+    assert_eq!(stream.counts("in")["filtered"], 2);
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn a_probe_reports_only_the_traced_process() {
     Command::new(fixture("calls")).arg("5").run().success();
     target.send_line();
     target.finish().success();
-    assert_eq!(agent.finish().trace().books("it")["hits"], 1);
+    assert_eq!(agent.finish().trace().counts("it")["hits"], 1);
 }
 
 #[test]

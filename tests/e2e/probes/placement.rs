@@ -52,7 +52,7 @@ fn a_probe_is_in_the_scopes_new_tasks_and_in_no_other_process() {
     assert_eq!(agent.stderr().contains("before Linux 6.12"), !is_confined);
     target.send_line();
     target.finish().success();
-    assert_eq!(agent.finish().trace().books("it")["hits"], 2 * CALLS);
+    assert_eq!(agent.finish().trace().counts("it")["hits"], 2 * CALLS);
 }
 
 #[test]
@@ -64,7 +64,7 @@ fn a_probe_on_a_thread_is_in_no_other_process() {
     assert_eq!(code(&app), untouched);
     target.send_line();
     target.finish().success();
-    assert_eq!(agent.finish().trace().books("it")["hits"], 2);
+    assert_eq!(agent.finish().trace().counts("it")["hits"], 2);
 }
 
 #[test]
@@ -103,8 +103,11 @@ fn a_name_means_the_file_that_the_process_runs() {
     let relative = trace("./probed", &scope).current_dir(app.parent().unwrap()).start().armed();
     target.send_line();
     target.finish().success();
-    assert_eq!(bare.finish().says("has been replaced").trace().books("it")["hits"], CALLS);
-    assert_eq!(relative.finish().says("That is the one probed").trace().books("it")["hits"], CALLS);
+    assert_eq!(bare.finish().says("has been replaced").trace().counts("it")["hits"], CALLS);
+    assert_eq!(
+        relative.finish().says("That is the one probed").trace().counts("it")["hits"],
+        CALLS
+    );
     unloaded.finish().says("has not loaded").says(&format!("It has loaded {}", app.display()));
 }
 
@@ -128,7 +131,7 @@ fn a_probe_follows_upgrades_and_stays_in_the_processes_that_run_the_old_file() {
     fs::rename(&other, &app).unwrap();
     agent.wait_for_stderr("the new one has no hits: there is no function `target`");
     let stream = agent.interrupt().trace();
-    assert_eq!(stream.books("it")["hits"], 4 * CALLS);
+    assert_eq!(stream.counts("it")["hits"], 4 * CALLS);
     assert!(stream.gaps("it").len() >= 4, "{:?}", stream.gaps("it"));
 }
 
@@ -165,7 +168,7 @@ fn a_name_means_the_launched_program_and_is_refused_if_it_has_two_meanings() {
     let ((directory, app), (elsewhere, _)) = (copy(), copy());
     let launched =
         trace("probed", &format!("-- {} now", app.display())).current_dir(&elsewhere).run();
-    assert_eq!(launched.trace().books("it")["hits"], CALLS);
+    assert_eq!(launched.trace().counts("it")["hits"], CALLS);
     let mut ambiguous = trace("probed", "-- /bin/sh -c probed");
     ambiguous
         .current_dir(&elsewhere)
@@ -182,7 +185,7 @@ fn a_setgid_program_has_all_its_hits() {
     fs::set_permissions(&app, fs::Permissions::from_mode(0o2755)).unwrap();
     let stream =
         trace(&app, &format!("-- sh -c '{} now'", app.display())).run().says("setuid").trace();
-    assert_eq!(stream.books("it")["hits"], CALLS);
+    assert_eq!(stream.counts("it")["hits"], CALLS);
 }
 
 #[test]
@@ -195,5 +198,5 @@ fn a_probe_that_a_setgid_program_removes_marks_a_gap_and_comes_back_on_host() {
     agent.wait_for_stderr("a setuid program has run");
     agent.send_line();
     let stream = agent.finish().trace();
-    assert_eq!((&stream.books("it")["hits"], stream.gaps("it").len()), (&CALLS.into(), 1));
+    assert_eq!((&stream.counts("it")["hits"], stream.gaps("it").len()), (&CALLS.into(), 1));
 }

@@ -75,7 +75,7 @@ fn a_return_to_an_unknown_caller_is_counted_as_lost_until_that_is_probed() {
         agent.stdout().contains("\"retval\":")
     });
     let stream = agent.interrupt().trace();
-    let lost = stream.books("it")["lost"]["unobservable"].as_i64().unwrap();
+    let lost = stream.counts("it")["lost"]["unobservable"].as_i64().unwrap();
     assert_eq!(stream.integers("it", "retval"), Vec::from_iter(2000 + lost..2000 + calls));
 }
 

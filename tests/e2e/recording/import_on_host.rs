@@ -34,7 +34,7 @@ fn plain_compressed_and_piped_files_read_as_in_perf_script() {
     assert_eq!(from_pipe.lines, desk.report("in.data").lines);
 
     let narrowed = desk.report(&format!("in.data -e {EVENT} --filter 'offset < 5'"));
-    assert_eq!(narrowed.books(EVENT)["filtered"], 2995);
+    assert_eq!(narrowed.counts(EVENT)["filtered"], 2995);
     desk.run("report in.data --queue-debug").success().says("ordered_events_flush FINAL");
 }
 
@@ -63,7 +63,7 @@ fn what_perf_lost_is_in_the_books() {
     let stream = desk.report("in.data");
     assert!(stream.lost(EVENT) > 0);
     // The kernel's count includes the side-band records that it lost.
-    assert!((5000..5010).contains(&stream.books(EVENT)["hits"].as_u64().unwrap()));
+    assert!((5000..5010).contains(&stream.counts(EVENT)["hits"].as_u64().unwrap()));
 }
 
 #[test]

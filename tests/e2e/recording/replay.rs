@@ -77,7 +77,7 @@ fn a_narrowed_report_keeps_its_books() {
         let stream = desk.report(&format!("a.tl -e {EVENT} {options}"));
         let expected: Vec<_> = seeks.iter().copied().filter(|event| keep(event)).collect();
         assert_eq!(stream.of_type("event"), expected, "{options}");
-        assert_eq!(stream.books(EVENT)["hits"], hits.unwrap_or(expected.len() as u64));
+        assert_eq!(stream.counts(EVENT)["hits"], hits.unwrap_or(expected.len() as u64));
     };
     let (pid, cpu) = (&seeks[0]["pid"], &seeks[0]["cpu"]);
     check(&format!("-p {pid}"), &|_| true, Some(200));
@@ -103,7 +103,7 @@ fn loss_is_recorded() {
     let desk = Desk::new();
     let stream = record_with_loss(&desk);
     assert!(stream.lost(EVENT) > 0);
-    assert_eq!(stream.books(EVENT)["hits"], 20000);
+    assert_eq!(stream.counts(EVENT)["hits"], 20000);
     desk.run("report a.tl --fail-on-loss").exits_with(1);
 }
 
@@ -136,7 +136,7 @@ fn a_damaged_part_is_skipped_marked_and_counted() {
     let stream = Stream::checked(&report.exits_with(1).says("are damaged").stdout);
     assert_eq!(stream.integers(EVENT, "offset"), [0, 69999]);
     assert_eq!(stream.gaps(EVENT)[0]["cause"], "damaged");
-    assert_eq!(stream.books(EVENT)["hits"], 70000);
+    assert_eq!(stream.counts(EVENT)["hits"], 70000);
 }
 
 #[test]
@@ -169,5 +169,5 @@ fn a_full_disk_is_an_error_and_keeps_what_fitted_on_host() {
     assert_eq!(confined.run().says("No space left").stdout, "125\n");
 
     let report = desk.run("report a.tl --format json -p 1").exits_with(1).says("cut short");
-    assert!(Stream::checked(&report.stdout).books(EVENT)["hits"].as_u64() > Some(0));
+    assert!(Stream::checked(&report.stdout).counts(EVENT)["hits"].as_u64() > Some(0));
 }

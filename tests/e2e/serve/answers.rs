@@ -62,9 +62,9 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
         let stream = written(name);
         let spans = stream.of_type("span");
         assert_eq!(spans.iter().filter(|span| span["end"]["ret"] == 0).count(), 10, "{name}");
-        let books = &stream.summary()["spans"]["syscalls:clock_nanosleep"];
+        let counts = &stream.summary()["spans"]["syscalls:clock_nanosleep"];
         assert_eq!(
-            [&books["emitted"], &books["filtered"]],
+            [&counts["emitted"], &counts["filtered"]],
             [spans.len(), 1010 - spans.len()],
             "{name}"
         );

@@ -29,19 +29,19 @@ fn a_short_span_never_reaches_a_ring_and_a_long_one_keeps_its_start() {
                 sleep["stack"].as_array().is_some_and(is_in_main) && sleep["exe"].is_string();
             assert_eq!(has_extras, more.starts_with("-g"), "{sleep}");
         }
-        let seeks = stream.books("syscalls:sys_enter_lseek");
+        let seeks = stream.counts("syscalls:sys_enter_lseek");
         assert_eq!([&seeks["hits"], &seeks["filtered"], &seeks["emitted"]], [1001, 1001, 0]);
-        let books = &summary["spans"]["syscalls:*"];
+        let counts = &summary["spans"]["syscalls:*"];
         let entries = summary["events"]
             .as_object()
             .unwrap()
             .iter()
             .filter(|(name, _)| name.contains("enter"));
-        let settled: u64 = books.as_object().unwrap().values().map(number).sum();
+        let settled: u64 = counts.as_object().unwrap().values().map(number).sum();
         assert_eq!(
             settled,
-            entries.map(|(_, books)| number(&books["hits"])).sum::<u64>(),
-            "{books}"
+            entries.map(|(_, counts)| number(&counts["hits"])).sum::<u64>(),
+            "{counts}"
         );
     }
 }

@@ -3,16 +3,16 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use tripline::enrich::stacks::{Change, History, KernelNames, Origin, Stacks};
-use tripline::host::mapped::Mapping;
-use tripline::model::catalog::{Catalog, EventKind, EventType};
-use tripline::model::record::{RecordWriter, Section};
-use tripline::model::spec::{Location, Source};
-use tripline::model::stream::Block;
-use tripline::resolve::probe;
-use tripline::resolve::variable::Wanted;
+use tripline::plan::resolve::probe;
+use tripline::plan::resolve::variable::Wanted;
 use tripline::spec;
+use tripline::spec::event::{Location, Source};
+use tripline::stacks::{Change, History, KernelNames, Origin, Stacks};
 use tripline_common::record::{Header, section};
+use tripline_stream::model::catalog::{Catalog, EventKind, EventType};
+use tripline_stream::model::mapping::Mapping;
+use tripline_stream::model::record::{RecordWriter, Section};
+use tripline_stream::model::stream::Block;
 
 use super::outputs;
 use crate::fixture;
@@ -30,7 +30,7 @@ pub fn elf(input: &[u8]) -> bool {
     }
     let routed = resolve(format!("uprobe:{path}:visit")).is_some_and(|probe| {
         let watch = spec::parse("mem:arg0->next->cells[1].bits").unwrap().remove(0);
-        let Source::Watch(watch) = watch.source else { unreachable!() };
+        let Source::Watchpoint(watch) = watch.source else { unreachable!() };
         let Location::Variable(variable) = &watch.location else { unreachable!() };
         let route = |cast| probe.route(0, &Wanted { variable, cast, is_code: false }).is_ok();
         route(None) & route(Some("shape"))

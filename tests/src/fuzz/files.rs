@@ -4,12 +4,12 @@ use std::io::Cursor;
 use std::mem::offset_of;
 use std::sync::LazyLock;
 
-use tripline::merge::Merger;
-use tripline::model::catalog::Catalog;
-use tripline::model::stream::Block;
-use tripline::recording::{Input, Reader, Replay, Writer};
 use tripline::session::import::Import;
 use tripline_common::record::Header;
+use tripline_stream::merge::Merger;
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::model::stream::Block;
+use tripline_stream::recording::{Input, Reader, Replay, Writer};
 
 use super::outputs;
 use crate::{Run, perf};
@@ -101,7 +101,7 @@ pub fn perf_data(file: &[u8]) -> bool {
 /// Our own exports, and perf's in both of its layouts.
 pub fn perf_data_seeds() -> Vec<Vec<u8>> {
     let export = |(catalog, blocks): (Catalog, Vec<Block>)| {
-        outputs::written((&catalog, &blocks), tripline::sink::perf_data::new)
+        outputs::written((&catalog, &blocks), tripline_stream::output::perf_data::new)
     };
     let mut seeds: Vec<_> = single_events().map(export).collect();
     let file = tempfile::tempdir().unwrap();

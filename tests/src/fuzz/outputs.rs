@@ -3,14 +3,15 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
-use tripline::model::books::Summary;
-use tripline::model::catalog::Catalog;
-use tripline::model::stream::{Block, Sink};
-use tripline::model::tally::Tally;
-use tripline::recording::{Input, Reader, Replay, Writer};
-use tripline::sink::summary::Summarizer;
-use tripline::sink::{flamegraph, folded, json, otlp, perf_data, perfetto, text};
-use tripline::spans::{self, Pairing};
+use tripline_stream::loss::Summary;
+use tripline_stream::loss::tally::Tally;
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::model::stream::{Block, Sink};
+use tripline_stream::output::summary::Summarizer;
+use tripline_stream::output::{flamegraph, folded, json, otlp, perf_data, perfetto, text};
+use tripline_stream::recording::{Input, Reader, Replay, Writer};
+use tripline_stream::spans;
+use tripline_stream::spans::Pairing;
 
 /// A sink's output, which can be read after the sink has gone.
 #[derive(Clone, Default)]
@@ -26,7 +27,7 @@ impl Write for Page {
     }
 }
 
-fn books(catalog: &Catalog, blocks: &[Block]) -> Summary {
+fn counts(catalog: &Catalog, blocks: &[Block]) -> Summary {
     let mut tally = Tally::new(catalog.events.len());
     blocks.iter().flat_map(Block::records).for_each(|record| tally.pass(&record));
     tally.summary()
@@ -40,7 +41,7 @@ pub fn written<S: Sink>(
     let page = Page::default();
     let Ok(mut sink) = new(catalog, page.clone()) else { return Vec::new() };
     blocks.iter().for_each(|block| sink.write(block).unwrap());
-    sink.finish(&books(catalog, blocks)).unwrap();
+    sink.finish(&counts(catalog, blocks)).unwrap();
     std::mem::take(&mut page.0.lock().unwrap())
 }
 
@@ -99,7 +100,7 @@ pub fn check_recording(catalog: &Catalog, blocks: &[Block]) -> Vec<u8> {
     let mut reader = Reader::open(Input::new(io::Cursor::new(file)).unwrap()).unwrap();
     let replayed = read_all(&mut reader);
     assert_eq!(reader.faults().listed, [""; 0]);
-    assert_eq!(books(catalog, &replayed), books(catalog, blocks));
+    assert_eq!(counts(catalog, &replayed), counts(catalog, blocks));
     replayed.into_iter().flat_map(|block| block.records).collect()
 }
 

@@ -3,17 +3,17 @@
 use std::io;
 use std::sync::mpsc::{self, Sender};
 
+use tripline::enrich::Filtered;
 use tripline::enrich::paths::Paths;
 use tripline::enrich::reread::Reread;
-use tripline::enrich::stacks::{History, KernelNames, Stacks};
-use tripline::enrich::{Filtered, Mapped};
-use tripline::merge::{Flush, Merger};
-use tripline::model::books::Summary;
-use tripline::model::catalog::{Place, TRACEPOINT_PREFIX};
-use tripline::model::record::{Record, RecordWriter, Records};
-use tripline::model::scrub::Scrubber;
-use tripline::model::stream::{Block, Sink};
+use tripline::stacks::{History, KernelNames, Stacks};
 use tripline_common::record::{Header, meta, section};
+use tripline_stream::loss::Summary;
+use tripline_stream::merge::{Flush, Merger};
+use tripline_stream::model::catalog::{Place, TRACEPOINT_PREFIX};
+use tripline_stream::model::record::{Record, RecordWriter, Records};
+use tripline_stream::model::scrub::Scrubber;
+use tripline_stream::model::stream::{Block, Mapped, Sink};
 
 use super::files::SAMPLE;
 use super::outputs;

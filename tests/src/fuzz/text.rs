@@ -1,14 +1,15 @@
 //! What users type, and the kernel's `format` files.
 
-use tripline::filter::{self, Expression};
 use tripline::host::tracefs::Tracefs;
-use tripline::model::catalog::{Catalog, EventType};
-use tripline::model::record::RecordWriter;
-use tripline::model::stream::Block;
 use tripline::options::values;
-use tripline::resolve::tracepoint;
-use tripline::{host, spans, spec};
+use tripline::plan::resolve::tracepoint;
+use tripline::{host, spec};
 use tripline_common::record::Header;
+use tripline_stream::filter::Expression;
+use tripline_stream::model::catalog::{Catalog, EventType};
+use tripline_stream::model::record::RecordWriter;
+use tripline_stream::model::stream::Block;
+use tripline_stream::{filter, spans};
 
 use super::{outputs, split};
 

@@ -5,8 +5,8 @@ use rustix::thread::CapabilitySet;
 
 use crate::diagnose::trial::Trial;
 use crate::diagnose::{Finding, privilege};
-use crate::model::spec::Access;
-use crate::open::Target;
+use crate::perf::Target;
+use crate::spec::event::Access;
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 const ARCH: &str = if IS_X86 { "x86" } else { "arm64" };
@@ -14,19 +14,19 @@ const ARCH: &str = if IS_X86 { "x86" } else { "arm64" };
 const MAX_SLOTS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
-struct Watch {
+struct Watchpoint {
     address: u64,
     len: u64,
     access: Access,
 }
 
-impl std::fmt::Display for Watch {
+impl std::fmt::Display for Watchpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "mem:{:#x}/{}:{}", self.address, self.len, self.access)
     }
 }
 
-impl Watch {
+impl Watchpoint {
     fn opens(self, trial: &Trial) -> bool {
         trial.opens(|request| {
             (request.attr.bp_addr, request.attr.bp_len) = (self.address, self.len);
@@ -41,8 +41,11 @@ impl Watch {
 
 pub(super) fn explain(trial: &Trial) -> Option<Finding> {
     let attr = &trial.request().attr;
-    let watch =
-        Watch { address: attr.bp_addr, len: attr.bp_len, access: Access::from_repr(attr.bp_type)? };
+    let watchpoint = Watchpoint {
+        address: attr.bp_addr,
+        len: attr.bp_len,
+        access: Access::from_repr(attr.bp_type)?,
+    };
     let policy = &trial.policy;
     match trial.errno() {
         Errno::NOSPC => Some(out_of_slots(trial)),
@@ -53,27 +56,29 @@ pub(super) fn explain(trial: &Trial) -> Option<Finding> {
             ),
             privilege::grant(&["CAP_SYS_ADMIN"], policy),
         )),
-        _ => shape(trial, watch).or_else(|| kernel_address(trial, watch)),
+        _ => shape(trial, watchpoint).or_else(|| kernel_address(trial, watchpoint)),
     }
 }
 
 /// Mends the access, the length and the alignment together, since each can hide the next.
-fn shape(trial: &Trial, asked: Watch) -> Option<Finding> {
-    let (mut watch, mut causes) = (asked, Vec::new());
-    if watch.access == Access::Read && IS_X86 {
+fn shape(trial: &Trial, asked: Watchpoint) -> Option<Finding> {
+    let (mut watchpoint, mut causes) = (asked, Vec::new());
+    if watchpoint.access == Access::Read && IS_X86 {
         causes.push("x86 cannot watch reads alone".to_owned());
-        watch.access = Access::ReadWrite;
+        watchpoint.access = Access::ReadWrite;
     }
-    let mut choices = vec![watch];
-    if watch.access == Access::Execute {
+    let mut choices = vec![watchpoint];
+    if watchpoint.access == Access::Execute {
         let len = Access::Execute.default_len();
         causes.push(format!(
             "on {ARCH} an execute watch has length {len} and is at an instruction's start"
         ));
-        choices = vec![Watch { len, ..watch }, watch.aligned(len)];
+        choices = vec![Watchpoint { len, ..watchpoint }, watchpoint.aligned(len)];
         choices.truncate(if IS_X86 { 1 } else { 2 });
-    } else if ![1, 2, 4, 8].contains(&watch.len) || !watch.address.is_multiple_of(watch.len) {
-        let (len, article) = (watch.len, if watch.len == 8 { "an" } else { "a" });
+    } else if ![1, 2, 4, 8].contains(&watchpoint.len)
+        || !watchpoint.address.is_multiple_of(watchpoint.len)
+    {
+        let (len, article) = (watchpoint.len, if watchpoint.len == 8 { "an" } else { "a" });
         causes.push(match len {
             2 | 4 | 8 if IS_X86 => {
                 format!("{article} {len}-byte watch must be aligned to {len} bytes on x86")
@@ -81,18 +86,20 @@ fn shape(trial: &Trial, asked: Watch) -> Option<Finding> {
             _ if IS_X86 => format!("a watch is 1, 2, 4 or 8 bytes long on x86, not {len}"),
             _ => "a watch must lie within one aligned 8-byte word on arm64".to_owned(),
         });
-        let narrow = 1 << len.clamp(1, 8).ilog2().min(watch.address.trailing_zeros());
-        choices = vec![watch.aligned(len.min(8).next_power_of_two()), watch.aligned(narrow)];
+        let narrow = 1 << len.clamp(1, 8).ilog2().min(watchpoint.address.trailing_zeros());
+        choices =
+            vec![watchpoint.aligned(len.min(8).next_power_of_two()), watchpoint.aligned(narrow)];
     }
     choices.dedup();
     let choices = choices.iter().filter(|&&choice| choice != asked && choice.opens(trial));
-    let choices: Vec<_> = choices.map(Watch::to_string).collect();
+    let choices: Vec<_> = choices.map(Watchpoint::to_string).collect();
     (!choices.is_empty())
         .then(|| Finding::shown(causes.join(", and "), format!("watch {}", choices.join(", or "))))
 }
 
-fn kernel_address(trial: &Trial, watch: Watch) -> Option<Finding> {
-    if watch.address >> 63 == 0 || !(Watch { address: 0x1000, ..watch }).opens(trial) {
+fn kernel_address(trial: &Trial, watchpoint: Watchpoint) -> Option<Finding> {
+    if watchpoint.address >> 63 == 0 || !(Watchpoint { address: 0x1000, ..watchpoint }).opens(trial)
+    {
         return None;
     } else if !IS_X86 && matches!(trial.request().target, Target::Task(_)) {
         let cause = "on arm64 a kernel address can be watched only on whole CPUs";
@@ -106,7 +113,7 @@ fn kernel_address(trial: &Trial, watch: Watch) -> Option<Finding> {
         false => Finding::shown(
             format!(
                 "this kernel allows no such watch at {:#x}, though it does at a user address",
-                watch.address
+                watchpoint.address
             ),
             "watch another address; what handles traps is always off limits, and some kernels protect more",
         ),

@@ -4,7 +4,7 @@ use rustix::io::Errno;
 
 use crate::diagnose::Finding;
 use crate::diagnose::trial::Trial;
-use crate::open::abi;
+use crate::perf::abi;
 
 pub(super) fn explain(trial: &Trial) -> Option<Finding> {
     let attr = &trial.request().attr;

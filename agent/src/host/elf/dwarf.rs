@@ -6,7 +6,8 @@
 use std::borrow::Cow;
 use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use gimli::{AbbreviationsCacheStrategy, LittleEndian, ReaderOffsetId, SectionId};
 

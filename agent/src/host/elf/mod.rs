@@ -18,10 +18,10 @@ use object::read::elf::{
     CompressionHeader, FileHeader, NoteIterator, ProgramHeader, SectionHeader,
 };
 use object::{LittleEndian as LE, Pod, pod};
+use tripline_stream::model::mapping::Mapping;
+use tripline_stream::model::record::until_nul;
 
 use super::available;
-use super::mapped::Mapping;
-use crate::model::record::until_nul;
 
 /// The most that is read from one file's debug information, after decompression.
 pub const MAX_DEBUG_LEN: u64 = 2 << 30;

@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use object::elf::{self, Rela64, Sym32, Sym64};
 use object::read::elf::{Rela, Sym};
 use object::{LittleEndian as LE, pod};
+use tripline_stream::model::record::until_nul;
 
 use super::{Elf, Error, MAX_SECTION_LEN};
-use crate::model::record::until_nul;
 
 /// Names are cut here, mangled or not.
 pub const MAX_NAME_LEN: usize = 4096;

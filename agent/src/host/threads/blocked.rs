@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use crate::model::record::until_nul;
+use tripline_stream::model::record::until_nul;
 
 /// `PATH_MAX`.
 const MAX_STRING_LEN: usize = 4096;

@@ -1,7 +1,6 @@
 //! The kernel's list of tracepoints and their layouts.
 
 pub mod dynamic;
-pub mod format;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,6 +10,7 @@ use std::path::{Path, PathBuf};
 use procfs::process::Process;
 use rustix::fs::{Dir, FileType, Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
+use tripline_stream::decode::format;
 
 const USUAL_PLACE: &str = "/sys/kernel/tracing";
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use self::name::UnitFiles;
 use super::cgroup_path;
-use crate::model::scope::Scope;
+use crate::spec::scope::Scope;
 
 /// The name of the cgroup that a unit has or will have, which is what the other functions take.
 pub fn cgroup_name(unit: &str) -> String {

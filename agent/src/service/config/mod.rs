@@ -16,16 +16,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Command, value_parser};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use tripline_stream::filter::Expression;
 
 pub use self::outputs::{Files, Otlp, Outputs};
 use self::sandbox::Sandbox;
 use self::table::{Fault, Line, Value, as_table, check_keys, fault, items};
-use crate::filter::Expression;
-use crate::model::spec::EventSpec;
-use crate::options::AnalysisArgs;
-use crate::options::CaptureArgs;
 use crate::options::flight::FlightArgs;
+use crate::options::{AnalysisArgs, CaptureArgs};
 use crate::spec;
+use crate::spec::event::EventSpec;
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 const MAX_CAPTURES: usize = 256;

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::model::stream::{Block, Sink};
+use tripline_stream::recording::{Coverage, Flight, FlightLimits, Snapshots, Timed, Trigger};
 
-use super::{Output, Queue, Shelf};
+use super::{Output, Queue, Retention};
 use crate::capture::Clock;
-use crate::model::catalog::Catalog;
-use crate::model::stream::{Block, Sink};
-use crate::recording::{Coverage, Flight, FlightLimits, Snapshots, Timed, Trigger};
 
 pub struct Snapshotting {
     flight: Flight<Store>,
@@ -20,7 +20,7 @@ pub struct Snapshotting {
 
 struct Store {
     capture: String,
-    shelf: Shelf,
+    retention: Retention,
     path: PathBuf,
     left: u32,
 }
@@ -30,7 +30,7 @@ impl Snapshotting {
         capture: &str,
         catalog: &Catalog,
         (limits, mut trigger, snapshots): (FlightLimits, Trigger, u32),
-        shelf: Shelf,
+        retention: Retention,
     ) -> Self {
         // A storm of triggers would otherwise push its own first snapshot out of the quota.
         let mut quiet_until = 0;
@@ -40,7 +40,8 @@ impl Snapshotting {
             quiet_until = ts.saturating_add(limits.window.as_nanos() as u64);
             Some(reason)
         });
-        let store = Store { capture: capture.into(), shelf, path: PathBuf::new(), left: snapshots };
+        let store =
+            Store { capture: capture.into(), retention, path: PathBuf::new(), left: snapshots };
         let clock = Clock::new();
         Self {
             flight: Flight::new(catalog, limits, spaced, store, move || clock.now()),
@@ -55,7 +56,8 @@ impl Snapshots for Store {
     }
 
     fn create(&mut self) -> io::Result<Box<dyn Write>> {
-        let (file, path) = self.shelf.create().map_err(|it| io::Error::other(format!("{it:#}")))?;
+        let (file, path) =
+            self.retention.create().map_err(|it| io::Error::other(format!("{it:#}")))?;
         self.path = path;
         Ok(Box::new(file))
     }
@@ -65,7 +67,7 @@ impl Snapshots for Store {
         let (capture, path) = (&self.capture, self.path.display());
         log::info!("{capture}: wrote {path}; it covers {before:.1?} before {reason}");
         let len = self.path.metadata().map_or(0, |it| it.len());
-        if let Err(error) = self.shelf.make_room(&self.path, len) {
+        if let Err(error) = self.retention.make_room(&self.path, len) {
             log::warn!("{capture}: {error:#}");
         }
     }

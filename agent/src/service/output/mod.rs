@@ -1,11 +1,11 @@
 //! A capture's outputs. Each has a task and a bounded queue, so none can stall another.
 
+mod dropped_range;
 mod flight;
 mod otlp;
 mod queue;
+mod retention;
 mod rotation;
-mod shelf;
-mod stretch;
 
 use std::io;
 use std::mem::take;
@@ -14,16 +14,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use tripline_stream::model::stream::Block;
 
+use self::dropped_range::DroppedRange;
 pub use self::flight::Snapshotting;
 pub use self::otlp::Exporter;
 use self::queue::Next;
 pub use self::queue::{Item, Queue};
+pub use self::retention::Retention;
 pub use self::rotation::{Format, Rotation};
-pub use self::shelf::Shelf;
-use self::stretch::Stretch;
-use crate::model::stream::Block;
-use crate::on_demand;
+use crate::sys::task;
 
 /// After a failure, how long an output is left alone.
 const REST: Duration = Duration::from_secs(1);
@@ -50,9 +50,9 @@ pub trait Output: Send {
 pub fn spawn(capture: &str, queue: Arc<Queue>, output: Box<dyn Output>) -> io::Result<()> {
     let title = format!("{capture}: the {} output", queue.name);
     let name = format!("tripline-{}", queue.name);
-    let missing = Stretch::default();
+    let missing = DroppedRange::default();
     let worker = Worker { title, queue, output, missing, rests_until: None };
-    on_demand::spawn(&name, worker.run())
+    task::spawn(&name, worker.run())
 }
 
 struct Worker {
@@ -60,7 +60,7 @@ struct Worker {
     queue: Arc<Queue>,
     output: Box<dyn Output>,
     /// Dropped, and not yet marked in the output.
-    missing: Stretch,
+    missing: DroppedRange,
     rests_until: Option<Instant>,
 }
 

@@ -9,17 +9,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
+use tripline_stream::decode::escape;
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::model::stream::Block;
+use tripline_stream::output::otlp::response::Response;
+use tripline_stream::output::otlp::{Batch, Part, response};
 use ureq::Agent;
 use ureq::http::{HeaderValue, header};
 use ureq::tls::{self, Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 
-use super::{Output, Queue, Stretch};
-use crate::decode::escape;
-use crate::model::catalog::Catalog;
-use crate::model::stream::Block;
+use super::{DroppedRange, Output, Queue};
 use crate::service::config::Otlp;
-use crate::sink::otlp::response::{self, Response};
-use crate::sink::otlp::{Batch, Part};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -33,7 +33,7 @@ pub struct Exporter {
     agent: Option<Agent>,
     batch: Batch,
     /// What each part of the batch holds.
-    contents: Vec<Stretch>,
+    contents: Vec<DroppedRange>,
     due: Option<Instant>,
 }
 
@@ -123,7 +123,7 @@ impl Exporter {
 impl Output for Exporter {
     fn write(&mut self, block: &Block) -> Result<()> {
         let added = self.batch.add(block, |record, part| {
-            self.contents.resize_with(part + 1, Stretch::default);
+            self.contents.resize_with(part + 1, DroppedRange::default);
             self.contents[part].add_record(record, block.wall_offset);
         });
         added.inspect_err(|_| _ = (self.batch.take_parts(), self.contents.drain(..)))?;
@@ -144,7 +144,7 @@ impl Output for Exporter {
         for (index, part) in self.batch.take_parts().iter().enumerate() {
             // What the collector has taken stays delivered, whatever becomes of the rest.
             if let Some(sent) = index.checked_sub(1) {
-                let mut rest = Stretch::default();
+                let mut rest = DroppedRange::default();
                 contents[index..].iter().for_each(|it| rest.join(it.clone()));
                 *queue.pending() = rest;
                 queue.delivered.fetch_add(contents[sent].len(), Relaxed);

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use tokio::time::timeout_at;
+use tripline_stream::model::stream::Block;
 
-use super::stretch::Stretch;
-use crate::model::stream::Block;
+use super::dropped_range::DroppedRange;
 
 const MAX_BYTES: usize = 8 << 20;
 /// The blocks on either side of a dropped stretch may each keep a whole chunk of the merger's.
@@ -19,7 +19,7 @@ const POISONED: &str = "nothing panics while it holds the queue";
 
 pub enum Item {
     Block(Block),
-    Dropped(Stretch),
+    Dropped(DroppedRange),
     /// The user asks for a snapshot.
     Trigger,
 }
@@ -58,7 +58,7 @@ pub struct Queue {
     /// Of those, the records that a collector then said it would not keep.
     pub rejected: AtomicU64,
     pub failing: AtomicBool,
-    pending: Mutex<Stretch>,
+    pending: Mutex<DroppedRange>,
     state: Mutex<State>,
     changed: Condvar,
     /// The same, for the output while it needs no thread.
@@ -88,7 +88,7 @@ impl Queue {
     }
 
     /// What the output has taken, and not yet committed.
-    pub fn pending(&self) -> MutexGuard<'_, Stretch> {
+    pub fn pending(&self) -> MutexGuard<'_, DroppedRange> {
         self.pending.lock().expect(POISONED)
     }
 
@@ -96,14 +96,14 @@ impl Queue {
         self.state().bytes
     }
 
-    pub fn count_dropped(&self, stretch: &Stretch) {
+    pub fn count_dropped(&self, stretch: &DroppedRange) {
         stretch.hits().for_each(|(event, hits)| _ = self.dropped[event].fetch_add(hits, Relaxed));
     }
 
     pub fn push(&self, block: &Block) {
         let mut item = Item::Block(block.clone());
         if self.bytes() + item.cost() > MAX_BYTES {
-            let mut stretch = Stretch::default();
+            let mut stretch = DroppedRange::default();
             stretch.add(block);
             self.count_dropped(&stretch);
             item = Item::Dropped(stretch);

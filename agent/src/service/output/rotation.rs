@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+use tripline_stream::loss::tally::Tally;
+use tripline_stream::model::catalog::Catalog;
+use tripline_stream::model::stream::{Block, Sink};
+use tripline_stream::output::json;
+use tripline_stream::recording::{Timed, Writer};
 
-use super::{Output, Queue, Shelf};
-use crate::model::catalog::Catalog;
-use crate::model::stream::{Block, Sink};
-use crate::model::tally::Tally;
-use crate::recording::{Timed, Writer};
-use crate::sink::json;
+use super::{Output, Queue, Retention};
 
 #[derive(Clone, Copy)]
 pub enum Format {
@@ -40,7 +40,7 @@ struct Current {
 pub struct Rotation {
     catalog: Catalog,
     format: Format,
-    shelf: Shelf,
+    retention: Retention,
     /// A file is created for its first record, so a quiet capture leaves no empty ones.
     current: Option<Current>,
 }
@@ -64,14 +64,14 @@ impl Current {
 }
 
 impl Rotation {
-    pub fn new(catalog: &Catalog, format: Format, shelf: Shelf) -> Self {
-        Self { catalog: catalog.clone(), format, shelf, current: None }
+    pub fn new(catalog: &Catalog, format: Format, retention: Retention) -> Self {
+        Self { catalog: catalog.clone(), format, retention, current: None }
     }
 
     fn open(&self) -> Result<Current> {
-        let (file, path) = self.shelf.create()?;
+        let (file, path) = self.retention.create()?;
         let encoder = || -> Result<_> {
-            self.shelf.make_room(&path, self.shelf.limits.rotate_size())?;
+            self.retention.make_room(&path, self.retention.limits.rotate_size())?;
             let (catalog, out) = (&self.catalog, file.try_clone()?);
             let encoder = match self.format {
                 Format::Json => json::new(catalog, out).map(|it| Encoder::Json(Box::new(it))),
@@ -83,7 +83,7 @@ impl Rotation {
         };
         let encoder = encoder().inspect_err(|_| _ = fs::remove_file(&path))?;
         let tally = Tally::new(self.catalog.events.len());
-        let ends = Instant::now() + self.shelf.limits.rotate_age;
+        let ends = Instant::now() + self.retention.limits.rotate_age;
         Ok(Current { encoder, file, path, tally, ends, due: None, committed_len: 0 })
     }
 
@@ -120,7 +120,7 @@ impl Output for Rotation {
         if self.current.is_none() {
             self.current = Some(self.open()?);
         }
-        let full = self.shelf.limits.rotate_size();
+        let full = self.retention.limits.rotate_size();
         self.attempt(|current| {
             block.records().for_each(|record| current.tally.pass(&record));
             current.sink().write(block)?;
@@ -142,7 +142,7 @@ impl Output for Rotation {
     }
 
     fn commit(&mut self, _: &Queue) -> Result<()> {
-        let (full, mut is_over) = (self.shelf.limits.rotate_size(), false);
+        let (full, mut is_over) = (self.retention.limits.rotate_size(), false);
         self.leave_if_damaged()?;
         self.attempt(|current| match &mut current.encoder {
             Encoder::Json(sink) => sink.flush(),
@@ -169,6 +169,6 @@ impl Output for Rotation {
             current.sink().finish(&summary)
         })?;
         let Some(Current { file, path, .. }) = self.current.take() else { return Ok(()) };
-        self.shelf.make_room(&path, file.metadata()?.len())
+        self.retention.make_room(&path, file.metadata()?.len())
     }
 }

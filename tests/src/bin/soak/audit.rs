@@ -40,11 +40,11 @@ struct Fields {
 #[derive(Deserialize)]
 struct Summary {
     late: u64,
-    events: BTreeMap<String, Books>,
+    events: BTreeMap<String, EventCounts>,
 }
 
 #[derive(Debug, Deserialize)]
-struct Books {
+struct EventCounts {
     hits: u64,
     emitted: u64,
     lost: BTreeMap<String, u64>,
@@ -82,14 +82,14 @@ impl Audit {
             ensure!(events[name].hits == made, "{made} of {name} were made: {:?}", events[name]);
         }
         let (mut hits, mut emitted) = (0, 0);
-        for (name, books) in &events {
+        for (name, counts) in &events {
             let seen = self.seen.get(name).with_context(|| format!("no {name}"))?;
-            let lost: u64 = books.lost.values().sum();
-            ensure!(books.hits == books.emitted + lost, "{name} does not balance: {books:?}");
-            ensure!(books.emitted == seen.lines, "{} lines of {name}: {books:?}", seen.lines);
+            let lost: u64 = counts.lost.values().sum();
+            ensure!(counts.hits == counts.emitted + lost, "{name} does not balance: {counts:?}");
+            ensure!(counts.emitted == seen.lines, "{} lines of {name}: {counts:?}", seen.lines);
             let missing = seen.sequences.assert_gaps_marked();
-            ensure!(missing <= lost, "{missing} of {name} are missing: {books:?}");
-            (hits, emitted) = (hits + books.hits, emitted + books.emitted);
+            ensure!(missing <= lost, "{missing} of {name} are missing: {counts:?}");
+            (hits, emitted) = (hits + counts.hits, emitted + counts.emitted);
         }
         let lost = hits - emitted;
         Ok(format!(

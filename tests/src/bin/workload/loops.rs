@@ -7,7 +7,6 @@ use std::thread;
 use anyhow::{Result, ensure};
 use rustix::process::{WaitOptions, wait};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
-
 use tripline_tests::lseek::FIRST_FD;
 
 pub fn open_missing(count: u32) -> Result<()> {

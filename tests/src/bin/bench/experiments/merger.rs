@@ -4,9 +4,9 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tripline::merge::{Flush, Merger};
-use tripline::model::record::RecordWriter;
 use tripline_common::record::Header;
+use tripline_stream::merge::{Flush, Merger};
+use tripline_stream::model::record::RecordWriter;
 
 use super::Experiment;
 use crate::machine::Machine;

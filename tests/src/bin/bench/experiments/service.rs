@@ -148,7 +148,9 @@ fn many(_: &Machine, results: &mut Results) -> Result<()> {
     let mut target = Target::start("$W lseek --count 1");
     let pid = target.pid();
     let capture = |number| {
-        format!("[capture.c{number}]\npid = {pid}\nevent = 'sched:sched_process_exec'\njson = true\n")
+        format!(
+            "[capture.c{number}]\npid = {pid}\nevent = 'sched:sched_process_exec'\njson = true\n"
+        )
     };
     let began = Instant::now();
     let mut service = Service::start(&String::from_iter((0..256).map(capture)));

@@ -1,0 +1,17 @@
+//! What a record's bytes mean, and how they read as text. Needs nothing but the catalog.
+
+pub mod c_type;
+pub mod context;
+pub mod escape;
+pub mod format;
+mod key;
+mod names;
+pub mod plain;
+pub mod print;
+pub mod put;
+mod syscall_names;
+mod value;
+
+pub use self::key::Key;
+pub use self::names::{FlagDecoder, decoders};
+pub use self::value::{Array, CpuMask, Integer, Value, bytes, short_text, value};

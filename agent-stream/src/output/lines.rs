@@ -1,0 +1,166 @@
+//! What the line formats share: a buffer, the dispatch on a record's kind, and a crew.
+
+use std::io::{self, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::loss::{Gap, Summary};
+use crate::model::record::{Record, Records};
+use crate::model::span::{Span, Unfinished};
+use crate::model::stream::{Block, Sink};
+use crate::worker_pool::WorkerPool;
+
+/// Large enough to make system calls rare, and small enough to stay in a core's cache.
+const WRITE_SIZE: usize = 256 << 10;
+/// The records of one job.
+const PIECE_LEN: usize = 256 << 10;
+/// Deep stacks with long names can swell a piece a thousandfold. Past this, its job stops.
+const MAX_PIECE_TEXT: usize = 4 << 20;
+
+/// Appends whole lines.
+pub trait Layout: Send + Sized + 'static {
+    /// Makes another that can lay out any run of records, if no line depends on those before it.
+    const FOR_WORKER: Option<fn(&Self) -> Self> = None;
+
+    fn opening(&mut self, out: &mut Vec<u8>);
+    /// Comes before the block's first line.
+    fn heading(&mut self, _: &mut Vec<u8>, _: &Block) {}
+    /// Comes before any run of the block's records.
+    fn block(&mut self, _: &Block) {}
+    fn event(&mut self, out: &mut Vec<u8>, record: &Record, block: &Block);
+    fn span(&mut self, out: &mut Vec<u8>, record: &Record, span: &Span, block: &Block);
+    fn unfinished(&mut self, out: &mut Vec<u8>, record: &Record, span: &Unfinished, block: &Block);
+    fn gap(&mut self, out: &mut Vec<u8>, gap: &Gap);
+    fn closing(&mut self, out: &mut Vec<u8>, summary: &Summary);
+}
+
+struct Page<L> {
+    layout: L,
+    text: Vec<u8>,
+}
+
+impl<L: Layout> Page<L> {
+    /// Takes records off the front of `left`, until the text is `limit` bytes long.
+    fn fill(&mut self, block: &Block, left: &mut Range<usize>, limit: usize) {
+        let Self { layout, text } = self;
+        for record in Records::new(&block.records[left.clone()]) {
+            if !record.is_meta() {
+                layout.event(text, &record, block);
+            } else if let Some(span) = record.span() {
+                layout.span(text, &record, &span, block);
+            } else if let Some(span) = record.unfinished() {
+                layout.unfinished(text, &record, &span, block);
+            } else if let Some(gap) = record.gap() {
+                layout.gap(text, &gap);
+            }
+            left.start += record.bytes.len();
+            if text.len() >= limit {
+                return;
+            }
+        }
+        left.start = left.end;
+    }
+
+    /// Writes each time that the text is long enough, and keeps what is left over.
+    fn put(
+        &mut self,
+        out: &mut impl Write,
+        block: &Block,
+        mut left: Range<usize>,
+    ) -> io::Result<()> {
+        while !left.is_empty() {
+            self.fill(block, &mut left, WRITE_SIZE);
+            if self.text.len() >= WRITE_SIZE {
+                self.drain(out)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self, out: &mut impl Write) -> io::Result<()> {
+        let written = out.write_all(&self.text);
+        self.text.clear();
+        written
+    }
+}
+
+pub struct Lines<L, W> {
+    page: Page<L>,
+    /// A page comes back with its block, and the part of its piece that it had no room for.
+    workers: WorkerPool<(Page<L>, Arc<Block>, Range<usize>)>,
+    spare: Vec<Page<L>>,
+    out: W,
+}
+
+impl<L: Layout, W: Write + Send> Lines<L, W> {
+    pub fn new(layout: L, out: W) -> io::Result<Self> {
+        let mut page = Page { layout, text: Vec::with_capacity(2 * WRITE_SIZE) };
+        page.layout.opening(&mut page.text);
+        let mut lines = Self { page, workers: WorkerPool::default(), spare: Vec::new(), out };
+        lines.flush()?;
+        Ok(lines)
+    }
+
+    fn hand_over(
+        &mut self,
+        for_worker: fn(&L) -> L,
+        block: Arc<Block>,
+        mut piece: Range<usize>,
+    ) -> io::Result<()> {
+        if self.workers.is_full() {
+            self.write_oldest()?;
+        }
+        let new = || Page { layout: for_worker(&self.page.layout), text: Vec::new() };
+        let mut page = self.spare.pop().unwrap_or_else(new);
+        self.workers.start(move || {
+            page.layout.block(&block);
+            page.fill(&block, &mut piece, MAX_PIECE_TEXT);
+            (page, block, piece)
+        });
+        Ok(())
+    }
+
+    /// Says whether there was one.
+    fn write_oldest(&mut self) -> io::Result<bool> {
+        let Some((mut page, block, left)) = self.workers.take_back() else { return Ok(false) };
+        page.put(&mut self.out, &block, left)?;
+        page.drain(&mut self.out)?;
+        self.spare.push(page);
+        Ok(true)
+    }
+}
+
+impl<L: Layout, W: Write + Send> Sink for Lines<L, W> {
+    fn write(&mut self, block: &Block) -> io::Result<()> {
+        self.page.layout.heading(&mut self.page.text, block);
+        let Some(for_worker) =
+            L::FOR_WORKER.filter(|_| self.workers.is_needed(block.records.len()))
+        else {
+            self.page.layout.block(block);
+            return self.page.put(&mut self.out, block, 0..block.records.len());
+        };
+        self.page.drain(&mut self.out)?;
+        let (shared, mut piece) = (Arc::new(block.clone()), 0..0);
+        for record in block.records() {
+            if piece.len() >= PIECE_LEN {
+                self.hand_over(for_worker, shared.clone(), piece.clone())?;
+                piece.start = piece.end;
+            }
+            piece.end += record.bytes.len();
+        }
+        self.hand_over(for_worker, shared, piece)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        while self.write_oldest()? {}
+        self.workers.pause();
+        self.page.drain(&mut self.out)?;
+        self.out.flush()
+    }
+
+    fn finish(&mut self, summary: &Summary) -> io::Result<()> {
+        self.flush()?;
+        self.page.layout.closing(&mut self.page.text, summary);
+        self.flush()
+    }
+}

@@ -1,0 +1,117 @@
+//! The kernel's table of open spans.
+
+use std::collections::HashMap;
+use std::io;
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use tripline_common::budget::{START_IS_RECORDED, action, piece};
+use tripline_common::shared::Counters;
+use tripline_stream::model::record::Record;
+use tripline_stream::model::span::SpanCounts;
+use zerocopy::IntoBytes;
+
+use crate::capture::loader::shared::Shared;
+use crate::capture::{Capture, Error, loss};
+use crate::sys::bpf::HashTable;
+
+pub struct OpenSpans {
+    table: HashTable,
+    capacity: usize,
+    shared: Arc<Shared>,
+    events: u16,
+    /// For each span's number in a key: its start event, and whether it is keyed by its thread.
+    starts: HashMap<u32, (u16, bool)>,
+    /// Where a value has the record of a start that is held.
+    held_at: Option<usize>,
+}
+
+impl Capture {
+    /// `None` if the kernel follows no spans. It comes after [`Self::aggregate`].
+    pub fn open_spans(&self) -> Result<Option<OpenSpans>, Error> {
+        let (all, mut starts) = (&self.aggregation, HashMap::new());
+        for (number, event) in (0..).zip(&self.events) {
+            let steps = all.steps.get(&event.ty.name).into_iter().flatten();
+            for step in steps.filter(|step| step.action == action::START) {
+                starts.insert(step.series, (number, step.pieces[0].kind == piece::THREAD));
+            }
+        }
+        if starts.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(OpenSpans {
+            table: HashTable::new(self.object.map("STARTS"), 1)?,
+            capacity: all.open_spans() as usize,
+            shared: self.shared.clone(),
+            events: self.events.len() as u16,
+            starts,
+            held_at: (all.held_len > 0).then_some(size_of::<u64>() + all.labels_len),
+        }))
+    }
+}
+
+fn series(key: &[u8]) -> u32 {
+    key.first_chunk().copied().map_or(0, u32::from_ne_bytes)
+}
+
+impl OpenSpans {
+    /// Tells the kernel that a thread is already in the spans that this event starts.
+    pub fn add(&self, event: u16, tid: u32) -> io::Result<()> {
+        let mut spans = self.starts.iter().filter(|(_, start)| **start == (event, true));
+        spans.try_for_each(|(&series, _)| {
+            self.table.insert([u64::from(series), tid.into()].as_bytes(), &[START_IS_RECORDED])
+        })
+    }
+
+    pub fn holds_starts(&self) -> bool {
+        self.held_at.is_some()
+    }
+
+    /// The starts that the stream has not seen, of spans that are still open.
+    pub fn held(&self) -> io::Result<Vec<u8>> {
+        let (Some(at), mut records) = (self.held_at, Vec::new()) else { return Ok(Vec::new()) };
+        self.table.for_each_sum(|_, words| {
+            let start = Record::parse(&words.as_bytes()[at..]);
+            let is_held = words[0] & START_IS_RECORDED == 0;
+            records.extend(start.filter(|_| is_held).map_or(&[][..], |start| start.bytes));
+        })?;
+        Ok(records)
+    }
+
+    /// By event: what the kernel did with spans that the stream does not tell of.
+    pub fn counts(&self) -> Vec<SpanCounts> {
+        let of_event = |event| {
+            let total = |offset| loss::total(&self.shared, event, offset);
+            SpanCounts {
+                filtered: total(offset_of!(Counters, spans_filtered)),
+                unfinished: total(offset_of!(Counters, spans_replaced)),
+                evicted: total(offset_of!(Counters, spans_evicted)),
+                ..SpanCounts::default()
+            }
+        };
+        (0..self.events).map(of_event).collect()
+    }
+
+    /// Counts the open spans by their start events. Starts that never end would fill the table, so
+    /// once it is three quarters full this evicts the older half.
+    pub fn maintain(&self) -> io::Result<HashMap<u16, u64>> {
+        let mut open = Vec::new();
+        self.table
+            .for_each_sum(|key, words| open.push((words[0] & !START_IS_RECORDED, key.to_vec())))?;
+        let event = |key: &[u8]| self.starts.get(&series(key)).map_or(0, |&(event, _)| event);
+        if open.len() > self.capacity / 4 * 3 {
+            open.sort_unstable();
+            for (_, key) in open.drain(..open.len() / 2) {
+                // It may have ended meanwhile.
+                if self.table.remove(&key).is_ok() {
+                    let evicted = offset_of!(Counters, spans_evicted);
+                    self.shared.counter(0, event(&key), evicted).fetch_add(1, SeqCst);
+                }
+            }
+        }
+        let mut counts = HashMap::new();
+        open.iter().for_each(|(_, key)| *counts.entry(event(key)).or_default() += 1);
+        Ok(counts)
+    }
+}

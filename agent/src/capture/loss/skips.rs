@@ -1,0 +1,124 @@
+//! Counts the runs that the kernel withheld from a tracepoint's or a probe's program.
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, OwnedFd};
+
+use tripline_common::shared::Counters;
+
+use crate::capture::loader::shared::Shared;
+use crate::capture::loss;
+use crate::sys::bpf;
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    /// The kernel's own count, for all tasks.
+    misses: u64,
+    /// What the witness saw go missing in scope, and outside it.
+    inside: u64,
+    outside: u64,
+}
+
+/// Combines the two counts. The kernel's is complete but includes strangers; the witness knows the
+/// scope, but can itself be skipped, or moved to another CPU between the program's run and its own.
+#[derive(Default)]
+struct Account {
+    last: Counts,
+    /// Since the start.
+    misses: u64,
+    inside: u64,
+    /// Misses that the witness did not put outside the scope by the look that found them.
+    unexcused: u64,
+}
+
+impl Account {
+    fn add(&mut self, now: Counts) {
+        let last = std::mem::replace(&mut self.last, now);
+        self.misses += now.misses - last.misses;
+        self.inside += now.inside - last.inside;
+        self.unexcused += (now.misses - last.misses).saturating_sub(now.outside - last.outside);
+    }
+
+    fn total(&self) -> u64 {
+        self.unexcused.max(self.inside.min(self.misses))
+    }
+}
+
+pub struct SkipSource {
+    /// Without one, a witness counts for the only event.
+    program: Option<OwnedFd>,
+    has_witness: bool,
+    /// Any of these may have been the one that was hit.
+    pub events: Vec<u16>,
+    account: Account,
+    is_readable: bool,
+}
+
+impl SkipSource {
+    pub fn of_program(program: OwnedFd, events: Vec<u16>) -> Self {
+        Self::new(Some(program), false, events)
+    }
+
+    /// Give the program only if the kernel counts its skips. `None` if nothing does.
+    pub fn of_tracepoint(event: u16, program: Option<OwnedFd>, has_witness: bool) -> Option<Self> {
+        (program.is_some() || has_witness).then(|| Self::new(program, has_witness, vec![event]))
+    }
+
+    fn new(program: Option<OwnedFd>, has_witness: bool, events: Vec<u16>) -> Self {
+        Self { program, has_witness, events, account: Account::default(), is_readable: true }
+    }
+
+    fn read(&self, shared: &Shared) -> Option<Counts> {
+        let info =
+            self.program.as_ref().map(|it| bpf::program_info(it.as_fd())).transpose().ok()?;
+        let witnessed = |offset| match self.has_witness {
+            true => loss::total(shared, self.events[0], offset),
+            false => 0,
+        };
+        let inside = witnessed(offset_of!(Counters, skipped));
+        let outside = witnessed(offset_of!(Counters, skipped_outside));
+        Some(match info {
+            Some(info) => Counts { misses: info.recursion_misses, inside, outside },
+            None => Counts { misses: inside, inside, outside: 0 },
+        })
+    }
+
+    /// Leaves out the skips so far.
+    pub fn start(&mut self, shared: &Shared) {
+        self.account.last = self.read(shared).unwrap_or(self.account.last);
+    }
+
+    /// How many more there are than at the last call; `None` if the kernel would not say.
+    pub fn poll(&mut self, shared: &Shared) -> Option<u64> {
+        let (counts, before) = (self.read(shared), self.account.total());
+        self.is_readable = counts.is_some();
+        self.account.add(counts?);
+        Some(self.account.total() - before)
+    }
+
+    /// `None` unless the last call of [`Self::poll`] had an answer.
+    pub fn total(&self) -> Option<u64> {
+        self.is_readable.then(|| self.account.total())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn total(looks: &[[u64; 3]]) -> u64 {
+        let mut account = Account::default();
+        for &[misses, inside, outside] in looks {
+            account.add(Counts { misses, inside, outside });
+        }
+        account.total()
+    }
+
+    #[test]
+    fn only_a_miss_that_the_witness_saw_outside_the_scope_is_excused() {
+        assert_eq!(total(&[[5, 0, 5], [9, 1, 8]]), 1);
+        assert_eq!(total(&[[5, 0, 3]]), 2, "the witness was skipped too");
+        assert_eq!(total(&[[0, 1, 1]]), 0, "the witness lost its place");
+        assert_eq!(total(&[[0, 0, 1], [1, 0, 1]]), 1, "an old excuse covers no new miss");
+        assert_eq!(total(&[[1, 0, 0], [1, 1, 0]]), 1, "the witness ran after the look");
+    }
+}

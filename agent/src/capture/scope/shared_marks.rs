@@ -1,0 +1,73 @@
+//! Shares the table of marks, and the hooks that keep it, between captures that would fill it alike.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use aya::maps::MapData;
+
+use crate::capture::loader::footprint::Footprint;
+use crate::plan::event::{Origin, PlannedEvent};
+use crate::spec::scope::{Scope, Tasks};
+
+/// All that a table's contents depend on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Key {
+    Host,
+    /// The programs look at a task's cgroup itself, so the table is the same for every cgroup.
+    Cgroup,
+    /// Its captures end with it, so the id cannot come to mean another process.
+    Process {
+        pid: u32,
+        inherit: bool,
+    },
+}
+
+impl Key {
+    /// `None` if the capture's programs keep marks of their own, as for strings to be read again.
+    pub fn of(scope: &Scope, planned: &[PlannedEvent], looks_up: bool) -> Option<Self> {
+        let writes_marks = |event: &PlannedEvent| match event.origin {
+            Origin::Synthetic(which) => which.is_of_scheduler(),
+            _ => event.has_string_arguments(),
+        };
+        if looks_up || planned.iter().any(writes_marks) {
+            return None;
+        }
+        match (&scope.tasks, &scope.unit) {
+            (Tasks::All, None) => Some(Self::Host),
+            (Tasks::All | Tasks::Cgroup(_), _) => {
+                planned.iter().all(|it| it.ty.subject().is_none()).then_some(Self::Cgroup)
+            }
+            (Tasks::Processes(pids), None) if let &[pid] = &pids[..] => {
+                Some(Self::Process { pid, inherit: scope.inherit })
+            }
+            _ => None,
+        }
+    }
+}
+
+pub struct SharedMarks {
+    pub table: Arc<MapData>,
+    pub _hooks: Vec<OwnedFd>,
+    /// Of the capture that made them, since the hooks hold its maps.
+    pub _footprint: Arc<Footprint>,
+}
+
+fn known() -> MutexGuard<'static, Vec<(Key, Weak<SharedMarks>)>> {
+    static KNOWN: Mutex<Vec<(Key, Weak<SharedMarks>)>> = Mutex::new(Vec::new());
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    known.retain(|(_, marks)| marks.strong_count() > 0);
+    known
+}
+
+impl SharedMarks {
+    pub fn find(key: Key) -> Option<Arc<Self>> {
+        known().iter().filter(|it| it.0 == key).find_map(|it| it.1.upgrade())
+    }
+
+    /// Offers a table that is complete to later captures.
+    pub fn publish(self, key: Option<Key>) -> Arc<Self> {
+        let marks = Arc::new(self);
+        known().extend(key.map(|key| (key, Arc::downgrade(&marks))));
+        marks
+    }
+}

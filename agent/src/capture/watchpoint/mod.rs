@@ -1,0 +1,329 @@
+//! Attaches a hardware breakpoint.
+
+pub mod backoff;
+pub mod heap;
+pub mod step_over;
+pub mod stepping_check;
+
+use std::io;
+use std::os::fd::AsFd;
+
+use aya::maps::{HashMap, Map, MapData};
+use tripline_common::settings::{Settings, scope};
+use tripline_common::watchpoint::{Key, MAX_HEAP_WATCHPOINTS, MAX_LEN, Variable, is};
+use zerocopy::{IntoBytes, transmute};
+
+use self::backoff::Backoff;
+use self::heap::HeapWatchpoint;
+use super::maintenance::MaintainedSampler;
+use super::sampler::withheld::Reach;
+use super::sampler::{Coverage, Sampler, exec_removal};
+use super::{Capture, Clock, Error};
+use crate::host::memory::Memory;
+use crate::host::threads;
+use crate::host::threads::Lineage;
+use crate::perf::Request;
+use crate::perf::trap_rate::TrapRate;
+use crate::plan::event::{Origin, PlannedEvent};
+use crate::plan::sources::{Watchpoint, Whereabouts};
+use crate::plan::variable::slots;
+use crate::spec::event::Access;
+use crate::spec::scope::Tasks;
+use crate::sys::bpf;
+
+/// How many pairs of a process and a watch there can be. A child past it is reported as disarmed.
+pub const MAX_VARIABLES: u32 = 1 << 14;
+
+const HOOKS: [(&str, &str); 3] = [
+    ("tl_watch_fork", "sched_wakeup_new"),
+    ("tl_watch_exec", "sched_process_exec"),
+    ("tl_watch_exit", "sched_process_exit"),
+];
+
+/// The programs' table of where each process has each variable, and its last value there.
+pub struct Variables {
+    table: HashMap<MapData, [u8; size_of::<Key>()], [u8; size_of::<Variable>()]>,
+    ends_at_exec: bool,
+}
+
+impl Variables {
+    /// Watches a variable in one process, and in the threads and children that it starts.
+    pub fn arm(
+        &mut self,
+        sampler: &mut Sampler,
+        whole: &Request,
+        lineage: Lineage,
+        address: u64,
+        serial: u64,
+    ) -> Result<(), Error> {
+        let whole = whole.clone().with(|attr| {
+            attr.set_inherit(1);
+            attr.set_remove_on_exec(self.ends_at_exec.into());
+        });
+        sampler.open(&requests(&whole, address)?, Coverage::Process(lineage.clone()))?;
+        let variable = Variable { serial, ..read(&whole, lineage.pid, address)? };
+        self.set(sampler.number, lineage.pid, variable, aya_obj::generated::BPF_ANY)?;
+        // From here on, `tl_watch_fork` makes each child's entry.
+        for pid in lineage.newcomers() {
+            if let Ok(variable) = read(&whole, pid, address) {
+                self.set(sampler.number, pid, variable, aya_obj::generated::BPF_ANY)?;
+            }
+        }
+        sampler.enable()
+    }
+
+    /// The next hit in each process then has no `old`, rather than one from before a blind time.
+    pub fn forget_values(&mut self, event: u16) {
+        for (key, value) in Vec::from_iter(self.table.iter().flatten()) {
+            let (key, variable): (Key, Variable) = (transmute!(key), transmute!(value));
+            if key.event == u32::from(event) {
+                let unknown = Variable { known: 0, ..variable };
+                let _ = self.set(event, key.pid, unknown, aya_obj::generated::BPF_EXIST);
+            }
+        }
+    }
+
+    fn set(&mut self, event: u16, pid: u32, variable: Variable, flags: u32) -> io::Result<()> {
+        let key: [u8; size_of::<Key>()] = transmute!(Key { pid, event: event.into() });
+        let value: [u8; size_of::<Variable>()] = transmute!(variable);
+        self.table.insert(key, value, flags.into()).map_err(io::Error::other)
+    }
+}
+
+fn value_len(request: &Request) -> usize {
+    let is_code = request.attr.bp_type == Access::Execute as u32;
+    if is_code { 0 } else { request.attr.bp_len.min(MAX_LEN as u64) as usize }
+}
+
+fn read(request: &Request, pid: u32, address: u64) -> Result<Variable, Error> {
+    let mut variable = Variable { address, known: 1, ..Variable::default() };
+    let value = &mut variable.value.as_mut_bytes()[..value_len(request)];
+    (Memory::of(pid).and_then(|it| it.read(address, value)))
+        .map_err(|source| Error::Unreadable { event: request.event.clone(), address, source })?;
+    Ok(variable)
+}
+
+fn requests(whole: &Request, address: u64) -> Result<Vec<Request>, Error> {
+    let slots = match value_len(whole) {
+        0 => vec![(address, whole.attr.bp_len)],
+        _ => slots(address, whole.attr.bp_len)?,
+    };
+    let request = |slot| whole.clone().with(|attr| (attr.bp_addr, attr.bp_len) = slot);
+    Ok(slots.into_iter().map(request).collect())
+}
+
+/// Whether the program's read of the value is itself a hit that the kernel counts. x86 turns
+/// breakpoints off while it handles one from kernel mode, and arm64 while it handles any.
+fn counts_own_reads(watchpoint: &Watchpoint) -> bool {
+    let attr = &watchpoint.request.attr;
+    cfg!(target_arch = "x86_64")
+        && attr.bp_type == Access::ReadWrite as u32
+        && attr.exclude_kernel() == 0
+}
+
+fn inherited(watchpoint: &Watchpoint) -> Request {
+    watchpoint.request.clone().with(|attr| attr.set_inherit(1))
+}
+
+fn addresses(watchpoint: &Watchpoint) -> Vec<u64> {
+    match &watchpoint.whereabouts {
+        &Whereabouts::Address(address) | &Whereabouts::Kernel(address) => vec![address],
+        Whereabouts::Processes(places) => places.iter().map(|&(_, address)| address).collect(),
+        Whereabouts::Pending | Whereabouts::Heap { .. } => vec![],
+    }
+}
+
+/// Another watch's program would then add to this one's count too.
+fn overlaps_another(watchpoint: &Watchpoint, planned: &[PlannedEvent]) -> bool {
+    let overlaps = |other: &Watchpoint| {
+        let (own, theirs) = (watchpoint.request.attr.bp_len, other.request.attr.bp_len);
+        let meet = |a: u64, b: u64| a.wrapping_sub(b) < theirs || b.wrapping_sub(a) < own;
+        addresses(watchpoint).iter().any(|&a| addresses(other).iter().any(|&b| meet(a, b)))
+    };
+    planned.iter().filter(|it| matches!(&it.origin, Origin::Watchpoint(it) if overlaps(it))).count()
+        > 1
+}
+
+impl Capture {
+    /// `planned` is all of the capture's events.
+    pub(super) fn attach_watchpoint(
+        &mut self,
+        event: &PlannedEvent,
+        number: u16,
+        watchpoint: &Watchpoint,
+        planned: &[PlannedEvent],
+    ) -> Result<(), Error> {
+        if let Whereabouts::Pending = watchpoint.whereabouts {
+            return Ok(());
+        }
+        self.check_stepping()?;
+        let heap_index = heap::triggers(planned).position(|(name, ..)| name == event.ty.name);
+        if heap_index >= Some(MAX_HEAP_WATCHPOINTS) {
+            return Err(Error::TooManyHeapWatchpoints);
+        }
+        let mut settings = self.settings_for(number, event);
+        describe(watchpoint, &mut settings)?;
+        settings.watchpoint.heap = heap_index.map_or(0, |index| index as u16 + 1);
+        let program = self.object.instance("tl_watch", &settings, event.filter.as_ref(), None)?;
+        settings.features = 0;
+        let in_kernel = settings.watchpoint.flags & is::IN_KERNEL != 0;
+        if cfg!(target_arch = "aarch64")
+            && !in_kernel
+            && watchpoint.request.attr.exclude_kernel() == 0
+            && settings.watchpoint.len != 0
+        {
+            let name = &event.ty.name;
+            log::info!("arm64 does not report the kernel's own accesses to {name}, as in read(2)");
+        }
+        for (hook, tracepoint) in HOOKS.into_iter().filter(|_| !in_kernel) {
+            self.hook(hook, tracepoint, &settings)?;
+        }
+
+        let (mut sampler, mut heap) = (Sampler::new(number, program), None);
+        let is_on_cpus = in_kernel
+            || self.scope.is_per_cpu() && matches!(watchpoint.whereabouts, Whereabouts::Address(_));
+        match &watchpoint.whereabouts {
+            Whereabouts::Processes(places) => {
+                for &(pid, address) in places {
+                    let lineage = Lineage::of(pid, &self.scope).only_forks();
+                    match self.variables()?.arm(
+                        &mut sampler,
+                        &watchpoint.request,
+                        lineage,
+                        address,
+                        0,
+                    ) {
+                        // A worker may exit, or run another program, at any time.
+                        Err(error @ Error::Unreadable { .. }) if pid != places[0].0 => {
+                            log::debug!("process {pid} has left: {error}");
+                        }
+                        armed => armed?,
+                    }
+                }
+            }
+            Whereabouts::Heap { route, .. } => {
+                heap = heap_index
+                    .map(|index| HeapWatchpoint::new(self, index, watchpoint, route))
+                    .transpose()?;
+            }
+            // Writes on every CPU, by any task, are the next hit's `old`.
+            &Whereabouts::Kernel(address) => {
+                sampler.open(&requests(&watchpoint.request, address)?, Coverage::Cpus(None))?;
+            }
+            _ if is_on_cpus => {
+                sampler.open(std::slice::from_ref(&watchpoint.request), Coverage::Cpus(None))?;
+            }
+            _ => {
+                self.notice_dropped_events(number)?;
+                let request = [inherited(watchpoint)];
+                for pid in threads::processes_of(self.scope.ids()) {
+                    sampler.open(&request, Coverage::Process(Lineage::of(pid, &self.scope)))?;
+                    if !matches!(self.scope.tasks, Tasks::Command(_)) {
+                        self.seed(number, watchpoint, pid)?;
+                    }
+                }
+            }
+        }
+        if in_kernel {
+            let seed = self.object.instance("tl_watch_seed", &settings, None, None)?;
+            bpf::run(seed.as_fd(), None)?;
+        }
+        sampler.enable()?;
+        let is_countable = !(counts_own_reads(watchpoint) && overlaps_another(watchpoint, planned));
+        let backoff = match self.settings.budget.rate.interval {
+            0 => None,
+            interval => Some(Backoff::new(&event.ty.name, self.variables()?, interval)),
+        };
+        // On a process it covers every thread and child, in scope or not.
+        let has_strangers = if is_on_cpus {
+            self.settings.session.scope != scope::ALL
+        } else {
+            !self.scope.inherit
+        };
+        let reach = if has_strangers { Reach::Wider } else { Reach::Scope };
+        let mut kept =
+            MaintainedSampler::of(&event.ty.name, sampler).counting(is_countable.then_some(reach));
+        (kept.heap, kept.backoff) = (heap, backoff);
+        kept.trap_rate = Some(TrapRate::new(&event.ty.name, Clock::new().now()));
+        self.kept.push(kept);
+        Ok(())
+    }
+
+    /// Arms the watches that were waiting for a launched command to reach its entry point.
+    /// `planned` is the capture's events, with those resolved.
+    pub fn attach_at_entry(&mut self, planned: Vec<PlannedEvent>, pid: u32) -> Result<(), Error> {
+        let before = std::mem::take(&mut self.events);
+        for (number, (event, before)) in (0..).zip(planned.iter().zip(before)) {
+            let (Origin::Watchpoint(watchpoint), Origin::Watchpoint(before)) =
+                (&event.origin, before.origin)
+            else {
+                continue;
+            };
+            match before.whereabouts {
+                Whereabouts::Pending => {
+                    self.attach_watchpoint(event, number, watchpoint, &planned)?
+                }
+                Whereabouts::Address(_) => {
+                    self.seed(number, watchpoint, pid)?;
+                    self.rearm_if_dropped(number, watchpoint, pid)?;
+                }
+                _ => {}
+            }
+        }
+        self.events = planned;
+        Ok(())
+    }
+
+    /// A watch by address is armed before the command's exec, which a setuid program's does not survive.
+    fn rearm_if_dropped(
+        &mut self,
+        number: u16,
+        watchpoint: &Watchpoint,
+        pid: u32,
+    ) -> Result<(), Error> {
+        if let Some(kept) = self.kept.iter_mut().find(|it| it.sampler.number == number)
+            && let Some(since) = exec_removal::take(&self.shared, number)
+        {
+            kept.blind_since = Some(since);
+            kept.sampler.close();
+            kept.sampler.open(&[inherited(watchpoint)], Coverage::Process(Lineage::alone(pid)))?;
+            kept.sampler.enable()?;
+        }
+        Ok(())
+    }
+
+    /// Gives a watch by address its first `old`, unless nothing is there yet or it has been hit.
+    fn seed(&self, number: u16, watchpoint: &Watchpoint, pid: u32) -> Result<(), Error> {
+        if let Ok(variable) = read(&watchpoint.request, pid, watchpoint.request.attr.bp_addr) {
+            let _ = self.variables()?.set(number, pid, variable, aya_obj::generated::BPF_NOEXIST);
+        }
+        Ok(())
+    }
+
+    pub(super) fn variables(&self) -> Result<Variables, Error> {
+        let map = MapData::from_fd(self.object.map("VARIABLES").try_clone_to_owned()?);
+        let table =
+            map.and_then(|it| HashMap::try_from(Map::HashMap(it))).map_err(io::Error::other)?;
+        Ok(Variables { table, ends_at_exec: self.kernel.removes_on_exec })
+    }
+}
+
+fn describe(watchpoint: &Watchpoint, settings: &mut Settings) -> Result<(), Error> {
+    let mut is_spread = matches!(watchpoint.whereabouts, Whereabouts::Heap { .. });
+    if !matches!(watchpoint.whereabouts, Whereabouts::Address(_)) {
+        for address in addresses(watchpoint) {
+            is_spread |= requests(&watchpoint.request, address)?.len() > 1;
+        }
+    }
+    let (address, place) = match watchpoint.whereabouts {
+        Whereabouts::Address(address) if address >> 63 == 0 => (address, 0),
+        Whereabouts::Address(address) | Whereabouts::Kernel(address) => (address, is::IN_KERNEL),
+        _ => (0, is::NAMED),
+    };
+    let flag = |flag, is_set: bool| flag * u16::from(is_set);
+    settings.watchpoint.address = address;
+    settings.watchpoint.len = value_len(&watchpoint.request) as u32;
+    settings.watchpoint.flags =
+        place | flag(is::SPREAD, is_spread) | flag(is::SELF_COUNTING, counts_own_reads(watchpoint));
+    Ok(())
+}

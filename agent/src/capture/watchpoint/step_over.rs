@@ -1,0 +1,41 @@
+//! Lifts a watch for a moment, for an arm64 thread whose exclusive store it keeps from succeeding.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tripline_common::shared::Counters;
+
+use crate::capture::loader::shared::Shared;
+use crate::capture::sampler::Sampler;
+
+/// The thread is running, and needs a few instructions.
+const LENGTH: u64 = 500_000;
+
+#[derive(Default)]
+pub struct StepOver {
+    /// When the watch is to be armed again.
+    pub ends: Option<u64>,
+}
+
+impl StepOver {
+    /// Returns the start of a blind interval that is over. The caller arms the watch again.
+    pub fn tend(
+        &mut self,
+        sampler: &Sampler,
+        shared: &Shared,
+        now: u64,
+        is_last: bool,
+    ) -> Option<u64> {
+        if cfg!(target_arch = "x86_64") {
+            return None;
+        }
+        let word = |cpu| shared.counter(cpu, sampler.number, offset_of!(Counters, stuck_since));
+        let words = (0..shared.possible_cpus).map(word);
+        if self.ends.is_none() && words.clone().any(|it| it.load(Relaxed) != 0) {
+            sampler.disable();
+            self.ends = Some(now + LENGTH);
+        }
+        self.ends.take_if(|ends| *ends <= now || is_last)?;
+        words.map(|it| it.swap(0, Relaxed)).filter(|&since| since != 0).min()
+    }
+}

@@ -1,0 +1,256 @@
+//! The kernel's own records of forks, execs, mappings and exits, from a ring on each CPU.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll;
+use rustix::io::Errno;
+use tripline_stream::model::mapping::Mapping;
+use tripline_stream::model::record::until_nul;
+use zerocopy::FromBytes;
+
+use super::{Event, OpenError, Request, Target, abi};
+use crate::host::cpus;
+use crate::host::hotplug::Life;
+use crate::sys::ring::{PerfRecord, Ring};
+
+/// Room for the longest record. A ring that had less may have lost some without saying so yet.
+const MAX_RECORD_LEN: usize = 8192;
+const RING_LEN: usize = 128 << 10;
+/// How often to look for CPUs that have come online.
+const CPU_CHECK_INTERVAL: u64 = 250_000_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the kernel refused an event")]
+    Refused(#[from] OpenError),
+    #[error("cannot follow processes and their mappings")]
+    Io(#[from] io::Error),
+}
+
+pub enum Notice {
+    /// Of the process with this id.
+    Change(u32, Change),
+    /// Records are missing from the notice's own time until this one.
+    LossUntil(u64),
+}
+
+pub enum Change {
+    Fork {
+        parent: u32,
+    },
+    Exec,
+    /// Of code.
+    Map {
+        tid: u32,
+        mapping: Mapping,
+    },
+    /// Of the main thread, or of its perf events at the exec of a setuid program.
+    Exit,
+}
+
+/// A new thread or process, and the thread that started it.
+pub struct Birth {
+    pub ts: u64,
+    pub parent: u32,
+    pub tid: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wake {
+    AtEachRecord,
+    /// When a ring is a quarter full, which disturbs the tasks less.
+    Seldom,
+}
+
+pub struct TaskRecords {
+    request: Request,
+    targets: Vec<Target>,
+    sources: BTreeMap<u32, Source>,
+    /// An epoll instance that has all the rings, edge-triggered.
+    pub wakeups: Arc<OwnedFd>,
+    cpus_checked: u64,
+    pending: Vec<(u64, Notice)>,
+    /// If it is set, [`Self::take`] adds to it, in no order.
+    pub births: Option<Vec<Birth>>,
+    /// The time as the kernel's records have it.
+    pub now: Box<dyn Fn() -> u64 + Send>,
+}
+
+/// One CPU's ring.
+struct Source {
+    life: Life,
+    _events: Vec<Event>,
+    ring: Ring,
+    /// Nothing was lost before this time.
+    complete_until: u64,
+}
+
+fn request(wake: Wake, on_tasks: bool) -> Request {
+    Request::software("the ring of memory mappings", abi::PERF_COUNT_SW_DUMMY).with(|attr| {
+        attr.set_disabled(0);
+        attr.set_inherit(on_tasks.into());
+        attr.set_exclude_kernel(on_tasks.into());
+        attr.set_mmap(1);
+        attr.set_mmap2(1);
+        attr.set_comm(1);
+        attr.set_comm_exec(1);
+        attr.set_task(1);
+        attr.set_sample_id_all(1);
+        attr.set_use_clockid(1);
+        attr.set_watermark(1);
+        attr.sample_type = abi::PERF_SAMPLE_TIME.into();
+        attr.clockid = libc::CLOCK_MONOTONIC;
+        attr.wakeup_watermark = if wake == Wake::Seldom { RING_LEN as u32 / 4 } else { 1 };
+    })
+}
+
+impl TaskRecords {
+    /// Of these threads and their descendants, or with `None` of every task.
+    pub fn open(
+        tids: Option<&[u32]>,
+        wake: Wake,
+        now: impl Fn() -> u64 + Send + 'static,
+    ) -> Result<Self, Error> {
+        let tasks = |tids: &[u32]| tids.iter().copied().map(Target::Task).collect();
+        let mut this = Self {
+            request: request(wake, tids.is_some()),
+            targets: tids.map_or(vec![Target::Everything], tasks),
+            sources: BTreeMap::new(),
+            wakeups: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?.into(),
+            cpus_checked: now(),
+            pending: vec![],
+            births: None,
+            now: Box::new(now),
+        };
+        this.open_rings(&cpus::online()?).map(|()| this)
+    }
+
+    /// All that had been written when it was called, in time order.
+    ///
+    /// A record's causes on other CPUs were written before it was, so a second pass over the rings
+    /// has them for every record of the first.
+    pub fn take(&mut self) -> Vec<(u64, Notice)> {
+        self.drain();
+        let Some(cut) = self.pending.iter().map(|&(ts, _)| ts).max() else { return vec![] };
+        self.drain();
+        self.pending.sort_by_key(|&(ts, _)| ts);
+        self.pending.drain(..self.pending.partition_point(|it| it.0 <= cut)).collect()
+    }
+
+    /// Whether [`Self::take`] has left later records, for which no wakeup may come.
+    pub fn has_more(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    fn drain(&mut self) {
+        for Source { ring, complete_until, .. } in self.sources.values_mut() {
+            let was_full = (ring.head() - ring.tail()) as usize + MAX_RECORD_LEN > RING_LEN;
+            ring.read_to(u64::MAX, |PerfRecord { kind, misc, body }| {
+                let Some((body, ts)) = body.split_last_chunk() else { return };
+                let ts = u64::from_ne_bytes(*ts);
+                if kind == abi::PERF_RECORD_LOST {
+                    self.pending.push((*complete_until, Notice::LossUntil(ts)));
+                }
+                if let (abi::PERF_RECORD_FORK, Some(births)) = (kind, &mut self.births)
+                    && let Ok(([_, _, tid, parent], _)) = <[u32; 4]>::read_from_prefix(body)
+                {
+                    births.push(Birth { ts, parent, tid });
+                }
+                // Processes outside the agent's PID namespace all have the number 0.
+                let change = parse(kind, misc, body).filter(|&(pid, _)| pid != 0);
+                self.pending.extend(change.map(|(pid, it)| (ts, Notice::Change(pid, it))));
+                *complete_until = ts;
+            });
+            if was_full {
+                let until = (self.now)();
+                self.pending
+                    .push((std::mem::replace(complete_until, until), Notice::LossUntil(until)));
+            }
+        }
+    }
+
+    fn open_rings(&mut self, cpus: &[u32]) -> Result<(), Error> {
+        super::dump::attribute(&self.request);
+        for &cpu in cpus {
+            let (life, mut events) = (Life::of(cpu), Vec::new());
+            for target in &self.targets {
+                match super::call(&self.request.clone().on(target.clone(), Some(cpu)), None) {
+                    Err(error) if error.errno == Errno::SRCH => {}
+                    opened => events.push(opened?),
+                }
+            }
+            let Some((first, others)) = events.split_first() else { continue };
+            let ring = Ring::map(first.as_fd(), RING_LEN)?;
+            others.iter().try_for_each(|it| it.set_output(first.as_fd()))?;
+            let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+            epoll::add(&self.wakeups, first, epoll::EventData::new_u64(0), flags)
+                .map_err(io::Error::from)?;
+            let source = Source { life, _events: events, ring, complete_until: (self.now)() };
+            self.sources.insert(cpu, source);
+        }
+        Ok(())
+    }
+
+    /// A CPU that has come online since its ring was opened has reported nothing.
+    pub fn check_cpus(&mut self) {
+        let now = (self.now)();
+        if now < self.cpus_checked + CPU_CHECK_INTERVAL {
+            return;
+        }
+        let since = std::mem::replace(&mut self.cpus_checked, now);
+        let mut deaf = cpus::online().unwrap_or_default();
+        deaf.retain(|cpu| self.sources.get(cpu).is_none_or(|it| it.life != Life::of(*cpu)));
+        if !deaf.is_empty() {
+            self.drain();
+            let _ = self.open_rings(&deaf);
+            self.pending.push((since, Notice::LossUntil((self.now)())));
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(FromBytes)]
+struct Mmap2 {
+    pid: u32,
+    tid: u32,
+    address: u64,
+    len: u64,
+    offset: u64,
+    major: u32,
+    minor: u32,
+    inode: u64,
+    _generation_protection_and_flags: [u64; 2],
+}
+
+fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u32, Change)> {
+    let task = || <[u32; 4]>::read_from_prefix(body).ok().map(|(it, _)| it);
+    match kind {
+        abi::PERF_RECORD_MMAP2 => {
+            let (it, name) = Mmap2::read_from_prefix(body).ok()?;
+            let mapping = Mapping {
+                range: it.address..it.address.checked_add(it.len)?,
+                offset: it.offset,
+                executable: true,
+                device: rustix::fs::makedev(it.major, it.minor),
+                inode: it.inode,
+                path: tripline_stream::model::mapping::path_of(until_nul(name)),
+            };
+            Some((it.pid, Change::Map { tid: it.tid, mapping }))
+        }
+        abi::PERF_RECORD_COMM if u32::from(misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0 => {
+            Some((task()?[0], Change::Exec))
+        }
+        abi::PERF_RECORD_FORK => {
+            let [pid, parent, tid, _] = task()?;
+            (pid == tid).then_some((pid, Change::Fork { parent }))
+        }
+        abi::PERF_RECORD_EXIT => {
+            let [pid, _, tid, _] = task()?;
+            (pid == tid).then_some((pid, Change::Exit))
+        }
+        _ => None,
+    }
+}

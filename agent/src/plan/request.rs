@@ -1,0 +1,41 @@
+//! What a capture is asked to do.
+
+use std::time::Duration;
+
+use super::event::Detail;
+use super::metrics::Wanted;
+use crate::host::path_pattern::PathPattern;
+use crate::spec::event::{CallGraph, Rate, Selection};
+use crate::spec::scope::Scope;
+
+/// Everything that decides what a capture emits.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub selections: Vec<Selection>,
+    /// Each applies to all events that have its fields.
+    pub global_filters: Vec<String>,
+    pub spans: Vec<tripline_stream::spans::Spec>,
+    /// The stream is stored, so any events that pair by themselves may be paired later.
+    pub is_recorded: bool,
+    /// In nanoseconds: no shorter span is shown.
+    pub min_duration: u64,
+    /// A flight recorder needs every hit, whatever the rate limit.
+    pub has_flight_recorder: bool,
+    pub scope: Scope,
+    pub details: Vec<Detail>,
+    /// These two are for the events that have none of their own.
+    pub call_graph: CallGraph,
+    pub rate: Option<Rate>,
+    /// If there are any, system calls on other paths are filtered.
+    pub paths: Vec<PathPattern>,
+    pub ring_size: Option<usize>,
+    pub queue_size: usize,
+    pub queue_debug: u8,
+    /// How long events may gather before they are collected; a few times that in a flood.
+    pub pace: Duration,
+    /// The longest sleep. A skipped run cannot ring the doorbell, so something must look for it.
+    pub heartbeat: Duration,
+    /// For each event, the most hits a second that are recorded.
+    pub rate_limit: Option<u32>,
+    pub metrics: Option<Wanted>,
+}

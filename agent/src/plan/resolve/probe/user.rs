@@ -1,0 +1,130 @@
+//! Probes in executables and libraries.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tripline_common::probe::Role;
+
+use super::function::is_clone;
+use super::locate::Located;
+use super::{Error, Site, locate, request, usdt};
+use crate::host::elf::Elf;
+use crate::host::elf::debug::Binary;
+use crate::host::elf::symbols::{Kind, Symbol, Symbols};
+use crate::host::mapped::Root;
+use crate::perf::request::Request;
+use crate::plan::resolve::symbol;
+use crate::plan::resolve::symbol::Listed;
+use crate::plan::resolve::variable::{DebugInfo, Signature};
+use crate::plan::sources::SEMAPHORE_SHIFT;
+use crate::spec::event::{EventSpec, Function};
+use crate::spec::scope::Scope;
+
+pub struct Probed {
+    pub file: Arc<File>,
+    pub path: PathBuf,
+    pub binary: Binary,
+    pub symbols: Symbols,
+    pub warning: Option<String>,
+}
+
+impl Probed {
+    pub fn open(typed: &str, scope: Option<&Scope>) -> Result<Self, Error> {
+        let mut located = locate::file(typed, scope)?;
+        let root = located.root.take();
+        Self::new(located, root.as_ref())
+    }
+
+    /// `root` is where its separate debug file may be.
+    pub fn new(
+        Located { file, path, warning, .. }: Located,
+        root: Option<&Root>,
+    ) -> Result<Self, Error> {
+        let file = Arc::new(file);
+        let binary = Binary::open(file.clone(), &path, root)?;
+        if !binary.elf.is_64 {
+            return Err(Error::Not64Bit);
+        }
+        Ok(Self { file, path, symbols: binary.symbols()?, binary, warning })
+    }
+
+    pub fn is_go(&self) -> bool {
+        let sections = [".go.buildinfo", ".gopclntab", ".note.go.buildid"];
+        sections.iter().any(|it| self.binary.elf.section(it).is_some())
+    }
+
+    pub fn function(&self, function: &Function) -> Result<Symbol, Error> {
+        let name = function.symbol.clone();
+        let fits = |kind| matches!(kind, Kind::Function | Kind::Resolver);
+        let mut found = symbol::find(&self.symbols, &name, fits);
+        // Demangled, a C++ function's clones and its cold part have its name.
+        let is_original = |it: &Symbol| !is_clone(self.symbols.name(it));
+        if found.iter().any(is_original) {
+            found.retain(is_original);
+        }
+        match found[..] {
+            [Symbol { kind: Kind::Resolver, .. }] => Err(Error::Resolver(name)),
+            [it] if function.offset > 0 && function.offset >= it.size => {
+                Err(Error::PastEnd(it.size))
+            }
+            [it] => Ok(it),
+            [] => {
+                let stripped =
+                    "the file is stripped: only the functions that it exports have names";
+                let near = symbol::nearest(&self.symbols, &name, fits);
+                let near = near.map(|(_, it)| format!("did you mean `{it}`?"));
+                let hints =
+                    near.into_iter().chain(self.binary.is_stripped().then(|| stripped.into()));
+                Err(Error::NoSuchFunction(name, Listed(hints.collect())))
+            }
+            ref found => Err(Error::Ambiguous(
+                name,
+                Listed(symbol::candidates(&self.symbols, found).collect()),
+            )),
+        }
+    }
+
+    pub fn signature(&self, address: u64, is_clone: bool) -> Option<Signature<DebugInfo>> {
+        let loaded = Signature::load(&self.binary, address, is_clone);
+        loaded.inspect_err(|error| log::debug!("{:?}: {error}", self.path)).ok().flatten()
+    }
+
+    pub fn usdt_sites(
+        &self,
+        spec: &EventSpec,
+        provider: &str,
+        name: &str,
+    ) -> Result<Vec<Site>, Error> {
+        let site = |note: &usdt::Note| {
+            let semaphore = if note.semaphore == 0 { 0 } else { self.offset(note.semaphore)? };
+            let request = self.request(spec, note.address, semaphore << SEMAPHORE_SHIFT)?;
+            Ok(Site { request, role: Role::Hit, arguments: note.arguments(&self.symbols) })
+        };
+        usdt::notes(&self.binary.elf, provider, name)?.iter().map(site).collect()
+    }
+
+    pub fn request(&self, spec: &EventSpec, address: u64, config: u64) -> Result<Request, Error> {
+        site_request(&request(spec, "uprobe", config)?, &self.file, &self.binary.elf, address)
+    }
+
+    fn offset(&self, address: u64) -> Result<u64, Error> {
+        self.binary.elf.segments.offset_of_address(address).ok_or(Error::NotInFile(address))
+    }
+}
+
+/// A request like another, for this address of a file.
+pub fn site_request(
+    like: &Request,
+    file: &Arc<File>,
+    elf: &Elf,
+    address: u64,
+) -> Result<Request, Error> {
+    let offset = elf.segments.offset_of_address(address).ok_or(Error::NotInFile(address))?;
+    // By descriptor, so that the kernel probes the very file that was read.
+    let probe_text = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
+    let request = Request { probe_text, probed_file: Some(file.clone()), ..like.clone() };
+    Ok(request.with(|it| it.config2 = offset))
+}

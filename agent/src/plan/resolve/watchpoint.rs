@@ -1,0 +1,119 @@
+//! From `mem:…` to the hardware slots that cover it.
+
+use super::variable;
+use super::variable::{KERNEL, Located, Process, Wanted};
+use crate::host::{mapped, threads};
+use crate::perf::Request;
+use crate::plan::variable::{Route, TooWide, Value, slots};
+use crate::spec::event::{Access, EventSpec, Location, Watchpoint};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Variable(#[from] variable::Error),
+    #[error("a variable is in one process: give a command or -p, or add @kernel for the kernel's")]
+    NoProcess,
+    #[error("its size is unknown: give a length, as in mem:NAME/8")]
+    NoSize,
+    #[error(transparent)]
+    TooWide(#[from] TooWide),
+}
+
+/// The value of one of an event's terms.
+pub fn term<'a>(spec: &'a EventSpec, key: &str) -> Option<&'a str> {
+    spec.terms.iter().find(|it| it.key == key).and_then(|it| it.value.as_deref())
+}
+
+/// Whether it can only be located in a process that has reached its entry point.
+pub fn names_a_process_variable(watchpoint: &Watchpoint) -> bool {
+    matches!(&watchpoint.location, Location::Variable(it) if it.module.as_deref() != Some(KERNEL))
+}
+
+/// What a watch covers in a process. The term `type=` overrides a variable's type.
+pub fn locate(
+    spec: &EventSpec,
+    watchpoint: &Watchpoint,
+    pid: Option<u32>,
+) -> Result<Located, Error> {
+    let variable = match &watchpoint.location {
+        Location::Variable(variable) => variable,
+        &Location::Address(address) => {
+            let value =
+                Route::untyped(0, watchpoint.len.unwrap_or(watchpoint.access.default_len())).value;
+            return Ok(Located { address, value });
+        }
+    };
+    let is_code = watchpoint.access == Access::Execute;
+    let wanted = Wanted { variable, cast: term(spec, "type"), is_code };
+    let Located { address, value } = match names_a_process_variable(watchpoint) {
+        true => Process::open(pid.ok_or(Error::NoProcess)?)?.locate(&wanted)?,
+        false => variable::locate_in_kernel(&wanted)?,
+    };
+    Ok(Located { address, value: resized(value, watchpoint)? })
+}
+
+/// Where each of these processes has a variable. A scope takes in descendants that run other
+/// programs, so this fails only if none has it, with the first one's error.
+pub fn locate_in_each(
+    spec: &EventSpec,
+    watchpoint: &Watchpoint,
+    pids: &[u32],
+) -> Result<Vec<(u32, Located)>, Error> {
+    let (label, mut found, mut failures) = (spec.label(), Vec::new(), Vec::new());
+    for &pid in pids {
+        match locate(spec, watchpoint, Some(pid)) {
+            Ok(at) => found.push((pid, at)),
+            Err(error) => failures.push((pid, error)),
+        }
+    }
+    if found.is_empty() {
+        return Err(failures.into_iter().next().map_or(Error::NoProcess, |(_, error)| error));
+    }
+    if found.iter().any(|(pid, at)| mapped::is_shared(threads::live(*pid), at.address)) {
+        log::warn!(
+            "{label} is in shared memory: accesses by processes outside the scope are unseen"
+        );
+    }
+    let mut without = Vec::new();
+    for (pid, error) in failures.into_iter().filter(|it| threads::is_alive(threads::live(it.0))) {
+        match error {
+            Error::Variable(
+                variable::Error::NotFound { .. } | variable::Error::NoSuchModule { .. },
+            ) => {
+                without.push(pid.to_string());
+            }
+            error => log::warn!("{label} is not watched in process {pid}: {error}"),
+        }
+    }
+    if !without.is_empty() {
+        log::info!("{label} is not watched in processes that lack it: {}", without.join(", "));
+    }
+    Ok(found)
+}
+
+/// A value cut or stretched to the length that the watch gives.
+pub fn resized(value: Value, watchpoint: &Watchpoint) -> Result<Value, Error> {
+    let is_code = watchpoint.access == Access::Execute;
+    match watchpoint.len.or(is_code.then(|| watchpoint.access.default_len())) {
+        Some(len) if len != value.size => Ok(Route::untyped(0, len).value),
+        _ if value.size == 0 => Err(Error::NoSize),
+        _ => Ok(value),
+    }
+}
+
+/// A counting request for each slot. An address is passed on as typed, for the kernel to judge.
+pub fn requests(
+    spec: &EventSpec,
+    watchpoint: &Watchpoint,
+    at: &Located,
+) -> Result<Vec<Request>, Error> {
+    let (address, size) = (at.address, at.value.size);
+    let slots = match (&watchpoint.location, watchpoint.access) {
+        (Location::Address(_), _) | (_, Access::Execute) => vec![(address, size)],
+        _ => slots(address, size)?,
+    };
+    let request = |(address, len)| {
+        Request::breakpoint(spec.label(), address, len, watchpoint.access).modifiers(spec.modifiers)
+    };
+    Ok(slots.into_iter().map(request).collect())
+}

@@ -1,0 +1,88 @@
+//! Tells systemd how the service is doing: its status line, and its watchdog.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use sd_notify::NotifyState;
+
+use super::view::{Losses, Overview, Shared, State, View};
+
+const LONGEST_TICK: Duration = Duration::from_secs(10);
+/// A capture that does not advance for this many ticks has stalled.
+const PATIENCE: u32 = 3;
+
+/// How often the service looks at itself, and how often an idle capture shows that it is alive.
+pub fn tick() -> Duration {
+    sd_notify::watchdog_enabled().map_or(LONGEST_TICK, |timeout| LONGEST_TICK.min(timeout / 5))
+}
+
+pub fn notify(states: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(states) {
+        log::warn!("cannot notify systemd: {error}");
+    }
+}
+
+/// One run, at the last tick.
+struct Seen {
+    view: Weak<View>,
+    advances: u64,
+    still_for: u32,
+    matched: u64,
+}
+
+/// The watchdog is fed only while every capture's watermark advances.
+pub async fn watch(shared: Shared) -> Infallible {
+    let (mut seen, mut last) = (HashMap::<String, Seen>::new(), Instant::now());
+    loop {
+        tokio::time::sleep(tick()).await;
+        let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed();
+        let (mut before, mut matched) = (std::mem::take(&mut seen), 0);
+        for (name, status) in shared.overview().captures {
+            let Some(view) = status.running() else { continue };
+            let earlier = before.remove(&name).filter(|it| it.view.as_ptr() == Arc::as_ptr(view));
+            let advances = view.gauges.pulse.advances.load(Relaxed);
+            let still = earlier.as_ref().filter(|it| it.advances == advances);
+            // This also makes room in the kernel's table of open spans.
+            if let Err(error) = view.spans() {
+                log::warn!("{name}: cannot read the open spans: {error}");
+            }
+            let counts = view.counts().events;
+            let now = Seen {
+                view: Arc::downgrade(view),
+                advances,
+                still_for: still.map_or(0, |it| it.still_for + 1),
+                matched: counts.iter().map(|it| it.hits.saturating_sub(it.filtered)).sum(),
+            };
+            matched += now.matched.saturating_sub(earlier.map_or(0, |it| it.matched));
+            if now.still_for == PATIENCE {
+                log::error!("{name}: the pipeline has stalled");
+            }
+            if let Some(status) = shared.lock().captures.get_mut(&name) {
+                status.stalled = now.still_for >= PATIENCE;
+            }
+            seen.insert(name, now);
+        }
+        let line = status_line(&shared.overview(), Some(matched as f64 / elapsed.as_secs_f64()));
+        // An idle capture beats at the same pace as this, so it may miss one tick.
+        match seen.values().all(|it| it.still_for <= 1) {
+            true => notify(&[NotifyState::Status(&line), NotifyState::Watchdog]),
+            false => notify(&[NotifyState::Status(&line)]),
+        }
+    }
+}
+
+pub fn losses(overview: &Overview) -> String {
+    let Losses { lost, dropped } = overview.losses();
+    format!("{lost} lost, {dropped} dropped by outputs")
+}
+
+pub fn status_line(overview: &Overview, rate: Option<f64>) -> String {
+    let running = overview.captures.values().filter(|it| it.state == State::Running).count();
+    let rate = rate.map(|rate| format!("{rate:.0} events/s, ")).unwrap_or_default();
+    let refused = if overview.refused { "; the last reload was refused" } else { "" };
+    let (all, losses) = (overview.captures.len(), losses(overview));
+    format!("{running} of {all} captures running; {rate}{losses}{refused}")
+}

@@ -1,0 +1,227 @@
+//! Names and lines for the addresses in one ELF file.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use gimli::Reader as _;
+use log::Level;
+use tripline_stream::model::stream::Frame;
+
+use super::files::{Held, Version};
+use super::layout::{Origin, Region};
+use super::unnamed::{Unnamed, Warnings};
+use super::unwind::Rules;
+use crate::host::available;
+use crate::host::elf::debug::Binary;
+use crate::host::elf::dwarf::{Loading, Meter, Reader};
+use crate::host::elf::symbols::{Kind, MAX_NAME_LEN, Symbol, Symbols, demangle};
+use crate::host::elf::{Error, Segments};
+
+/// Past this many bytes of symbols and debug information, the least recently used are dropped.
+const MAX_MEMORY: usize = 1 << 30;
+/// What a module costs besides its sections.
+const MODULE_MEMORY: usize = 256 << 10;
+pub const MAX_INLINED: usize = 64;
+
+pub struct Module {
+    segments: Segments,
+    build_id: Vec<u8>,
+    symbols: Symbols,
+    lines: Option<addr2line::Context<Reader>>,
+    meter: Arc<Meter>,
+    pub rules: Option<Rules>,
+}
+
+impl Module {
+    fn load(binary: &Binary, unwinds: bool) -> Result<Self, Error> {
+        let mut symbols = binary.symbols()?;
+        symbols.all.retain(|it| matches!(it.kind, Kind::Function | Kind::Resolver) && it.size > 0);
+        // Of a function's aliases, the one that callers write is exported and least decorated.
+        let mut all = std::mem::take(&mut symbols.all);
+        all.sort_by_cached_key(|it| {
+            let name = symbols.name(it);
+            (
+                it.address,
+                !it.global,
+                name.iter().take_while(|&&byte| byte == b'_').count(),
+                name.len(),
+            )
+        });
+        all.dedup_by_key(|it| it.address);
+        symbols.all = all;
+        let meter = Arc::<Meter>::default();
+        let lines = binary
+            .dwarf(&meter, Loading::AtOnce)
+            .and_then(|dwarf| Ok(dwarf.map(addr2line::Context::from_dwarf).transpose()?));
+        let lines = lines.inspect_err(|error| {
+            let level =
+                if matches!(error, Error::TooLarge(_)) { Level::Warn } else { Level::Debug };
+            log::log!(level, "a program's frames have no source lines: {error}");
+        });
+        let rules = unwinds.then(|| Rules::load(&binary.elf, &meter).ok()).flatten();
+        let segments = binary.elf.segments.clone();
+        let build_id = binary.elf.build_id().unwrap_or_default();
+        Ok(Self { segments, build_id, symbols, lines: lines.ok().flatten(), meter, rules })
+    }
+
+    fn memory(&self) -> usize {
+        self.symbols.memory() + self.meter.size()
+    }
+
+    pub fn address_of(&self, file_offset: u64) -> Option<u64> {
+        self.segments.address_of_offset(file_offset)
+    }
+
+    /// The frames of the instruction at `address`, innermost first. `unnamed` is what is known
+    /// without this file, and its `ip` is `past` bytes after `address`.
+    pub fn frames(&self, address: u64, past: u64, mut unnamed: Frame) -> Vec<Frame> {
+        unnamed.build_id.clone_from(&self.build_id);
+        let mut frames = self.source_frames(address, &unnamed);
+        let mut outer = frames.pop().unwrap_or(unnamed);
+        outer.inlined = false;
+        match self.symbol_at(address) {
+            Some(symbol) => {
+                outer.symbol = Some(demangle(self.symbols.name(symbol)).into_owned());
+                outer.offset = address - symbol.address + past;
+            }
+            None => {
+                outer.symbol = None;
+                frames.clear();
+            }
+        }
+        frames.iter_mut().for_each(|inlined| inlined.offset = outer.offset);
+        frames.push(outer);
+        frames
+    }
+
+    fn symbol_at(&self, address: u64) -> Option<&Symbol> {
+        let after = self.symbols.all.partition_point(|it| it.address <= address);
+        Some(&self.symbols.all[after.checked_sub(1)?]).filter(|it| address - it.address < it.size)
+    }
+
+    fn source_frames(&self, address: u64, unnamed: &Frame) -> Vec<Frame> {
+        self.meter.refuel();
+        let found = self.lines.as_ref().map(|it| it.find_frames(address).skip_all_loads());
+        let Some(Ok(mut found)) = found else { return vec![] };
+        let frame = |source: addr2line::Frame<Reader>| {
+            let location = source.location.as_ref();
+            let file = location.and_then(|it| it.file).filter(|it| it.len() <= MAX_NAME_LEN);
+            Frame {
+                inlined: true,
+                symbol: source
+                    .function
+                    .and_then(|it| Some(demangle(&it.name.to_slice().ok()?).into_owned())),
+                file: file.map(str::to_owned),
+                line: location.and_then(|it| it.line),
+                ..unnamed.clone()
+            }
+        };
+        let mut frames = vec![];
+        while let Ok(Some(source)) = found.next() {
+            frames.truncate(MAX_INLINED);
+            frames.push(frame(source));
+        }
+        frames
+    }
+}
+
+struct Entry {
+    /// `None` for a file that cannot be read, so that it is tried once.
+    module: Option<Module>,
+    used: u64,
+}
+
+/// The modules in use, each loaded when a frame first needs it.
+pub struct Modules {
+    entries: HashMap<Version, Entry>,
+    memory: usize,
+    limit: usize,
+    clock: u64,
+    unwinds: bool,
+    pub warnings: Warnings,
+}
+
+impl Modules {
+    pub fn new(unwinds: bool) -> Self {
+        let limit = MAX_MEMORY.min(available::memory() as usize / 4);
+        Self {
+            entries: HashMap::default(),
+            memory: 0,
+            limit,
+            clock: 0,
+            unwinds,
+            warnings: Warnings::default(),
+        }
+    }
+
+    pub fn of(&mut self, region: &Region) -> Option<&mut Module> {
+        let version = self.load(region).inspect_err(|&cause| {
+            // A recording of another host's is expected to name files that are not here.
+            if matches!(region.origin, Origin::Live { .. }) {
+                self.warnings.note(&region.mapping.path, cause);
+            }
+        });
+        let entry = self.entries.get_mut(&version.ok()??)?;
+        self.clock += 1;
+        entry.used = self.clock;
+        entry.module.as_mut()
+    }
+
+    /// Gives the region's file an entry, if it has a file. Another mapping may yet lead to one that
+    /// this cannot reach, so only what is wrong with the file itself is remembered.
+    fn load(&mut self, region: &Region) -> Result<Option<Version>, Unnamed> {
+        let (held, unwinds) = (region.file(), self.unwinds);
+        let version = match &held {
+            Held::Local(file) => file.version,
+            Held::Remote(file) => file.version()?,
+            &Held::Lost(cause) => return Err(cause),
+            Held::Unopened | Held::Nothing => return Ok(None),
+        };
+        if self.entries.contains_key(&version) {
+            return Ok(Some(version));
+        }
+        let load = |binary: Result<Binary, Error>| match binary
+            .and_then(|it| Module::load(&it, unwinds))
+        {
+            Ok(module) => Ok(Some(module)),
+            Err(error) => {
+                log::debug!("no symbols from {:?}: {error}", region.mapping.path);
+                match error {
+                    Error::NotElf => Ok(None),
+                    Error::TooLarge(_) => Err(Unnamed::TooLarge),
+                    _ => Err(Unnamed::Damaged),
+                }
+            }
+        };
+        let loaded = match held {
+            Held::Local(file) => file.read(region, load).flatten(),
+            Held::Remote(file) => file.copies().and_then(|it| load(Binary::of_files(it))),
+            _ => Ok(None),
+        };
+        let cause = loaded.as_ref().err().copied();
+        if !matches!(cause, Some(Unnamed::Hung | Unnamed::NoDescriptor)) {
+            let entry = Entry { module: loaded.ok().flatten(), used: 0 };
+            self.make_room(entry.memory());
+            self.entries.insert(version, entry);
+        }
+        cause.map_or(Ok(Some(version)), Err)
+    }
+
+    fn make_room(&mut self, needed: usize) {
+        self.memory += needed;
+        // One module may be over the limit by itself, and the small ones beside it must not then
+        // take turns with it.
+        let largest = self.entries.values().map(Entry::memory).max().unwrap_or(0).max(needed);
+        while self.memory > self.limit.max(largest + self.limit / 4)
+            && let Some((&version, _)) = self.entries.iter().min_by_key(|(_, it)| it.used)
+        {
+            self.memory -= self.entries.remove(&version).map_or(0, |it| it.memory());
+        }
+    }
+}
+
+impl Entry {
+    fn memory(&self) -> usize {
+        MODULE_MEMORY + self.module.as_ref().map_or(0, Module::memory)
+    }
+}

@@ -1,0 +1,155 @@
+//! Follows forks, execs and mappings through the kernel's own records, on rings of their own.
+//!
+//! A thread takes each record as it comes, so that a file is opened while its process still runs.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, SystemTime};
+
+use rustix::event::epoll;
+use tripline_common::record::Header;
+
+use super::history::{Change, History, Lookup};
+use super::{Layout, Layouts, Origin};
+use crate::host::{mapped, threads};
+use crate::perf::task_records;
+use crate::perf::task_records::{Error, Notice, TaskRecords, Wake};
+use crate::sys::task;
+
+/// The wakeup that is not a ring's.
+const STOPPED: u64 = 1;
+/// How often to look whether processes without a main thread have ended, while there are records.
+const LEADERLESS_CHECK_INTERVAL: u64 = 250_000_000;
+
+pub struct Sideband {
+    shared: Arc<Mutex<Follower>>,
+    /// Closing it ends the thread.
+    _running: io::PipeWriter,
+}
+
+struct Follower {
+    records: TaskRecords,
+    history: History,
+    /// Processes whose main thread has exited before the others.
+    leaderless: HashSet<u32>,
+    leaderless_checked: u64,
+}
+
+impl Sideband {
+    /// Follows `pids` and their descendants, or with `None` every process. `now` is the time as
+    /// the kernel's records have it.
+    pub fn start(
+        pids: Option<&[u32]>,
+        now: impl Fn() -> u64 + Send + 'static,
+    ) -> Result<Self, Error> {
+        let records = TaskRecords::open(None, Wake::AtEachRecord, now)?;
+        let wakeups = records.wakeups.clone();
+        let history = History::new(pids.is_none());
+        let mut follower =
+            Follower { records, history, leaderless: HashSet::new(), leaderless_checked: 0 };
+        for pid in
+            pids.map_or_else(|| threads::processes().map(Vec::from_iter), |it| Ok(it.into()))?
+        {
+            let tid = threads::live(pid);
+            if let Some(mappings) = mapped::mappings(tid).ok().filter(|it| !it.is_empty()) {
+                follower.history.adopt(pid, tid, mappings);
+                follower.leaderless.extend((tid != pid).then_some(pid));
+            }
+        }
+        let ((stopped, running), shared) = (io::pipe()?, Arc::new(Mutex::new(follower)));
+        let follower = shared.clone();
+        task::spawn_urgent("tripline-maps", async move { follow(&follower, &wakeups, &stopped) })?;
+        Ok(Self { shared, _running: running })
+    }
+}
+
+impl Layouts for Sideband {
+    fn advance(&mut self, ts: u64) {
+        let mut follower = lock(&self.shared);
+        follower.records.check_cpus();
+        follower.catch_up();
+        follower.history.expire(ts);
+    }
+
+    /// A process that is not followed may be in scope all the same, for waking one that is.
+    fn of(&mut self, hit @ &Header { pid, tid, ts, .. }: &Header) -> Option<Arc<Layout>> {
+        let mut follower = lock(&self.shared);
+        match follower.history.at(pid, ts) {
+            Lookup::Known(layout) => Some(layout),
+            Lookup::Unread if pid != 0 => {
+                let mappings = mapped::mappings(tid).ok().filter(|it| !it.is_empty())?;
+                follower.catch_up();
+                if matches!(follower.history.at(pid, ts), Lookup::Unread) {
+                    follower.history.adopt(pid, tid, mappings);
+                }
+                follower.history.of(hit)
+            }
+            _ => None,
+        }
+    }
+}
+
+fn lock(shared: &Mutex<Follower>) -> MutexGuard<'_, Follower> {
+    shared.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+fn follow(shared: &Mutex<Follower>, wakeups: &OwnedFd, stopped: &io::PipeReader) {
+    let _ = epoll::add(wakeups, stopped, epoll::EventData::new_u64(STOPPED), epoll::EventFlags::IN);
+    let mut events = Vec::with_capacity(8);
+    while !events.drain(..).any(|it: epoll::Event| it.data.u64() == STOPPED) {
+        if lock(shared).catch_up() {
+            let _ = epoll::wait(wakeups, rustix::buffer::spare_capacity(&mut events), None);
+        }
+    }
+}
+
+impl Follower {
+    /// Applies all that had been written when it was called, and tells whether nothing is left.
+    fn catch_up(&mut self) -> bool {
+        let booted = SystemTime::now() - Duration::from_nanos((self.records.now)());
+        for (ts, notice) in self.records.take() {
+            match notice {
+                Notice::Change(pid, task_records::Change::Exit)
+                    if self.outlives_leader(pid, ts) =>
+                {
+                    self.leaderless.insert(pid);
+                }
+                Notice::Change(pid, change) => {
+                    if !matches!(change, task_records::Change::Map { .. }) {
+                        self.leaderless.remove(&pid);
+                    }
+                    self.history.apply(ts, pid, live(change, booted + Duration::from_nanos(ts)))
+                }
+                Notice::LossUntil(until) => {
+                    log::debug!("some memory mappings were missed; frames may lack names");
+                    self.history.lose(ts, until);
+                }
+            }
+        }
+        let now = (self.records.now)();
+        if now > self.leaderless_checked + LEADERLESS_CHECK_INTERVAL {
+            self.leaderless_checked = now;
+            for pid in self.leaderless.extract_if(|&pid| threads::live(pid) == pid) {
+                self.history.apply(now, pid, Change::Exit);
+            }
+        }
+        !self.records.has_more()
+    }
+
+    fn outlives_leader(&self, pid: u32, ts: u64) -> bool {
+        matches!(self.history.at(pid, ts), Lookup::Known(_)) && threads::live(pid) != pid
+    }
+}
+
+fn live(change: task_records::Change, at: SystemTime) -> Change {
+    match change {
+        task_records::Change::Fork { parent } => Change::Fork { parent },
+        task_records::Change::Exec => Change::Exec,
+        task_records::Change::Map { tid, mapping } => {
+            Change::Map(mapping, Origin::Live { tid, at })
+        }
+        task_records::Change::Exit => Change::Exit,
+    }
+}
