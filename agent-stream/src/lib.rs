@@ -9,5 +9,6 @@ pub mod output;
 pub mod perf_format;
 pub mod recording;
 pub mod spans;
+pub mod suggest;
 pub mod varint;
 pub mod worker_pool;

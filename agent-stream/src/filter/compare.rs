@@ -9,6 +9,7 @@ use super::operand::Operand;
 use super::parse::Operator;
 use crate::decode::c_type;
 use crate::model::catalog::{EventKind, EventType, Place, Type};
+use crate::suggest;
 
 /// Where a number's bits are in a record.
 #[derive(Clone, Copy, PartialEq)]
@@ -196,8 +197,8 @@ pub fn no_integer(text: &str, ty: &Type) -> String {
     let hint = match ty {
         Type::SyscallResult if errno(&name).is_some() => format!("; a call fails with -{name}"),
         Type::Enum { variants, .. } if !variants.is_empty() => {
-            let nearest = variants.iter().min_by_key(|(_, it)| strsim::osa_distance(it, &name));
-            nearest.map(|(_, it)| format!("; its nearest name is {it}")).unwrap_or_default()
+            let nearest = suggest::nearest(&name, variants.iter().map(|(_, variant)| variant));
+            nearest.map(|name| format!("; its nearest name is {name}")).unwrap_or_default()
         }
         _ if unsigned.starts_with('0') && unsigned.bytes().all(|it| it.is_ascii_digit()) => {
             "; a leading 0 means octal".into()

@@ -14,7 +14,7 @@ use tripline_stream::model::catalog::Catalog;
 use tripline_stream::model::record::{Record, known};
 use tripline_stream::model::stream::Block;
 use tripline_stream::spans::{Derivation, Pairing, Rule, Subject, Threads};
-use tripline_stream::{filter, spans};
+use tripline_stream::{filter, spans, suggest};
 
 use super::Args;
 use crate::options::{Usage, selects};
@@ -45,7 +45,7 @@ struct Kept {
 fn unknown_event(spec: &EventSpec, catalog: &Catalog) -> Usage {
     let mut names: Vec<_> =
         catalog.events.iter().map(|it| escape::to_text(it.name.as_bytes())).collect();
-    names.sort_by_cached_key(|name| strsim::osa_distance(spec.label(), name));
+    names.sort_by_cached_key(|name| suggest::edits(spec.label(), name));
     let more =
         if names.len() > 8 { format!(" and {} more", names.len() - 8) } else { String::new() };
     names.truncate(8);

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use tripline_stream::suggest;
+
 use crate::host::elf::symbols::{Kind, Symbol, Symbols, demangle, demangle_signature};
 
 const MAX_LISTED: usize = 20;
@@ -110,12 +112,12 @@ pub fn nearest(
     let names = symbols.all.iter().filter(|it| fits(it.kind)).map(|it| symbols.name(it));
     let names = names.filter(|it| it.len() < 256 && start.find(it).is_some()).take(50_000);
     let scored = names.map(demangle).map(|it| {
-        let whole = strsim::normalized_damerau_levenshtein(name, &it);
+        let whole = suggest::likeness(name, &it);
         let is_clone = it.strip_prefix(name).is_some_and(|rest| rest.starts_with('.'));
-        let last = strsim::normalized_damerau_levenshtein(wanted, last_identifier(&it));
+        let last = suggest::likeness(wanted, last_identifier(&it));
         (if is_clone { 1.0 } else { whole.max(last - 0.01) }, it.replace(char::is_control, "?"))
     });
-    scored.filter(|(score, _)| *score > 0.6).max_by(|a, b| a.0.total_cmp(&b.0))
+    suggest::best(scored.filter(|(score, _)| *score > 0.6))
 }
 
 fn without_spaces(name: &str) -> String {

@@ -7,6 +7,7 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command, FromArgMatches};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use tripline_stream::suggest;
 
 /// What is wrong, and in which bytes of the file.
 #[derive(Debug)]
@@ -52,8 +53,7 @@ pub fn check_keys(table: &DeTable, known: &[&str]) -> Result<(), Fault> {
     let unknown = table.keys().filter(|key| !known.contains(&key.get_ref().as_ref()));
     let Some(key) = unknown.min_by_key(|key| key.span().start) else { return Ok(()) };
     let typed: String = key.get_ref().chars().take(64).collect();
-    let likeness = |name: &&&str| (1e6 * strsim::jaro_winkler(&typed, name)) as u32;
-    let nearest = known.iter().max_by_key(likeness).unwrap_or(&"");
+    let nearest = suggest::nearest_by_start(&typed, known).unwrap_or(&"");
     let typed = typed.escape_debug();
     Err(fault(key, format!("unknown key `{typed}`; the nearest valid one here is `{nearest}`")))
 }

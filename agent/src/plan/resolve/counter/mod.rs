@@ -5,6 +5,7 @@ mod terms;
 mod tests;
 
 use tripline_stream::perf_format::generic_events;
+use tripline_stream::suggest;
 
 use crate::host::pmu::{Pmu, Pmus};
 use crate::host::tracefs::Tracefs;
@@ -138,7 +139,7 @@ fn on_named_pmus(pmus: &Pmus, name: &str, spec: &EventSpec) -> Result<Vec<Counte
     if chosen.is_empty() && spec.terms.is_empty() {
         let aliases = all.iter().flat_map(Pmu::alias_names);
         let known = generic_events::all().into_iter().flat_map(|event| event.names).chain(aliases);
-        let nearest = as_tracepoint(name).or_else(|| nearest(name, known));
+        let nearest = as_tracepoint(name).or_else(|| suggest::plausible(name, known));
         return Err(Error::NoSuchEvent { name: name.into(), nearest });
     } else if chosen.is_empty() {
         let present = all.iter().map(|pmu| pmu.name.as_str()).collect::<Vec<_>>().join(", ");
@@ -169,12 +170,4 @@ fn on_pmu(pmus: &Pmus, pmu: &Pmu, terms: &[Term]) -> Result<Counter, Error> {
 fn as_tracepoint(name: &str) -> Option<String> {
     let found = super::tracepoint::resolve(&Tracefs::find().ok()?, "*", name).ok()?;
     Some(format!("{}:{name}", found.first()?.event.kind.tracepoint()?.system))
-}
-
-fn nearest(typed: &str, known: impl Iterator<Item = String>) -> Option<String> {
-    let scored = known.map(|name| (strsim::normalized_damerau_levenshtein(typed, &name), name));
-    scored
-        .filter(|(score, _)| *score >= 0.5)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, name)| name)
 }

@@ -1,5 +1,7 @@
 //! A PMU's terms, turned into the `config` words by its sysfs formats.
 
+use tripline_stream::suggest;
+
 use super::{Counter, Error};
 use crate::host::pmu::{Format, Pmu};
 use crate::spec::event::{Term, parse_number};
@@ -41,7 +43,7 @@ pub(super) fn apply(pmu: &Pmu, terms: &[Term], counter: &mut Counter) -> Result<
 fn set(pmu: &Pmu, key: &str, value: &str, counter: &mut Counter) -> Result<(), Error> {
     let format = pmu.format(key).or_else(|| Format::parse(key)).ok_or_else(|| {
         let terms = [vec!["config".to_owned()], pmu.format_names()].concat();
-        let nearest = super::nearest(key, terms.iter().cloned().chain(pmu.alias_names()));
+        let nearest = suggest::plausible(key, terms.iter().cloned().chain(pmu.alias_names()));
         Error::NoSuchTerm {
             pmu: pmu.name.clone(),
             term: key.into(),

@@ -11,6 +11,7 @@ use globset::{Glob, GlobMatcher};
 use tripline_stream::decode::format;
 use tripline_stream::decode::format::Format;
 use tripline_stream::model::catalog::{EventKind, EventType, TRACEPOINT_PREFIX, Tracepoint};
+use tripline_stream::suggest;
 
 pub use self::constants::define_constants;
 use crate::host::tracefs;
@@ -89,9 +90,9 @@ pub fn nearest(tracefs: &Tracefs, typed: &str) -> Option<String> {
     let suffix = format!("_{typed_name}");
     let distance = |(system, name): &(String, String)| {
         // `syscalls:openat` and `sched:switch` leave out a prefix.
-        let edits = strsim::osa_distance(typed_name, name);
+        let edits = suggest::edits(typed_name, name);
         let edits = if name.ends_with(&suffix) { edits.min(1) } else { edits };
-        let system_edits = strsim::osa_distance(typed_system, system);
+        let system_edits = suggest::edits(typed_system, system);
         (edits + system_edits.min(2), system_edits, name.starts_with("sys_exit"), name.len())
     };
     let (system, name) = all(tracefs).ok()?.into_iter().min_by_key(distance)?;
