@@ -63,7 +63,12 @@ fn guest_interrupts_timers_and_wakeups_equal_ftraces_beside_a_flood() {
         let is_call = |line: &&str| line.contains("sys_lseek");
         let during_flood = lines.split(is_call).nth(1).unwrap();
         assert!(during_flood.len() > 40, "too few interrupts to compare");
-        for line in during_flood {
+        // What an interrupt does to a stranger is not the doing of the task that it interrupted.
+        let acts = |text: &str| ["sched_wak", "sched_migrate"].iter().any(|it| text.contains(it));
+        let is_blamed = |it: &&Value| it["context"] == "hardirq" && acts(&it["event"].to_string());
+        assert!(!ours.iter().any(is_blamed), "{ours:?}");
+        let is_in_task = |line: &str| line.split_once("] ").unwrap().1.as_bytes()[2] == b'.';
+        for line in during_flood.iter().filter(|line| is_in_task(line) || !acts(line)) {
             let index = ours.iter().position(|event| agrees(event, line));
             ours.remove(index.unwrap_or_else(|| panic!("missing: {line}")));
         }

@@ -202,7 +202,7 @@ fn missing_privileges_in_a_guest() {
         confined(user, "stat -- true").run().success().says("user mode only");
         for (confinement, events, cause) in [
             (user, "-e faults:u -a", "a whole CPU"),
-            (user, "-e faults:u -p 1", "task 1 is another user's"),
+            (user, "-e faults:u -p 1 --no-inherit", "task 1 is another user's"),
             ("--nobody BPF", "-e faults", "which this process lacks"),
             ("--user-namespace", "-e faults", "held in a user namespace do not count"),
         ] {

@@ -102,9 +102,11 @@ impl Maintenance {
         Self { kept: Vec::new(), probes: Vec::new(), polled: [now; 2] }
     }
 
-    /// When a watch is next to be armed again.
+    /// When a watchpoint is next to be armed again, or a probe's file to be asked after.
     pub fn next_due(&self) -> Option<u64> {
-        self.kept.iter().filter_map(MaintainedSampler::rests_until).min()
+        let has_files = self.probes.iter().any(|probe| probe.upgrades.is_some());
+        let poll = has_files.then_some(self.polled[1] + 2 * POLL_INTERVAL);
+        self.kept.iter().filter_map(MaintainedSampler::rests_until).chain(poll).min()
     }
 
     pub fn tend(

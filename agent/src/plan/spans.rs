@@ -18,6 +18,8 @@ pub struct Spans {
     /// Those that the kernel must follow, because the capture leaves out hits that close them.
     pub followed: Vec<Rule>,
     pub narrowing: Narrowing,
+    /// Whether some span is chosen only at its end, and the kernel cannot hold its start until then.
+    pub is_chosen_by_agent: bool,
 }
 
 /// The kernel can keep a start to itself if nothing else wants either end's hits.
@@ -63,8 +65,21 @@ pub fn plan(request: &Request, events: &mut [PlannedEvent]) -> Result<Spans> {
         }
     }
 
-    if request.min_duration > 0 && !request.is_recorded && request.paths.is_empty() {
-        named.iter().for_each(|rule| hold_if_possible(request, rule, &named, events));
+    // A rate limit must not shed a start before its end has shown whether the span is wanted.
+    let is_limited = request.rate_limit > Some(0)
+        && !request.metrics.as_ref().is_some_and(|metrics| metrics.alone);
+    let mut is_chosen_by_agent = false;
+    for rule in &named {
+        let has_end_filter = events[usize::from(rule.end.event)].filter.is_some()
+            && rule.selecting() == Selecting::BothEnds;
+        if request.min_duration > 0 || is_limited && has_end_filter {
+            if !request.is_recorded && request.paths.is_empty() {
+                hold_if_possible(request, rule, &named, events);
+            }
+            let is_held = events[usize::from(rule.start.event)].span.is_held;
+            // Execs are few, and must not take a whole `syscalls:*` out of the kernel's hands.
+            is_chosen_by_agent |= !is_held && rule.kind != Kind::Exec;
+        }
     }
 
     let cpus = request.scope.cpus.is_some();
@@ -95,5 +110,5 @@ pub fn plan(request: &Request, events: &mut [PlannedEvent]) -> Result<Spans> {
         filtered: filtered.map(|event| event.ty.name.clone()).collect(),
         followed: followed.iter().map(|rule| rule.signature(&catalog)).collect(),
     };
-    Ok(Spans { named, followed, narrowing })
+    Ok(Spans { named, followed, narrowing, is_chosen_by_agent })
 }

@@ -11,7 +11,7 @@ use tripline_stream::model::stream::{Block, Sink};
 use tripline_stream::spans::Pairing;
 
 use super::output::Queue;
-use crate::enrich::rate_limit::{Limiter, Shed};
+use crate::enrich::rate_limit::Limiter;
 use crate::session::{Gauges, Session};
 
 /// How long the outputs have to take the rest of a stream that has ended.
@@ -31,20 +31,8 @@ impl Passed {
     }
 }
 
-/// The outputs that take one form of the stream.
-#[derive(Default)]
-struct Branch {
-    limiter: Option<Limiter>,
-    queues: Vec<Arc<Queue>>,
-}
-
-impl Branch {
-    fn push(&mut self, block: &Block) {
-        if !self.queues.is_empty() && !block.records.is_empty() {
-            let limited = self.limiter.as_mut().map(|limiter| limiter.apply(block));
-            self.queues.iter().for_each(|queue| queue.push(limited.as_ref().unwrap_or(block)));
-        }
-    }
+fn push(queues: &[Arc<Queue>], block: &Block) {
+    queues.iter().filter(|_| !block.records.is_empty()).for_each(|queue| queue.push(block));
 }
 
 pub struct Fanout {
@@ -53,11 +41,13 @@ pub struct Fanout {
     gauges: Arc<Gauges>,
     /// Makes the metrics that the kernel cannot.
     counting: Option<Box<dyn Sink>>,
-    /// A flight recorder has no rate limit, so that its window is whole.
-    flight: Branch,
-    /// Recordings take events, since spans are paired when they are replayed.
-    of_events: Branch,
-    of_spans: Branch,
+    /// The rate limit, if the kernel leaves it to the agent.
+    limiter: Option<Limiter>,
+    /// These take every hit: a flight recorder, so that its window is whole, and a recording of
+    /// spans, since those are paired and chosen only on replay.
+    of_hits: Vec<Arc<Queue>>,
+    /// These take spans in place of their hits, within the limit.
+    limited: Vec<Arc<Queue>>,
     /// The spans' books, as the outputs have been told them.
     told: Vec<(String, SpanCounts)>,
 }
@@ -68,48 +58,42 @@ impl Fanout {
         session: &Session,
         counting: Option<Box<dyn Sink>>,
         pairing: Option<Pairing>,
-        shows_spans: bool,
     ) -> Self {
         let (events, gauges) = (session.catalog.events.len(), session.gauges.clone());
-        // The books tell of one branch, and the other's files have their own gaps.
-        let limited = |is_counted: bool| {
-            let shed = if is_counted { gauges.shed.clone() } else { Shed::new(events) };
-            Branch {
-                limiter: session.late_limit.map(|it| Limiter::new(it, shed)),
-                queues: Vec::new(),
-            }
-        };
         Self {
             capture: capture.into(),
             told: pairing.as_ref().map(|pairing| pairing.counts(&[])).unwrap_or_default(),
             passed: Passed(Arc::new((Tally::new(events).into(), pairing.into()))),
             counting,
-            flight: Branch::default(),
-            of_events: limited(!shows_spans),
-            of_spans: limited(shows_spans),
+            limiter: session.late_limit.map(|limit| Limiter::new(limit, gauges.shed.clone())),
+            of_hits: Vec::new(),
+            limited: Vec::new(),
             gauges,
         }
     }
 
     pub fn add(&mut self, queue: Arc<Queue>) {
-        let branch = match queue.name {
-            "flight" => &mut self.flight,
-            "recording" => &mut self.of_events,
-            _ => &mut self.of_spans,
-        };
-        branch.queues.push(queue);
+        let has_spans = self.passed.pairing().is_some();
+        let takes_hits = queue.name == "flight" || queue.name == "recording" && has_spans;
+        if takes_hits { &mut self.of_hits } else { &mut self.limited }.push(queue);
     }
 
     fn queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
-        [&self.flight, &self.of_events, &self.of_spans].into_iter().flat_map(|it| &it.queues)
+        self.of_hits.iter().chain(&self.limited)
+    }
+
+    fn push_limited(&mut self, block: &Block) {
+        let limiter = self.limiter.as_mut().filter(|_| !self.limited.is_empty());
+        let within = limiter.map(|limiter| limiter.apply(block));
+        push(&self.limited, within.as_ref().unwrap_or(block));
     }
 
     /// Passes on what the pairer makes, with the change in its books, which each file adds up.
     fn show(&mut self, block: &Block, pair: impl FnOnce(&mut Pairing) -> Block) {
         let passed = self.passed.clone();
         let mut pairing = passed.pairing();
-        let Some(pairing) = pairing.as_mut().filter(|_| !self.of_spans.queues.is_empty()) else {
-            return self.of_spans.push(block);
+        let Some(pairing) = pairing.as_mut().filter(|_| !self.limited.is_empty()) else {
+            return self.push_limited(block);
         };
         let (paired, counts) = (pair(pairing), pairing.counts(&self.gauges.kernel_spans()));
         let dropped = |counts: &[(String, SpanCounts)]| -> u64 {
@@ -124,15 +108,14 @@ impl Fanout {
             now.write_since(told, name, ts, &mut records);
         }
         self.told = counts;
-        self.of_spans.push(&Block { records: records.into(), ..paired });
+        self.push_limited(&Block { records: records.into(), ..paired });
     }
 }
 
 impl Sink for Fanout {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         self.counting.as_mut().map_or(Ok(()), |sink| sink.write(block))?;
-        self.flight.push(block);
-        self.of_events.push(block);
+        push(&self.of_hits, block);
         self.show(block, |pairing| pairing.pair(block));
         let mut tally = self.passed.tally();
         block.records().for_each(|record| tally.pass(&record));

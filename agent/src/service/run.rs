@@ -111,9 +111,7 @@ impl Armed {
         let plan = gauges.plan.clone().filter(|plan| !gauges.in_kernel || plan.awaits_strings());
         let (streamed, counting) =
             plan.map(|plan| Streamed::new(plan, gauges.in_kernel, catalog)).transpose()?.unzip();
-        let shows_spans = config.outputs.json.is_some() || config.outputs.otlp.is_some();
-        let fanout =
-            Fanout::new(name, &session, counting, analysis.pairing(catalog, false)?, shows_spans);
+        let fanout = Fanout::new(name, &session, counting, analysis.pairing(catalog, false)?);
         Ok(Self { outputs: outputs(name, config, catalog)?, session, streamed, fanout })
     }
 

@@ -50,12 +50,17 @@ impl View {
 
     /// For each `--span`: what became of its starts, and how many the kernel has open.
     pub fn spans(&self) -> io::Result<Vec<(String, SpanCounts, Option<u64>)>> {
-        let open = self.gauges.open_spans.as_ref().map(OpenSpans::maintain).transpose()?;
+        let table = self.gauges.open_spans.as_ref();
+        let open = table.map(OpenSpans::open).transpose()?;
         let pairing = self.passed.pairing();
         let Some(pairing) = &*pairing else { return Ok(Vec::new()) };
-        let with_open = |(name, counts): (String, SpanCounts)| {
-            let starts = pairing.starts().filter(|(span, _)| *span == name);
-            let count = open.as_ref().map(|open| starts.filter_map(|(_, at)| open.get(&at)).sum());
+        let with_open = |(name, mut counts): (String, SpanCounts)| {
+            let starts =
+                || pairing.starts().filter(|(span, _)| *span == name).map(|(_, event)| event);
+            if let Some(table) = table.filter(|_| self.gauges.in_kernel) {
+                counts.evicted = starts().map(|event| table.unmeasured(event)).sum();
+            }
+            let count = open.as_ref().map(|open| starts().filter_map(|at| open.get(&at)).sum());
             (name, counts, count)
         };
         Ok(pairing.counts(&self.gauges.kernel_spans()).into_iter().map(with_open).collect())

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use sd_notify::NotifyState;
 
 use super::view::{Losses, Overview, Shared, State, View};
+use crate::capture::OpenSpans;
 
 const LONGEST_TICK: Duration = Duration::from_secs(10);
 /// A capture that does not advance for this many ticks has stalled.
@@ -45,8 +46,7 @@ pub async fn watch(shared: Shared) -> Infallible {
             let earlier = before.remove(&name).filter(|it| it.view.as_ptr() == Arc::as_ptr(view));
             let advances = view.gauges.pulse.advances.load(Relaxed);
             let still = earlier.as_ref().filter(|it| it.advances == advances);
-            // This also makes room in the kernel's table of open spans.
-            if let Err(error) = view.spans() {
+            if let Err(error) = view.gauges.open_spans.iter().try_for_each(OpenSpans::make_room) {
                 log::warn!("{name}: cannot read the open spans: {error}");
             }
             let counts = view.counts().events;

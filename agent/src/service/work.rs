@@ -2,7 +2,6 @@
 
 use std::future::pending;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -16,7 +15,7 @@ use super::job::Setting;
 use super::named::AllEnded;
 use super::prepared::{self, Order, Prepared};
 use super::run::Run;
-use super::view::{State, Status, View};
+use super::view::{State, Status};
 use crate::capture::Clock;
 use crate::host::unit;
 use crate::session::ending::or_never;
@@ -234,10 +233,7 @@ impl Work {
         let follow_unit = or_never(counters.as_ref().map(|it| it.follow_unit()));
         let follow_cpus = or_never(counters.as_ref().map(|it| it.follow_cpus(heartbeat)));
         let outdated = async {
-            let is_outdated = |view: &Arc<View>| view.gauges.pulse.is_outdated.load(Relaxed);
-            while !view.iter().any(is_outdated) {
-                sleep(heartbeat).await;
-            }
+            or_never(view.as_ref().map(|view| view.gauges.pulse.outdated.notified())).await;
             Change { order: self.order.clone(), unsettled: None }
         };
         let mut finished = None;
@@ -257,7 +253,10 @@ impl Work {
             () = or_never(self.ends.map(sleep_until)) => {}
             next = self.inbox.next(&self.order, cgroup_name.as_deref()) => successor = Some(next),
         }
-        self.ended = run.as_ref().map(|_| Clock::new().now());
+        // Unless a reload has asked for the change, its cause may be as old as the last look.
+        let is_own_change = successor.as_ref().is_some_and(|change| change.unsettled.is_none());
+        let unnoticed = if is_own_change { heartbeat.as_nanos() as u64 } else { 0 };
+        self.ended = run.as_ref().map(|_| Clock::new().now().saturating_sub(unnoticed));
         run.iter().for_each(|run| run.stream.stopper.stop());
         if let Some(successor) = successor {
             // They may hold watch slots that the successor needs.

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use tripline_common::record::meta;
 use tripline_stream::loss::EventCounts;
@@ -26,8 +26,8 @@ pub struct MergerStatus {
     pub held_bytes: AtomicU64,
     /// The level of `--queue-debug`, which may be changed from outside.
     pub debug: AtomicU8,
-    /// A probed file has been replaced by one that only a new capture could probe.
-    pub is_outdated: AtomicBool,
+    /// Notified when a probed file has been replaced by one that only a new capture could probe.
+    pub outdated: tokio::sync::Notify,
 }
 
 pub struct Gauges {

@@ -76,14 +76,10 @@ impl Session {
             metrics::follow(aggregation.get_or_insert_default(), &spans.followed, &events)?;
         }
         aggregation.iter_mut().for_each(|it| it.min_duration = request.min_duration);
-        let is_held = |rule: &tripline_stream::spans::Rule| {
-            events[usize::from(rule.start.event)].span.is_held
-                || rule.kind == tripline_stream::spans::Kind::Exec
-        };
         let is_limited_by_agent = needs_stream
             || request.has_flight_recorder
             || !request.paths.is_empty()
-            || plan.is_some() && request.min_duration > 0 && !spans.named.iter().all(is_held);
+            || plan.is_some() && spans.is_chosen_by_agent;
         let late_limit = request.rate_limit.filter(|&limit| limit > 0 && is_limited_by_agent);
         let budget = Budget { rate_limit: request.rate_limit, is_limited_by_agent, aggregation };
         let mut capture = Capture::new(&request.scope, &events, &request.details, &budget)?;

@@ -123,7 +123,9 @@ async fn merge(
         pulse.advances.fetch_add((!round.stuck).into(), Relaxed);
         pulse.lag.store(collector.clock.now().saturating_sub(watermark), Relaxed);
         pulse.held_bytes.store(merger.held_bytes() as u64, Relaxed);
-        pulse.is_outdated.store(collector.is_outdated(), Relaxed);
+        if collector.is_outdated() {
+            pulse.outdated.notify_one();
+        }
         if !round.stuck || !stopping {
             stalled_since = None;
         } else if stalled_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_STALL {

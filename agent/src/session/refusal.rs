@@ -3,6 +3,7 @@
 use crate::capture;
 use crate::diagnose::capture::Step;
 use crate::diagnose::{self, Explanation};
+use crate::host::features;
 use crate::plan::resolve::probe;
 
 /// A refusal by the kernel with its cause and its fix, or any other error.
@@ -21,6 +22,10 @@ pub fn explain(error: &anyhow::Error) -> Option<Explanation> {
 
 fn explain_capture(error: &capture::Error) -> Option<Explanation> {
     let (step, source) = match error {
+        &capture::Error::Features(features::Error::Refused(errno)) => {
+            let what = "cannot load an eBPF program";
+            return diagnose::capture::explain(what, Step::LoadProgram(""), &errno.into());
+        }
         capture::Error::Map { source, .. } => (Step::CreateMap, source),
         capture::Error::Load { verifier, source, .. } => (Step::LoadProgram(verifier), source),
         capture::Error::Attach { source, .. } => (Step::Attach, source),

@@ -28,6 +28,7 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
         ("label", format!("{open}\nby = 'filename'")),
         ("slow", format!("{sleep}\nmin = '50ms'\njson = true")),
         ("stored", format!("{sleep}\nmin = '50ms'\njson = true\nrecording = true")),
+        ("ended", format!("{sleep}\nfilter = 'ret == 0'\njson = true")),
         ("flight", format!("event = {trigger}\nlast = '1h'\njson = true")),
     ];
     let config =
@@ -69,6 +70,12 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
             "{name}"
         );
     }
+    assert_eq!(written("ended").of_type("span").len(), 10);
+    assert_eq!(written("ended").counts("syscalls:sys_exit_clock_nanosleep")["emitted"], 10);
+    let recording =
+        left.files(".tl").into_iter().find(|it| it.to_string_lossy().contains("stored"));
+    let slow = "report --format json --span syscalls:clock_nanosleep --filter 'ret == 0'";
+    assert_eq!(tripline(slow).arg(recording.unwrap()).run().trace().of_type("span").len(), 10);
     let report = format!("report --format json {}", left.files(".snapshot.tl")[0].display());
     let window = Stream::parse(&tripline(&report).run().success().stdout);
     assert!(window.of_type("lost").is_empty());
@@ -141,7 +148,7 @@ fn a_slow_span_outlasts_any_number_of_others_and_evictions_are_counted() {
     assert_eq!(of("spans_dropped_total capture=calls"), 0.0);
     let (open, evicted) =
         (of("spans_open capture=leak"), of("spans_dropped_total capture=leak cause=evicted"));
-    assert!(open > 0.0 && evicted > 0.0 && open + evicted == 20000.0, "{open} and {evicted}");
+    assert!(open > 0.0 && evicted >= 3616.0 && open + evicted == 20000.0, "{open} and {evicted}");
 }
 
 #[test]

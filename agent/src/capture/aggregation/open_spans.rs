@@ -5,6 +5,7 @@ use std::io;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tripline_common::budget::{START_IS_RECORDED, action, piece};
 use tripline_common::shared::Counters;
@@ -25,6 +26,10 @@ pub struct OpenSpans {
     starts: HashMap<u32, (u16, bool)>,
     /// Where a value has the record of a start that is held.
     held_at: Option<usize>,
+    /// Whether the table was full at the last call of [`Self::make_room`].
+    was_full: AtomicBool,
+    /// By event: the held starts that were evicted, of which the stream never hears.
+    evicted_held: Box<[AtomicU64]>,
 }
 
 impl Capture {
@@ -46,6 +51,8 @@ impl Capture {
             shared: self.shared.clone(),
             events: self.events.len() as u16,
             starts,
+            was_full: false.into(),
+            evicted_held: self.events.iter().map(|_| 0.into()).collect(),
             held_at: (all.held_len > 0).then_some(size_of::<u64>() + all.labels_len),
         }))
     }
@@ -86,32 +93,48 @@ impl OpenSpans {
             SpanCounts {
                 filtered: total(offset_of!(Counters, spans_filtered)),
                 unfinished: total(offset_of!(Counters, spans_replaced)),
-                evicted: total(offset_of!(Counters, spans_evicted)),
+                evicted: self.evicted_held[usize::from(event)].load(SeqCst),
                 ..SpanCounts::default()
             }
         };
         (0..self.events).map(of_event).collect()
     }
 
-    /// Counts the open spans by their start events. Starts that never end would fill the table, so
-    /// once it is three quarters full this evicts the older half.
-    pub fn maintain(&self) -> io::Result<HashMap<u16, u64>> {
+    /// The starts of this event that the kernel's histograms lack, for want of room.
+    pub fn unmeasured(&self, event: u16) -> u64 {
+        loss::total(&self.shared, event, offset_of!(Counters, spans_evicted))
+    }
+
+    fn start_event(&self, key: &[u8]) -> u16 {
+        self.starts.get(&series(key)).map_or(0, |&(event, _)| event)
+    }
+
+    /// Counts the open spans by their start events.
+    pub fn open(&self) -> io::Result<HashMap<u16, u64>> {
+        let mut open = HashMap::new();
+        self.table.for_each_sum(|key, _| *open.entry(self.start_event(key)).or_default() += 1)?;
+        Ok(open)
+    }
+
+    /// Starts that never end would keep the table full for good. So if it is full at two calls in
+    /// a row, this evicts the older half. A burst that passes costs no open span its place.
+    pub fn make_room(&self) -> io::Result<()> {
         let mut open = Vec::new();
-        self.table
-            .for_each_sum(|key, words| open.push((words[0] & !START_IS_RECORDED, key.to_vec())))?;
-        let event = |key: &[u8]| self.starts.get(&series(key)).map_or(0, |&(event, _)| event);
-        if open.len() > self.capacity / 4 * 3 {
-            open.sort_unstable();
-            for (_, key) in open.drain(..open.len() / 2) {
-                // It may have ended meanwhile.
-                if self.table.remove(&key).is_ok() {
-                    let evicted = offset_of!(Counters, spans_evicted);
-                    self.shared.counter(0, event(&key), evicted).fetch_add(1, SeqCst);
-                }
-            }
+        self.table.for_each_sum(|key, words| open.push((words[0], key.to_vec())))?;
+        let is_full = open.len() > self.capacity / 16 * 15;
+        if !(self.was_full.swap(is_full, SeqCst) && is_full) {
+            return Ok(());
         }
-        let mut counts = HashMap::new();
-        open.iter().for_each(|(_, key)| *counts.entry(event(key)).or_default() += 1);
-        Ok(counts)
+        open.sort_unstable_by_key(|(start, _)| start & !START_IS_RECORDED);
+        open.truncate(open.len() / 2);
+        // One that cannot be removed has ended meanwhile.
+        for (start, key) in open.iter().filter(|(_, key)| self.table.remove(key).is_ok()) {
+            let event = self.start_event(key);
+            self.shared.counter(0, event, offset_of!(Counters, spans_evicted)).fetch_add(1, SeqCst);
+            let was_held = self.holds_starts() && start & START_IS_RECORDED == 0;
+            self.evicted_held[usize::from(event)].fetch_add(was_held.into(), SeqCst);
+        }
+        self.was_full.store(false, SeqCst);
+        Ok(())
     }
 }

@@ -122,7 +122,15 @@ impl Output for Rotation {
         }
         let full = self.retention.limits.rotate_size();
         self.attempt(|current| {
-            block.records().for_each(|record| current.tally.pass(&record));
+            for record in block.records() {
+                // A span stands for the two hits that it replaces.
+                match record.span() {
+                    Some(span) => {
+                        [span.start, span.end].iter().for_each(|end| current.tally.pass(end))
+                    }
+                    None => current.tally.pass(&record),
+                }
+            }
             current.sink().write(block)?;
             // A file whose length lagged behind a crew could outgrow its quota.
             current.sink().flush()?;
