@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
-use crate::host::launch;
+use crate::host::process::launch;
 use crate::options::Usage;
 use crate::session::refusal;
 

@@ -15,8 +15,8 @@ use tripline_stream::perf_format::generic_events::Generic;
 
 use super::output;
 use super::output::Form;
-use crate::host::pmu::Pmus;
-use crate::host::tracefs::Tracefs;
+use crate::host::kernel::pmu::Pmus;
+use crate::host::kernel::tracefs::Tracefs;
 use crate::options::Usage;
 use crate::perf;
 use crate::perf::{Request, abi};
@@ -50,7 +50,7 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, Serialize, strum::EnumString, strum::IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-enum Kind {
+enum EventKind {
     Hardware,
     Cache,
     Software,
@@ -61,9 +61,9 @@ enum Kind {
 }
 
 #[derive(Serialize)]
-struct Entry {
+struct ListedEvent {
     #[serde(rename = "type")]
-    kind: Kind,
+    kind: EventKind,
     name: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     aliases: Vec<String>,
@@ -87,14 +87,14 @@ impl ListedField {
     }
 }
 
-impl Entry {
-    fn new(kind: Kind, name: String) -> Self {
+impl ListedEvent {
+    fn new(kind: EventKind, name: String) -> Self {
         Self { kind, name, aliases: Vec::new(), terms: Vec::new(), fields: None }
     }
 }
 
 enum Pattern {
-    Kind(Kind),
+    EventKind(EventKind),
     /// In lower case.
     Part(String),
     Glob(GlobMatcher),
@@ -103,7 +103,7 @@ enum Pattern {
 impl Pattern {
     fn parse(text: &str) -> Result<Self, globset::Error> {
         Ok(match text.parse() {
-            Ok(kind) => Self::Kind(kind),
+            Ok(kind) => Self::EventKind(kind),
             Err(_) if tracepoint::is_glob(text) => {
                 Self::Glob(GlobBuilder::new(text).case_insensitive(true).build()?.compile_matcher())
             }
@@ -111,12 +111,12 @@ impl Pattern {
         })
     }
 
-    fn matches(&self, entry: &Entry) -> bool {
+    fn matches(&self, entry: &ListedEvent) -> bool {
         let unqualified = entry.name.split_once(':').map(|(_, name)| name);
         let aliases = entry.aliases.iter().map(String::as_str);
         let mut names = [entry.name.as_str()].into_iter().chain(unqualified).chain(aliases);
         match self {
-            Self::Kind(kind) => entry.kind == *kind,
+            Self::EventKind(kind) => entry.kind == *kind,
             Self::Part(part) => names.any(|name| name.to_lowercase().contains(part)),
             Self::Glob(glob) => names.any(|name| glob.is_match(name)),
         }
@@ -131,7 +131,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !matches!(pattern, Pattern::Glob(_)) {
         entries.extend(spans(args.fields).filter(|entry| pattern.matches(entry)));
     }
-    if !matches!(pattern, Pattern::Kind(kind) if kind != Kind::Tracepoint) {
+    if !matches!(pattern, Pattern::EventKind(kind) if kind != EventKind::Tracepoint) {
         match Tracefs::find() {
             Ok(tracefs) => {
                 entries.extend(tracepoints(&tracefs, &pattern, args.fields)?);
@@ -161,36 +161,42 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// Those that Tripline makes its own events for, with the fields of both ends.
-fn spans(with_fields: bool) -> impl Iterator<Item = Entry> {
+fn spans(with_fields: bool) -> impl Iterator<Item = ListedEvent> {
     let entry = move |start: Synthetic| {
         let name = start.name().strip_suffix("_entry")?;
         let (mut fields, end) =
             (start.event_type().fields, Synthetic::named(&format!("{name}_exit"))?);
         fields.extend(end.event_type().fields.into_iter().filter(|it| it.name != REQUEST));
         let fields = with_fields.then(|| fields.into_iter().map(ListedField::of).collect());
-        Some(Entry { fields, ..Entry::new(Kind::Span, name.into()) })
+        Some(ListedEvent { fields, ..ListedEvent::new(EventKind::Span, name.into()) })
     };
     Synthetic::iter().filter_map(entry)
 }
 
-fn counters(pattern: &Pattern) -> Vec<Entry> {
+fn counters(pattern: &Pattern) -> Vec<ListedEvent> {
     let mut entries = Vec::new();
     for event in generic_events::all() {
         let kind = match event.type_ {
-            abi::PERF_TYPE_HARDWARE => Kind::Hardware,
-            abi::PERF_TYPE_HW_CACHE => Kind::Cache,
-            _ => Kind::Software,
+            abi::PERF_TYPE_HARDWARE => EventKind::Hardware,
+            abi::PERF_TYPE_HW_CACHE => EventKind::Cache,
+            _ => EventKind::Software,
         };
-        let entry =
-            Entry { aliases: event.names[1..].into(), ..Entry::new(kind, event.names[0].clone()) };
-        if pattern.matches(&entry) && (kind == Kind::Software || is_offered(&event)) {
+        let entry = ListedEvent {
+            aliases: event.names[1..].into(),
+            ..ListedEvent::new(kind, event.names[0].clone())
+        };
+        if pattern.matches(&entry) && (kind == EventKind::Software || is_offered(&event)) {
             entries.push(entry);
         }
     }
     for pmu in Pmus::host().all() {
-        let itself = Entry { terms: pmu.format_names(), ..Entry::new(Kind::Pmu, pmu.name.clone()) };
+        let itself = ListedEvent {
+            terms: pmu.format_names(),
+            ..ListedEvent::new(EventKind::Pmu, pmu.name.clone())
+        };
         let named = pmu.alias_names().into_iter();
-        let named = named.map(|alias| Entry::new(Kind::PmuEvent, format!("{}/{alias}/", pmu.name)));
+        let named = named
+            .map(|alias| ListedEvent::new(EventKind::PmuEvent, format!("{}/{alias}/", pmu.name)));
         entries.extend([itself].into_iter().chain(named).filter(|it| pattern.matches(it)));
     }
     entries
@@ -206,10 +212,14 @@ fn is_offered(event: &Generic) -> bool {
     }
 }
 
-fn tracepoints(tracefs: &Tracefs, pattern: &Pattern, with_fields: bool) -> Result<Vec<Entry>> {
+fn tracepoints(
+    tracefs: &Tracefs,
+    pattern: &Pattern,
+    with_fields: bool,
+) -> Result<Vec<ListedEvent>> {
     let mut entries = Vec::new();
     for (system, name) in tracepoint::all(tracefs)? {
-        let mut entry = Entry::new(Kind::Tracepoint, format!("{system}:{name}"));
+        let mut entry = ListedEvent::new(EventKind::Tracepoint, format!("{system}:{name}"));
         if pattern.matches(&entry) {
             if with_fields && let Some(found) = tracepoint::read(tracefs, &system, &name)? {
                 entry.fields = Some(found.event.fields.into_iter().map(ListedField::of).collect());
@@ -238,7 +248,7 @@ fn type_name(field: &Field) -> String {
     }
 }
 
-fn put_text(out: &mut Vec<u8>, entry: &Entry) {
+fn put_text(out: &mut Vec<u8>, entry: &ListedEvent) {
     let start = out.len();
     out.put(entry.name.as_bytes());
     out.resize(out.len().max(start + NAME_WIDTH) + 1, b' ');

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::host::launch::Inherited;
+use crate::host::process::launch::Inherited;
 
 const EXAMPLES: &str = "\
 Examples:

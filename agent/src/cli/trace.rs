@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::capturing;
 use super::capturing::{Delivery, Waiting};
 use super::output::OutputArgs;
-use crate::host::launch::Inherited;
+use crate::host::process::launch::Inherited;
 use crate::options::CaptureArgs;
 
 const PACE: Duration = Duration::from_millis(1);

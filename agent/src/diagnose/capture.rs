@@ -9,12 +9,13 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 
 use super::{Explanation, Finding, Refuser, generic, privilege};
-use crate::host::policy::{self, Policy};
-use crate::host::{cpus, features};
+use crate::host::cpus;
+use crate::host::kernel::policy::Policy;
+use crate::host::kernel::{features, policy};
 use crate::perf::errno_name;
 use crate::sys::bpf;
 
-pub enum Step<'a> {
+pub enum FailedStep<'a> {
     CreateMap,
     /// With the end of the verifier's log.
     LoadProgram(&'a str),
@@ -26,38 +27,38 @@ pub enum Step<'a> {
 const RAISE_MEMLOCK: &str = "raise the limit with `ulimit -l` or LimitMEMLOCK=";
 
 /// `what` is the failure in the user's terms.
-pub fn explain(what: impl Display, step: Step, error: &io::Error) -> Option<Explanation> {
+pub fn explain(what: impl Display, step: FailedStep, error: &io::Error) -> Option<Explanation> {
     let errno = Errno::from_io_error(error)?;
     let policy = &Policy::read();
     let known = match (&step, errno) {
         (_, Errno::MFILE) => Some(generic::descriptor_limit()),
-        (&Step::MapRing(size), Errno::PERM) => ring_above_limit(size, policy),
-        (Step::MapRing(_), Errno::NOMEM) => {
+        (&FailedStep::MapRing(size), Errno::PERM) => ring_above_limit(size, policy),
+        (FailedStep::MapRing(_), Errno::NOMEM) => {
             Some(Finding::shown("the kernel cannot allocate a ring that large", "use a smaller -m"))
         }
         (_, Errno::NOMEM) => Some(Finding::likely(
             "the memory cgroup or the machine is full",
             "raise MemoryMax=, or trace fewer events",
         )),
-        (Step::Attach, Errno::TOOBIG) => Some(Finding::shown(
+        (FailedStep::Attach, Errno::TOOBIG) => Some(Finding::shown(
             "the kernel's limit of 64 programs on this event is reached",
             "end another tracer",
         )),
-        (Step::LoadProgram(_), Errno::INVAL) if policy.is_locked_down == Some(true) => {
+        (FailedStep::LoadProgram(_), Errno::INVAL) if policy.is_locked_down == Some(true) => {
             privilege::lockdown("programs that read the kernel's memory", policy)
         }
         (_, Errno::PERM | Errno::NOSYS)
-        | (Step::CreateMap, Errno::ACCESS)
-        | (Step::LoadProgram(""), Errno::ACCESS) => Some(denied(policy)),
+        | (FailedStep::CreateMap, Errno::ACCESS)
+        | (FailedStep::LoadProgram(""), Errno::ACCESS) => Some(denied(policy)),
         _ => None,
     };
     let refuser = if known.is_some() { Refuser::Generic } else { Refuser::Unknown };
     let finding = known.or_else(|| match step {
-        Step::LoadProgram(log) => Some(Finding::shown(
+        FailedStep::LoadProgram(log) => Some(Finding::shown(
             format!("this kernel's verifier rejects the program{}", log.replace('\n', "\n  ")),
             "report it as a fault in Tripline, with the output of -v and `uname -a`",
         )),
-        Step::Attach => Some(Finding::likely(
+        FailedStep::Attach => Some(Finding::likely(
             "the kernel allows no eBPF program on this event",
             "count it with `tripline stat`",
         )),
@@ -112,3 +113,6 @@ fn ring_above_limit(size: usize, policy: &Policy) -> Option<Finding> {
         format!("{smaller}{RAISE_MEMLOCK}, or grant CAP_IPC_LOCK"),
     ))
 }
+
+// Former names.
+pub use self::FailedStep as Step;

@@ -3,27 +3,27 @@
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use super::trial::Trial;
+use super::experiment::Experiment;
 use super::{Finding, privilege};
 use crate::host::cpus;
 use crate::perf::{Target, abi};
 
-pub(super) fn explain(trial: &Trial) -> Option<Finding> {
-    if !trial.reaches_kernel {
-        return Some(privilege::unreachable_call("perf_event_open", &trial.policy));
+pub(super) fn explain(experiment: &Experiment) -> Option<Finding> {
+    if !experiment.reaches_kernel {
+        return Some(privilege::unreachable_call("perf_event_open", &experiment.policy));
     }
-    match trial.errno() {
+    match experiment.errno() {
         Errno::MFILE => Some(descriptor_limit()),
         Errno::NFILE => Some(Finding::shown(
             "the machine has too many open files",
             "raise the sysctl fs.file-max",
         )),
-        Errno::SRCH => no_such_task(trial),
-        Errno::ACCESS | Errno::PERM => Some(privilege::event(trial)),
-        Errno::NOENT => no_pmu(trial).or_else(|| cgroup_without_controller(trial)),
+        Errno::SRCH => no_such_task(experiment),
+        Errno::ACCESS | Errno::PERM => Some(privilege::event(experiment)),
+        Errno::NOENT => no_pmu(experiment).or_else(|| cgroup_without_controller(experiment)),
         _ => [missing_cpu, rate, uncore_for_a_task, too_new, sampling]
             .iter()
-            .find_map(|check| check(trial)),
+            .find_map(|check| check(experiment)),
     }
 }
 
@@ -37,18 +37,18 @@ pub(super) fn descriptor_limit() -> Finding {
     )
 }
 
-fn no_such_task(trial: &Trial) -> Option<Finding> {
-    let Target::Task(tid) = trial.request().target else { return None };
+fn no_such_task(experiment: &Experiment) -> Option<Finding> {
+    let Target::Task(tid) = experiment.request().target else { return None };
     Some(Finding::shown(
         format!("there is no running process or thread {tid} in this PID namespace"),
         "give the id that `ps` shows here",
     ))
 }
 
-fn no_pmu(trial: &Trial) -> Option<Finding> {
+fn no_pmu(experiment: &Experiment) -> Option<Finding> {
     let is_hardware = [abi::PERF_TYPE_HARDWARE, abi::PERF_TYPE_HW_CACHE, abi::PERF_TYPE_RAW]
-        .contains(&trial.request().attr.type_);
-    (is_hardware && trial.pmus.cores().is_empty()).then(|| {
+        .contains(&experiment.request().attr.type_);
+    (is_hardware && experiment.pmus.cores().is_empty()).then(|| {
         Finding::shown(
             "this host has no CPU PMU, as is usual in a virtual machine",
             "use a software event such as cpu-clock, or have the hypervisor expose a PMU",
@@ -56,11 +56,11 @@ fn no_pmu(trial: &Trial) -> Option<Finding> {
     })
 }
 
-fn cgroup_without_controller(trial: &Trial) -> Option<Finding> {
-    let Target::Cgroup(path) = &trial.request().target else { return None };
+fn cgroup_without_controller(experiment: &Experiment) -> Option<Finding> {
+    let Target::Cgroup(path) = &experiment.request().target else { return None };
     let root = path.ancestors().take_while(|it| it.join("cgroup.procs").exists()).last()?;
     let root = root.display();
-    trial.opens(|request| request.target = Target::Everything).then(|| {
+    experiment.opens(|request| request.target = Target::Everything).then(|| {
         Finding::shown(
             "this cgroup lacks the perf_event controller, which the kernel hands down only once another is enabled, and not while cgroup v1 has it",
             format!("`echo +pids > {root}/cgroup.subtree_control`, or unmount perf_event's v1 hierarchy"),
@@ -68,8 +68,8 @@ fn cgroup_without_controller(trial: &Trial) -> Option<Finding> {
     })
 }
 
-fn missing_cpu(trial: &Trial) -> Option<Finding> {
-    let (cpu, online) = (trial.request().cpu?, cpus::online().ok()?);
+fn missing_cpu(experiment: &Experiment) -> Option<Finding> {
+    let (cpu, online) = (experiment.request().cpu?, cpus::online().ok()?);
     let choose = format!("choose from -C {}", cpus::format_list(&online));
     if online.contains(&cpu) {
         None
@@ -81,9 +81,9 @@ fn missing_cpu(trial: &Trial) -> Option<Finding> {
     }
 }
 
-fn rate(trial: &Trial) -> Option<Finding> {
-    let attr = &trial.request().attr;
-    let (rate, limit) = (attr.sample_freq, trial.policy.max_sample_rate?);
+fn rate(experiment: &Experiment) -> Option<Finding> {
+    let attr = &experiment.request().attr;
+    let (rate, limit) = (attr.sample_freq, experiment.policy.max_sample_rate?);
     if attr.freq() == 0 {
         return (rate > i64::MAX as u64)
             .then(|| Finding::shown("a period must be below 2^63", "use a smaller -c"));
@@ -96,8 +96,8 @@ fn rate(trial: &Trial) -> Option<Finding> {
     })
 }
 
-fn uncore_for_a_task(trial: &Trial) -> Option<Finding> {
-    let pmu = trial.pmu().filter(|_| trial.is_uncore_for_a_task())?;
+fn uncore_for_a_task(experiment: &Experiment) -> Option<Finding> {
+    let pmu = experiment.pmu().filter(|_| experiment.is_uncore_for_a_task())?;
     Some(Finding::shown(
         format!(
             "{} counts for a whole package or device, so it cannot follow a task or a cgroup",
@@ -108,7 +108,7 @@ fn uncore_for_a_task(trial: &Trial) -> Option<Finding> {
 }
 
 /// The parts of an attribute that came after Linux 5.10, with the release that added each.
-fn too_new(trial: &Trial) -> Option<Finding> {
+fn too_new(experiment: &Experiment) -> Option<Finding> {
     type Clear = fn(&mut abi::perf_event_attr);
     let additions: [(&str, &str, Clear); 6] = [
         ("build_id", "5.12", |attr| attr.set_build_id(0)),
@@ -119,8 +119,8 @@ fn too_new(trial: &Trial) -> Option<Finding> {
         ("config4", "6.19", |attr| attr.config4 = 0),
     ];
     let (field, release, _) =
-        additions.iter().find(|(_, _, clear)| trial.opens(|it| clear(&mut it.attr)))?;
-    (!trial.opens(|_| {})).then(|| {
+        additions.iter().find(|(_, _, clear)| experiment.opens(|it| clear(&mut it.attr)))?;
+    (!experiment.opens(|_| {})).then(|| {
         Finding::shown(
             format!("the attribute is too new for this kernel, which does not know {field}"),
             format!("leave out {field}, or use Linux {release} or later"),
@@ -128,12 +128,14 @@ fn too_new(trial: &Trial) -> Option<Finding> {
     })
 }
 
-fn sampling(trial: &Trial) -> Option<Finding> {
-    let pmu = trial.pmu().filter(|_| trial.errno() == Errno::OPNOTSUPP)?;
-    (!trial.opens(|_| {}) && trial.opens(|request| request.attr.sample_period = 0)).then(|| {
-        Finding::shown(
-            format!("the {} PMU has no interrupt, so it can count but not sample", pmu.name),
-            "count it with `tripline stat`",
-        )
-    })
+fn sampling(experiment: &Experiment) -> Option<Finding> {
+    let pmu = experiment.pmu().filter(|_| experiment.errno() == Errno::OPNOTSUPP)?;
+    (!experiment.opens(|_| {}) && experiment.opens(|request| request.attr.sample_period = 0)).then(
+        || {
+            Finding::shown(
+                format!("the {} PMU has no interrupt, so it can count but not sample", pmu.name),
+                "count it with `tripline stat`",
+            )
+        },
+    )
 }

@@ -4,20 +4,20 @@
 pub mod capture;
 mod change;
 mod drivers;
+mod experiment;
 mod generic;
 mod privilege;
 #[cfg(test)]
 mod tests;
-mod trial;
 
 use std::fmt;
 
+use experiment::Experiment;
 use serde::Serialize;
-use trial::Trial;
 
-use crate::host::launch::Child;
-use crate::host::pmu::Pmus;
-use crate::host::policy::Policy;
+use crate::host::kernel::pmu::Pmus;
+use crate::host::kernel::policy::Policy;
+use crate::host::process::launch::Child;
 use crate::perf;
 use crate::perf::{OpenError, Request, Target};
 
@@ -101,30 +101,30 @@ pub fn event(error: &OpenError) -> Explanation {
         group[0].attr.set_disabled(1);
         perf::open_group(&group, true).map(drop).map_err(|error| error.errno)
     };
-    let trial = Trial {
+    let experiment = Experiment {
         error: &error,
         open: &open,
         reaches_kernel: perf::reaches_kernel(),
         pmus: Pmus::host(),
         policy: Policy::read(),
     };
-    conclude(&trial)
+    conclude(&experiment)
 }
 
 /// A driver's own explanations are consulted only once that driver is shown to have refused.
-fn conclude(trial: &Trial) -> Explanation {
-    let refuser = trial.refuser();
+fn conclude(experiment: &Experiment) -> Explanation {
+    let refuser = experiment.refuser();
     let finding = match &refuser {
         Refuser::Driver(name) => {
-            change::leave_group(trial).or_else(|| drivers::explain(name, trial))
+            change::leave_group(experiment).or_else(|| drivers::explain(name, experiment))
         }
-        _ => generic::explain(trial).or_else(|| change::leave_group(trial)),
+        _ => generic::explain(experiment).or_else(|| change::leave_group(experiment)),
     };
-    let finding = finding.or_else(|| change::smallest(trial, &refuser)).unwrap_or_else(|| {
+    let finding = finding.or_else(|| change::smallest(experiment, &refuser)).unwrap_or_else(|| {
         Finding::shown(
             "not found: no change of scope, modifiers or sampling made it open",
             "run again with -vv to see each attempt, and look in the kernel's log",
         )
     });
-    finding.explains(trial.error, refuser)
+    finding.explains(experiment.error, refuser)
 }

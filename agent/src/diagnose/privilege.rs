@@ -3,8 +3,8 @@
 use rustix::thread::CapabilitySet;
 
 use super::Finding;
-use super::trial::{Trial, harmless_request};
-use crate::host::policy::Policy;
+use super::experiment::{Experiment, harmless_request};
+use crate::host::kernel::policy::Policy;
 use crate::perf::Target;
 
 /// How to give this program capabilities, named as in `CAP_BPF`.
@@ -59,13 +59,13 @@ pub(super) fn security_module() -> Finding {
     )
 }
 
-pub(super) fn event(trial: &Trial) -> Finding {
-    let policy = &trial.policy;
+pub(super) fn event(experiment: &Experiment) -> Finding {
+    let policy = &experiment.policy;
     let (paranoid, lacking) = (policy.paranoid.unwrap_or(2), lacking(policy));
     let has_perfmon = policy.grants(CapabilitySet::PERFMON);
     if paranoid >= 3
         && !policy.grants(CapabilitySet::SYS_ADMIN)
-        && (trial.open)(&[harmless_request()]).is_err()
+        && (experiment.open)(&[harmless_request()]).is_err()
     {
         let and_then = if has_perfmon { "" } else { " and use CAP_PERFMON or user-mode events" };
         return Finding::shown(
@@ -85,10 +85,10 @@ pub(super) fn event(trial: &Trial) -> Finding {
             .unwrap_or_else(security_module);
     }
 
-    let request = trial.request();
+    let request = experiment.request();
     let grant = grant(&["CAP_PERFMON"], policy);
     let in_user_mode = |target: Target| {
-        trial.opens(|request| {
+        experiment.opens(|request| {
             request.attr.set_exclude_kernel(1);
             request.attr.set_exclude_hv(1);
             request.target = target;

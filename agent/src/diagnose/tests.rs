@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::io::Errno;
 
-use super::trial::{NO_SUCH_TYPE, Trial};
+use super::experiment::{Experiment, NO_SUCH_TYPE};
 use super::*;
 use crate::perf::{Request, abi};
 
@@ -32,7 +32,7 @@ fn explained(request: Request) -> Explanation {
     let errno = model(std::slice::from_ref(&request)).unwrap_err();
     let error = &OpenError { request: Box::new(request), errno, group: vec![] };
     let (pmus, policy) = (Pmus::at(root.path()), Policy::read());
-    conclude(&Trial { error, open: &model, reaches_kernel: true, pmus, policy })
+    conclude(&Experiment { error, open: &model, reaches_kernel: true, pmus, policy })
 }
 
 #[test]

@@ -1,25 +1,17 @@
-//! Readers of tracefs, sysfs and procfs. Each takes a root path, so that tests can use a fixture.
+//! What the agent reads from this host, through procfs, sysfs, tracefs and ELF files.
 
 pub mod available;
-pub mod btf;
-pub mod cgroup_path;
-pub mod consumers;
+pub mod cgroup;
 pub mod cpus;
 pub mod elf;
-pub mod features;
-pub mod hotplug;
-pub mod kallsyms;
-pub mod launch;
-pub mod links;
-pub mod local;
-pub mod mapped;
-pub mod memory;
-pub mod mounts;
-pub mod path_pattern;
-pub mod pmu;
-pub mod policy;
-pub mod setuid;
-pub mod starts;
-pub mod threads;
-pub mod tracefs;
-pub mod unit;
+pub mod files;
+pub mod kernel;
+pub mod process;
+
+// Former names.
+pub use self::cgroup as cgroup_path;
+pub use self::cgroup::{monitor as starts, unit};
+pub use self::cpus::hotplug;
+pub use self::files::{links, mounts, path_pattern};
+pub use self::kernel::{btf, features, kallsyms, pmu, policy, tracefs};
+pub use self::process::{consumers, launch, mapped, memory, setuid, threads};

@@ -11,37 +11,37 @@ use foldhash::HashMap;
 use tripline_common::record::Header;
 use tripline_stream::model::mapping::Mapping;
 
-use super::Layouts;
-use super::files::HeldFiles;
-use super::layout::{Layout, Origin, Region};
+use super::AddressSpaces;
+use super::address_space::{AddressSpace, Region};
+use super::files::{HeldFiles, MappingOrigin};
 
 /// The most pieces kept in layouts that are over. Past it the oldest go, and hits that still
 /// needed them get addresses without names.
 const MAX_PAST_WEIGHT: usize = 1 << 20;
-const LAYOUT_WEIGHT: usize = 16;
+const SPACE_WEIGHT: usize = 16;
 /// A process's last hits come after the kernel reports its exit.
 const EXIT_GRACE: u64 = 1_000_000_000;
 
 #[derive(Debug, PartialEq)]
-pub enum Change {
+pub enum SpaceChange {
     Fork {
         parent: u32,
     },
     Exec,
-    Map(Mapping, Origin),
+    Map(Mapping, MappingOrigin),
     /// Of the main thread.
     Exit,
 }
 
-pub enum Lookup {
-    Known(Arc<Layout>),
+pub enum SpaceLookup {
+    Known(Arc<AddressSpace>),
     /// Nothing has changed since the time asked for, so `/proc` has the answer.
     Unread,
     Forgotten,
 }
 
 /// A layout and when it began; `None` for a process that is not being followed.
-type Era = (u64, Option<Arc<Layout>>);
+type Epoch = (u64, Option<Arc<AddressSpace>>);
 
 /// The time after which a process's earlier eras are not needed.
 struct Expiry {
@@ -52,7 +52,7 @@ struct Expiry {
 }
 
 pub struct History {
-    processes: HashMap<u32, VecDeque<Era>>,
+    processes: HashMap<u32, VecDeque<Epoch>>,
     changes: VecDeque<Expiry>,
     exits: VecDeque<Expiry>,
     past_weight: usize,
@@ -78,65 +78,65 @@ impl History {
         }
     }
 
-    pub fn at(&self, pid: u32, ts: u64) -> Lookup {
-        let Some(eras) = self.processes.get(&pid) else {
-            return if ts < self.horizon { Lookup::Forgotten } else { Lookup::Unread };
+    pub fn at(&self, pid: u32, ts: u64) -> SpaceLookup {
+        let Some(epochs) = self.processes.get(&pid) else {
+            return if ts < self.horizon { SpaceLookup::Forgotten } else { SpaceLookup::Unread };
         };
-        let after = eras.partition_point(|&(since, _)| since <= ts);
-        match after.checked_sub(1).map(|at| &eras[at].1) {
-            Some(Some(layout)) => Lookup::Known(layout.clone()),
-            Some(None) if after == eras.len() => Lookup::Unread,
-            _ => Lookup::Forgotten,
+        let after = epochs.partition_point(|&(since, _)| since <= ts);
+        match after.checked_sub(1).map(|at| &epochs[at].1) {
+            Some(Some(space)) => SpaceLookup::Known(space.clone()),
+            Some(None) if after == epochs.len() => SpaceLookup::Unread,
+            _ => SpaceLookup::Forgotten,
         }
     }
 
     /// Takes what `/proc` said of a process as its layout since its last change.
     pub fn adopt(&mut self, pid: u32, tid: u32, mappings: Vec<Mapping>) {
-        let mut layout = Layout::default();
+        let mut space = AddressSpace::default();
         for mapping in mappings.into_iter().filter(|it| it.executable) {
-            let region = Region::new(mapping, Origin::Live { tid, at: SystemTime::now() });
-            self.files.hold(&region);
-            layout.map(region);
+            let region = Region::new(mapping, MappingOrigin::Live { tid, at: SystemTime::now() });
+            region.hold(&mut self.files);
+            space.map(region);
         }
-        let layout = self.share(layout);
-        let eras = self.processes.entry(pid).or_default();
-        let since = eras.pop_back().map_or(self.horizon, |(since, _)| since);
-        eras.push_back((since, Some(layout)));
+        let space = self.share(space);
+        let epochs = self.processes.entry(pid).or_default();
+        let since = epochs.pop_back().map_or(self.horizon, |(since, _)| since);
+        epochs.push_back((since, Some(space)));
     }
 
-    pub fn apply(&mut self, ts: u64, pid: u32, change: Change) {
-        let layout = match change {
-            Change::Fork { parent } => self.current(parent),
-            Change::Exec => (self.follows_all || self.current(pid).is_some())
-                .then(|| self.share(Layout::default())),
-            Change::Map(mapping, origin) => {
+    pub fn apply(&mut self, ts: u64, pid: u32, change: SpaceChange) {
+        let space = match change {
+            SpaceChange::Fork { parent } => self.current(parent),
+            SpaceChange::Exec => (self.follows_all || self.current(pid).is_some())
+                .then(|| self.share(AddressSpace::default())),
+            SpaceChange::Map(mapping, origin) => {
                 let region = Region::new(mapping, origin);
                 match self.current(pid) {
-                    Some(layout) if layout.is_changed_by(&region) => {
-                        self.files.hold(&region);
-                        let mut layout = Layout::clone(&layout);
-                        layout.map(region);
-                        Some(self.share(layout))
+                    Some(space) if space.is_changed_by(&region) => {
+                        region.hold(&mut self.files);
+                        let mut space = AddressSpace::clone(&space);
+                        space.map(region);
+                        Some(self.share(space))
                     }
                     None if region.has_name() => None,
                     _ => return,
                 }
             }
-            Change::Exit => {
+            SpaceChange::Exit => {
                 let weight = self.count_as_past(pid);
                 self.exits.push_back(Expiry { ts, pid, weight, is_exit: true });
                 return self.expire(0);
             }
         };
-        self.begin_era(ts, pid, layout);
+        self.begin_epoch(ts, pid, space);
     }
 
     /// Changes between these times were lost, so no layout can be trusted after the first.
     pub fn lose(&mut self, from: u64, to: u64) {
         self.horizon = to;
         for pid in Vec::from_iter(self.processes.keys().copied()) {
-            self.begin_era(from, pid, None);
-            self.begin_era(to, pid, None);
+            self.begin_epoch(from, pid, None);
+            self.begin_epoch(to, pid, None);
         }
     }
 
@@ -151,57 +151,57 @@ impl History {
             }
             let queue = if change == Some(due) { &mut self.changes } else { &mut self.exits };
             if let Some(expiry) = queue.pop_front() {
-                self.drop_eras(&expiry);
+                self.drop_epochs(&expiry);
             }
         }
     }
 
-    fn drop_eras(&mut self, expiry: &Expiry) {
+    fn drop_epochs(&mut self, expiry: &Expiry) {
         self.past_weight -= expiry.weight;
-        let Some(eras) = self.processes.get_mut(&expiry.pid) else { return };
-        let begun = eras.partition_point(|&(since, _)| since <= expiry.ts);
-        eras.drain(..if expiry.is_exit { begun } else { begun.saturating_sub(1) });
-        if eras.is_empty() {
+        let Some(epochs) = self.processes.get_mut(&expiry.pid) else { return };
+        let begun = epochs.partition_point(|&(since, _)| since <= expiry.ts);
+        epochs.drain(..if expiry.is_exit { begun } else { begun.saturating_sub(1) });
+        if epochs.is_empty() {
             self.processes.remove(&expiry.pid);
             self.horizon = self.horizon.max(expiry.ts);
         }
     }
 
-    fn begin_era(&mut self, ts: u64, pid: u32, layout: Option<Arc<Layout>>) {
+    fn begin_epoch(&mut self, ts: u64, pid: u32, space: Option<Arc<AddressSpace>>) {
         let weight = self.count_as_past(pid);
-        let eras = self.processes.entry(pid).or_default();
-        let ts = eras.back().map_or(ts, |&(since, _)| since.max(ts));
-        eras.push_back((ts, layout));
+        let epochs = self.processes.entry(pid).or_default();
+        let ts = epochs.back().map_or(ts, |&(since, _)| since.max(ts));
+        epochs.push_back((ts, space));
         self.changes.push_back(Expiry { ts, pid, weight, is_exit: false });
         self.expire(0);
     }
 
     fn count_as_past(&mut self, pid: u32) -> usize {
-        let weight = LAYOUT_WEIGHT + self.current(pid).map_or(0, |it| it.len());
+        let weight = SPACE_WEIGHT + self.current(pid).map_or(0, |it| it.len());
         self.past_weight += weight;
         weight
     }
 
-    fn current(&self, pid: u32) -> Option<Arc<Layout>> {
+    fn current(&self, pid: u32) -> Option<Arc<AddressSpace>> {
         self.processes.get(&pid)?.back()?.1.clone()
     }
 
-    fn share(&mut self, mut layout: Layout) -> Arc<Layout> {
+    fn share(&mut self, mut space: AddressSpace) -> Arc<AddressSpace> {
         self.last_id += 1;
-        layout.id = self.last_id;
-        layout.into()
+        space.id = self.last_id;
+        space.into()
     }
 }
 
 /// For a recorded stream, whose changes are given to [`History::apply`] ahead of its hits.
-impl Layouts for History {
+impl AddressSpaces for History {
     fn advance(&mut self, ts: u64) {
         self.expire(ts);
     }
 
-    fn of(&mut self, hit: &Header) -> Option<Arc<Layout>> {
+    fn of(&mut self, hit: &Header) -> Option<Arc<AddressSpace>> {
         match self.at(hit.pid, hit.ts) {
-            Lookup::Known(layout) => Some(layout),
+            SpaceLookup::Known(space) => Some(space),
             _ => None,
         }
     }
@@ -210,10 +210,10 @@ impl Layouts for History {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stacks::layout::tests::mapping;
+    use crate::stacks::address_space::tests::mapping;
 
     /// A history in which process 1 has had inode 7 at address 0 from the start.
-    fn history(changes: impl IntoIterator<Item = (u64, u32, Change)>) -> History {
+    fn history(changes: impl IntoIterator<Item = (u64, u32, SpaceChange)>) -> History {
         let mut history = History::new(false);
         history.adopt(1, 0, vec![mapping(0, 10, 7)]);
         for (ts, pid, change) in changes {
@@ -222,29 +222,32 @@ mod tests {
         history
     }
 
-    fn map(inode: u64) -> Change {
-        Change::Map(mapping(0, 10, inode), Origin::Live { tid: 0, at: SystemTime::now() })
+    fn map(inode: u64) -> SpaceChange {
+        SpaceChange::Map(
+            mapping(0, 10, inode),
+            MappingOrigin::Live { tid: 0, at: SystemTime::now() },
+        )
     }
 
     fn seen(history: &History, pid: u32, ts: u64) -> String {
         match history.at(pid, ts) {
-            Lookup::Known(layout) => {
-                layout.region_at(0).map_or(0, |it| it.mapping.inode).to_string()
+            SpaceLookup::Known(space) => {
+                space.region_at(0).map_or(0, |it| it.mapping.inode).to_string()
             }
-            Lookup::Unread => "unread".into(),
-            Lookup::Forgotten => "forgotten".into(),
+            SpaceLookup::Unread => "unread".into(),
+            SpaceLookup::Forgotten => "forgotten".into(),
         }
     }
 
     #[test]
-    fn a_hit_sees_the_layout_of_its_own_moment() {
+    fn a_hit_sees_the_address_space_of_its_own_moment() {
         let mut history = history([
-            (10, 2, Change::Fork { parent: 1 }),
+            (10, 2, SpaceChange::Fork { parent: 1 }),
             (20, 1, map(8)),
-            (30, 2, Change::Exec),
+            (30, 2, SpaceChange::Exec),
             (40, 2, map(9)),
-            (50, 2, Change::Exit),
-            (60, 2, Change::Fork { parent: 1 }),
+            (50, 2, SpaceChange::Exit),
+            (60, 2, SpaceChange::Fork { parent: 1 }),
         ]);
         assert_eq!([25, 35, 55, 65].map(|ts| seen(&history, 2, ts)), ["7", "0", "9", "8"]);
         assert_eq!([15, 25].map(|ts| seen(&history, 1, ts)), ["7", "8"]);
@@ -255,7 +258,7 @@ mod tests {
 
     #[test]
     fn proc_is_not_asked_about_a_time_before_a_change() {
-        let mut history = history([(10, 3, Change::Exec)]);
+        let mut history = history([(10, 3, SpaceChange::Exec)]);
         assert_eq!([5, 15].map(|ts| seen(&history, 3, ts)), ["forgotten", "unread"]);
         history.lose(20, 30);
         assert_eq!([15, 25, 35].map(|ts| seen(&history, 1, ts)), ["7", "forgotten", "unread"]);
@@ -266,10 +269,10 @@ mod tests {
     fn a_fork_storm_with_no_hits_takes_bounded_memory() {
         let life = |pid: u32| {
             let ts = u64::from(pid) * 1000;
-            [(ts, pid, Change::Fork { parent: 1 }), (ts + 1, pid, Change::Exit)]
+            [(ts, pid, SpaceChange::Fork { parent: 1 }), (ts + 1, pid, SpaceChange::Exit)]
         };
         let history = history((2..200_000).flat_map(life));
-        assert!(history.processes.len() <= MAX_PAST_WEIGHT / LAYOUT_WEIGHT + 1);
+        assert!(history.processes.len() <= MAX_PAST_WEIGHT / SPACE_WEIGHT + 1);
         assert_eq!(seen(&history, 1, u64::MAX), "7");
     }
 }

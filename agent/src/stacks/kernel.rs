@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use tripline_stream::model::stream::Frame;
 
-use crate::host::kallsyms::{Kallsyms, KernelSymbol};
+use crate::host::kernel::kallsyms::{Kallsyms, KernelSymbol};
 
 /// Modules and BPF programs come and go, so a table this old is read again for their addresses.
 const TABLE_LIFE: Duration = Duration::from_secs(10);
 
-pub enum KernelNames {
+pub enum KernelSymbolizer {
     /// Has the running kernel print an address with `%pS`.
     Asked(Box<dyn Fn(u64) -> Option<String> + Send>),
     /// The running kernel's table, which is read when a frame first needs it.
@@ -18,7 +18,7 @@ pub enum KernelNames {
     Recorded { table: Kallsyms, shift: u64 },
 }
 
-impl KernelNames {
+impl KernelSymbolizer {
     /// The frame of the instruction that is `past` bytes before `ip`.
     pub fn frame(&mut self, ip: u64, past: u64) -> Frame {
         let mut address = ip.wrapping_sub(past);

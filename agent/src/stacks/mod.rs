@@ -1,15 +1,14 @@
 //! Replaces the raw stacks in a block's records by frames with names.
 
+mod address_space;
+mod cfi;
 mod files;
 mod history;
 mod kernel;
-mod layout;
+mod missing;
 mod module;
-mod reader;
-mod remote;
 mod sideband;
 mod symbolize;
-mod unnamed;
 mod unwind;
 
 use std::sync::Arc;
@@ -19,13 +18,14 @@ use tripline_stream::model::record::{Record, RecordWriter, Section};
 use tripline_stream::model::stream::Block;
 use zerocopy::IntoBytes;
 
-pub use self::history::{Change, History, Lookup};
-pub use self::kernel::KernelNames;
-pub use self::layout::{Layout, Origin};
+pub use self::address_space::AddressSpace;
+pub use self::files::MappingOrigin;
+pub use self::history::{History, SpaceChange, SpaceLookup};
+pub use self::kernel::KernelSymbolizer;
+use self::missing::NoSymbols;
 pub use self::sideband::Sideband;
-use self::symbolize::{Names, Space};
-use self::unnamed::Unnamed;
-use self::unwind::Walk;
+use self::symbolize::{StackDomain, Symbolizer};
+use self::unwind::Unwinder;
 
 /// Marks a user address as the interrupted instruction's own, rather than a return address.
 const EXACT: u64 = 1 << 63;
@@ -33,26 +33,31 @@ const RAW_SECTIONS: [u16; 4] =
     [section::KERNEL_STACK, section::USER_STACK, section::USER_REGS, section::STACK_COPY];
 
 /// What processes had mapped.
-pub trait Layouts {
+pub trait AddressSpaces {
     /// Prepares for hits that have already happened, none of them before `ts`.
     fn advance(&mut self, ts: u64);
 
-    fn of(&mut self, hit: &Header) -> Option<Arc<Layout>>;
+    fn of(&mut self, hit: &Header) -> Option<Arc<AddressSpace>>;
 }
 
-pub struct Stacks<L> {
+pub struct StackResolver<L> {
     pub layouts: L,
-    names: Names,
+    symbolizer: Symbolizer,
     /// For each event, whether it is reported after the instruction that caused it.
     fires_after: Vec<bool>,
     unwound: Vec<u8>,
     indexes: Vec<u32>,
 }
 
-impl<L: Layouts> Stacks<L> {
-    pub fn new(layouts: L, kernel: KernelNames, fires_after: Vec<bool>, unwinds: bool) -> Self {
-        let names = Names::new(kernel, unwinds);
-        Self { layouts, names, fires_after, unwound: vec![], indexes: vec![] }
+impl<L: AddressSpaces> StackResolver<L> {
+    pub fn new(
+        layouts: L,
+        kernel: KernelSymbolizer,
+        fires_after: Vec<bool>,
+        unwinds: bool,
+    ) -> Self {
+        let symbolizer = Symbolizer::new(kernel, unwinds);
+        Self { layouts, symbolizer, fires_after, unwound: vec![], indexes: vec![] }
     }
 
     pub fn apply(&mut self, block: Block) -> Block {
@@ -60,7 +65,7 @@ impl<L: Layouts> Stacks<L> {
         let has_stack = |record: &Record| record.sections().any(|it| is_raw(&it));
         let Some(first) = block.records().next() else { return block };
         self.layouts.advance(first.header.ts);
-        self.names.now = first.header.ts;
+        self.symbolizer.now = first.header.ts;
         if !block.records().any(|it| has_stack(&it)) {
             return block;
         }
@@ -70,7 +75,7 @@ impl<L: Layouts> Stacks<L> {
                 out.extend_from_slice(record.bytes);
                 continue;
             }
-            let state = if self.name(&record) { state::WHOLE } else { state::CUT };
+            let state = if self.resolve(&record) { state::WHOLE } else { state::CUT };
             let mut writer = RecordWriter::new(&mut out, record.header, record.payload());
             writer.section(Section {
                 kind: section::FRAMES,
@@ -82,44 +87,50 @@ impl<L: Layouts> Stacks<L> {
                 writer.section(section);
             }
         }
-        Block { records: out.into(), frames: self.names.finish_block(), ..block }
+        Block { records: out.into(), frames: self.symbolizer.finish_block(), ..block }
     }
 
     /// Fills `indexes`, and tells whether the stack is whole.
-    fn name(&mut self, record: &Record) -> bool {
+    fn resolve(&mut self, record: &Record) -> bool {
         let [kernel, user, registers, copy] = RAW_SECTIONS.map(|kind| record.section(kind, 0));
         let exact = self.fires_after.get(usize::from(record.header.event)) != Some(&true);
         self.indexes.clear();
         if let Some(kernel) = kernel {
-            self.names.append(Space::Kernel, kernel.data, exact, &mut self.indexes);
+            self.symbolizer.symbolize(StackDomain::Kernel, kernel.data, exact, &mut self.indexes);
         }
         let mut is_whole = [kernel, user].iter().flatten().all(|it| it.data.len() < MAX_FRAMES * 8);
         if user.or(registers).is_none() {
             return is_whole;
         }
-        let layout = self.layouts.of(&record.header);
-        let (pid, unknown) = (record.header.pid, Layout::default());
+        let space = self.layouts.of(&record.header);
+        let (pid, unknown) = (record.header.pid, AddressSpace::default());
         // A process outside the agent's PID namespace has no number, and nothing is known of it.
-        let cause = layout.as_ref().map_or((pid != 0).then_some(Unnamed::NoMappings), |it| {
-            it.is_cut.then_some(Unnamed::TooManyMappings)
+        let cause = space.as_ref().map_or((pid != 0).then_some(NoSymbols::NoMappings), |it| {
+            it.is_cut.then_some(NoSymbols::TooManyMappings)
         });
         if let Some(cause) = cause {
-            self.names.modules.warnings.note(format_args!("process {pid}"), cause);
+            self.symbolizer.modules.warnings.note(format_args!("process {pid}"), cause);
         }
-        let layout = layout.as_deref().unwrap_or(&unknown);
+        let space = space.as_deref().unwrap_or(&unknown);
         let (mut stack, copy) =
             (user.map_or(&[][..], |it| it.data), copy.map_or(&[][..], |it| it.data));
-        if let Some(walk) = registers.and_then(|it| Walk::new(it.data, copy)) {
-            let modules = &mut self.names.modules;
+        if let Some(unwinder) = registers.and_then(|it| Unwinder::new(it.data, copy)) {
+            let modules = &mut self.symbolizer.modules;
             self.unwound.clear();
             if stack.is_empty() {
-                is_whole &= walk.unwind(layout, modules, &mut self.unwound);
+                is_whole &= unwinder.unwind(space, modules, &mut self.unwound);
             } else {
-                walk.mend(stack, layout, modules, &mut self.unwound);
+                unwinder.add_skipped_caller(stack, space, modules, &mut self.unwound);
             }
             stack = &self.unwound;
         }
-        self.names.append(Space::User(layout), stack, exact, &mut self.indexes);
+        self.symbolizer.symbolize(StackDomain::User(space), stack, exact, &mut self.indexes);
         is_whole
     }
 }
+
+// Former names.
+pub use self::{
+    KernelSymbolizer as KernelNames, MappingOrigin as Origin, SpaceChange as Change,
+    SpaceLookup as Lookup, StackResolver as Stacks,
+};

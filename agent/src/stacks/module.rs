@@ -7,14 +7,14 @@ use gimli::Reader as _;
 use log::Level;
 use tripline_stream::model::stream::Frame;
 
-use super::files::{Held, Version};
-use super::layout::{Origin, Region};
-use super::unnamed::{Unnamed, Warnings};
-use super::unwind::Rules;
+use super::address_space::Region;
+use super::cfi::CallFrameInfo;
+use super::files::{Backing, FileVersion, MappingOrigin};
+use super::missing::{NoSymbols, Warnings};
 use crate::host::available;
 use crate::host::elf::debug::Binary;
-use crate::host::elf::dwarf::{Loading, Meter, Reader};
-use crate::host::elf::symbols::{Kind, MAX_NAME_LEN, Symbol, Symbols, demangle};
+use crate::host::elf::dwarf::{DwarfReader, Loading, ReadMeter};
+use crate::host::elf::symbols::{MAX_NAME_LEN, Symbol, SymbolKind, Symbols, demangle};
 use crate::host::elf::{Error, Segments};
 
 /// Past this many bytes of symbols and debug information, the least recently used are dropped.
@@ -27,15 +27,17 @@ pub struct Module {
     segments: Segments,
     build_id: Vec<u8>,
     symbols: Symbols,
-    lines: Option<addr2line::Context<Reader>>,
-    meter: Arc<Meter>,
-    pub rules: Option<Rules>,
+    lines: Option<addr2line::Context<DwarfReader>>,
+    meter: Arc<ReadMeter>,
+    pub cfi: Option<CallFrameInfo>,
 }
 
 impl Module {
     fn load(binary: &Binary, unwinds: bool) -> Result<Self, Error> {
         let mut symbols = binary.symbols()?;
-        symbols.all.retain(|it| matches!(it.kind, Kind::Function | Kind::Resolver) && it.size > 0);
+        symbols.all.retain(|it| {
+            matches!(it.kind, SymbolKind::Function | SymbolKind::Resolver) && it.size > 0
+        });
         // Of a function's aliases, the one that callers write is exported and least decorated.
         let mut all = std::mem::take(&mut symbols.all);
         all.sort_by_cached_key(|it| {
@@ -49,7 +51,7 @@ impl Module {
         });
         all.dedup_by_key(|it| it.address);
         symbols.all = all;
-        let meter = Arc::<Meter>::default();
+        let meter = Arc::<ReadMeter>::default();
         let lines = binary
             .dwarf(&meter, Loading::AtOnce)
             .and_then(|dwarf| Ok(dwarf.map(addr2line::Context::from_dwarf).transpose()?));
@@ -58,10 +60,10 @@ impl Module {
                 if matches!(error, Error::TooLarge(_)) { Level::Warn } else { Level::Debug };
             log::log!(level, "a program's frames have no source lines: {error}");
         });
-        let rules = unwinds.then(|| Rules::load(&binary.elf, &meter).ok()).flatten();
+        let cfi = unwinds.then(|| CallFrameInfo::load(&binary.elf, &meter).ok()).flatten();
         let segments = binary.elf.segments.clone();
         let build_id = binary.elf.build_id().unwrap_or_default();
-        Ok(Self { segments, build_id, symbols, lines: lines.ok().flatten(), meter, rules })
+        Ok(Self { segments, build_id, symbols, lines: lines.ok().flatten(), meter, cfi })
     }
 
     fn memory(&self) -> usize {
@@ -103,7 +105,7 @@ impl Module {
         self.meter.refuel();
         let found = self.lines.as_ref().map(|it| it.find_frames(address).skip_all_loads());
         let Some(Ok(mut found)) = found else { return vec![] };
-        let frame = |source: addr2line::Frame<Reader>| {
+        let frame = |source: addr2line::Frame<DwarfReader>| {
             let location = source.location.as_ref();
             let file = location.and_then(|it| it.file).filter(|it| it.len() <= MAX_NAME_LEN);
             Frame {
@@ -125,7 +127,7 @@ impl Module {
     }
 }
 
-struct Entry {
+struct CachedModule {
     /// `None` for a file that cannot be read, so that it is tried once.
     module: Option<Module>,
     used: u64,
@@ -133,7 +135,7 @@ struct Entry {
 
 /// The modules in use, each loaded when a frame first needs it.
 pub struct Modules {
-    entries: HashMap<Version, Entry>,
+    entries: HashMap<FileVersion, CachedModule>,
     memory: usize,
     limit: usize,
     clock: u64,
@@ -157,7 +159,7 @@ impl Modules {
     pub fn of(&mut self, region: &Region) -> Option<&mut Module> {
         let version = self.load(region).inspect_err(|&cause| {
             // A recording of another host's is expected to name files that are not here.
-            if matches!(region.origin, Origin::Live { .. }) {
+            if matches!(region.origin, MappingOrigin::Live { .. }) {
                 self.warnings.note(&region.mapping.path, cause);
             }
         });
@@ -169,13 +171,13 @@ impl Modules {
 
     /// Gives the region's file an entry, if it has a file. Another mapping may yet lead to one that
     /// this cannot reach, so only what is wrong with the file itself is remembered.
-    fn load(&mut self, region: &Region) -> Result<Option<Version>, Unnamed> {
-        let (held, unwinds) = (region.file(), self.unwinds);
-        let version = match &held {
-            Held::Local(file) => file.version,
-            Held::Remote(file) => file.version()?,
-            &Held::Lost(cause) => return Err(cause),
-            Held::Unopened | Held::Nothing => return Ok(None),
+    fn load(&mut self, region: &Region) -> Result<Option<FileVersion>, NoSymbols> {
+        let (backing, unwinds) = (region.file(), self.unwinds);
+        let version = match &backing {
+            Backing::Local(file) => file.version,
+            Backing::Remote(file) => file.version()?,
+            &Backing::Lost(cause) => return Err(cause),
+            Backing::Unopened | Backing::Nothing => return Ok(None),
         };
         if self.entries.contains_key(&version) {
             return Ok(Some(version));
@@ -188,19 +190,19 @@ impl Modules {
                 log::debug!("no symbols from {:?}: {error}", region.mapping.path);
                 match error {
                     Error::NotElf => Ok(None),
-                    Error::TooLarge(_) => Err(Unnamed::TooLarge),
-                    _ => Err(Unnamed::Damaged),
+                    Error::TooLarge(_) => Err(NoSymbols::TooLarge),
+                    _ => Err(NoSymbols::Damaged),
                 }
             }
         };
-        let loaded = match held {
-            Held::Local(file) => file.read(region, load).flatten(),
-            Held::Remote(file) => file.copies().and_then(|it| load(Binary::of_files(it))),
+        let loaded = match backing {
+            Backing::Local(file) => file.read(&region.mapping.path, load).flatten(),
+            Backing::Remote(file) => file.copies().and_then(|it| load(Binary::of_files(it))),
             _ => Ok(None),
         };
         let cause = loaded.as_ref().err().copied();
-        if !matches!(cause, Some(Unnamed::Hung | Unnamed::NoDescriptor)) {
-            let entry = Entry { module: loaded.ok().flatten(), used: 0 };
+        if !matches!(cause, Some(NoSymbols::Hung | NoSymbols::NoDescriptor)) {
+            let entry = CachedModule { module: loaded.ok().flatten(), used: 0 };
             self.make_room(entry.memory());
             self.entries.insert(version, entry);
         }
@@ -211,7 +213,8 @@ impl Modules {
         self.memory += needed;
         // One module may be over the limit by itself, and the small ones beside it must not then
         // take turns with it.
-        let largest = self.entries.values().map(Entry::memory).max().unwrap_or(0).max(needed);
+        let largest =
+            self.entries.values().map(CachedModule::memory).max().unwrap_or(0).max(needed);
         while self.memory > self.limit.max(largest + self.limit / 4)
             && let Some((&version, _)) = self.entries.iter().min_by_key(|(_, it)| it.used)
         {
@@ -220,7 +223,7 @@ impl Modules {
     }
 }
 
-impl Entry {
+impl CachedModule {
     fn memory(&self) -> usize {
         MODULE_MEMORY + self.module.as_ref().map_or(0, Module::memory)
     }

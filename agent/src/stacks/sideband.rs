@@ -11,9 +11,9 @@ use std::time::{Duration, SystemTime};
 use rustix::event::epoll;
 use tripline_common::record::Header;
 
-use super::history::{Change, History, Lookup};
-use super::{Layout, Layouts, Origin};
-use crate::host::{mapped, threads};
+use super::history::{History, SpaceChange, SpaceLookup};
+use super::{AddressSpace, AddressSpaces, MappingOrigin};
+use crate::host::process::{mapped, threads};
 use crate::perf::task_records;
 use crate::perf::task_records::{Error, Notice, TaskRecords, Wake};
 use crate::sys::task;
@@ -24,12 +24,12 @@ const STOPPED: u64 = 1;
 const LEADERLESS_CHECK_INTERVAL: u64 = 250_000_000;
 
 pub struct Sideband {
-    shared: Arc<Mutex<Follower>>,
+    shared: Arc<Mutex<SidebandState>>,
     /// Closing it ends the thread.
     _running: io::PipeWriter,
 }
 
-struct Follower {
+struct SidebandState {
     records: TaskRecords,
     history: History,
     /// Processes whose main thread has exited before the others.
@@ -47,55 +47,55 @@ impl Sideband {
         let records = TaskRecords::open(None, Wake::AtEachRecord, now)?;
         let wakeups = records.wakeups.clone();
         let history = History::new(pids.is_none());
-        let mut follower =
-            Follower { records, history, leaderless: HashSet::new(), leaderless_checked: 0 };
+        let mut state =
+            SidebandState { records, history, leaderless: HashSet::new(), leaderless_checked: 0 };
         for pid in
             pids.map_or_else(|| threads::processes().map(Vec::from_iter), |it| Ok(it.into()))?
         {
             let tid = threads::live(pid);
             if let Some(mappings) = mapped::mappings(tid).ok().filter(|it| !it.is_empty()) {
-                follower.history.adopt(pid, tid, mappings);
-                follower.leaderless.extend((tid != pid).then_some(pid));
+                state.history.adopt(pid, tid, mappings);
+                state.leaderless.extend((tid != pid).then_some(pid));
             }
         }
-        let ((stopped, running), shared) = (io::pipe()?, Arc::new(Mutex::new(follower)));
-        let follower = shared.clone();
-        task::spawn_urgent("tripline-maps", async move { follow(&follower, &wakeups, &stopped) })?;
+        let ((stopped, running), shared) = (io::pipe()?, Arc::new(Mutex::new(state)));
+        let state = shared.clone();
+        task::spawn_urgent("tripline-maps", async move { follow(&state, &wakeups, &stopped) })?;
         Ok(Self { shared, _running: running })
     }
 }
 
-impl Layouts for Sideband {
+impl AddressSpaces for Sideband {
     fn advance(&mut self, ts: u64) {
-        let mut follower = lock(&self.shared);
-        follower.records.check_cpus();
-        follower.catch_up();
-        follower.history.expire(ts);
+        let mut state = lock(&self.shared);
+        state.records.check_cpus();
+        state.catch_up();
+        state.history.expire(ts);
     }
 
     /// A process that is not followed may be in scope all the same, for waking one that is.
-    fn of(&mut self, hit @ &Header { pid, tid, ts, .. }: &Header) -> Option<Arc<Layout>> {
-        let mut follower = lock(&self.shared);
-        match follower.history.at(pid, ts) {
-            Lookup::Known(layout) => Some(layout),
-            Lookup::Unread if pid != 0 => {
+    fn of(&mut self, hit @ &Header { pid, tid, ts, .. }: &Header) -> Option<Arc<AddressSpace>> {
+        let mut state = lock(&self.shared);
+        match state.history.at(pid, ts) {
+            SpaceLookup::Known(space) => Some(space),
+            SpaceLookup::Unread if pid != 0 => {
                 let mappings = mapped::mappings(tid).ok().filter(|it| !it.is_empty())?;
-                follower.catch_up();
-                if matches!(follower.history.at(pid, ts), Lookup::Unread) {
-                    follower.history.adopt(pid, tid, mappings);
+                state.catch_up();
+                if matches!(state.history.at(pid, ts), SpaceLookup::Unread) {
+                    state.history.adopt(pid, tid, mappings);
                 }
-                follower.history.of(hit)
+                state.history.of(hit)
             }
             _ => None,
         }
     }
 }
 
-fn lock(shared: &Mutex<Follower>) -> MutexGuard<'_, Follower> {
+fn lock(shared: &Mutex<SidebandState>) -> MutexGuard<'_, SidebandState> {
     shared.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
-fn follow(shared: &Mutex<Follower>, wakeups: &OwnedFd, stopped: &io::PipeReader) {
+fn follow(shared: &Mutex<SidebandState>, wakeups: &OwnedFd, stopped: &io::PipeReader) {
     let _ = epoll::add(wakeups, stopped, epoll::EventData::new_u64(STOPPED), epoll::EventFlags::IN);
     let mut events = Vec::with_capacity(8);
     while !events.drain(..).any(|it: epoll::Event| it.data.u64() == STOPPED) {
@@ -105,7 +105,7 @@ fn follow(shared: &Mutex<Follower>, wakeups: &OwnedFd, stopped: &io::PipeReader)
     }
 }
 
-impl Follower {
+impl SidebandState {
     /// Applies all that had been written when it was called, and tells whether nothing is left.
     fn catch_up(&mut self) -> bool {
         let booted = SystemTime::now() - Duration::from_nanos((self.records.now)());
@@ -132,24 +132,24 @@ impl Follower {
         if now > self.leaderless_checked + LEADERLESS_CHECK_INTERVAL {
             self.leaderless_checked = now;
             for pid in self.leaderless.extract_if(|&pid| threads::live(pid) == pid) {
-                self.history.apply(now, pid, Change::Exit);
+                self.history.apply(now, pid, SpaceChange::Exit);
             }
         }
         !self.records.has_more()
     }
 
     fn outlives_leader(&self, pid: u32, ts: u64) -> bool {
-        matches!(self.history.at(pid, ts), Lookup::Known(_)) && threads::live(pid) != pid
+        matches!(self.history.at(pid, ts), SpaceLookup::Known(_)) && threads::live(pid) != pid
     }
 }
 
-fn live(change: task_records::Change, at: SystemTime) -> Change {
+fn live(change: task_records::Change, at: SystemTime) -> SpaceChange {
     match change {
-        task_records::Change::Fork { parent } => Change::Fork { parent },
-        task_records::Change::Exec => Change::Exec,
+        task_records::Change::Fork { parent } => SpaceChange::Fork { parent },
+        task_records::Change::Exec => SpaceChange::Exec,
         task_records::Change::Map { tid, mapping } => {
-            Change::Map(mapping, Origin::Live { tid, at })
+            SpaceChange::Map(mapping, MappingOrigin::Live { tid, at })
         }
-        task_records::Change::Exit => Change::Exit,
+        task_records::Change::Exit => SpaceChange::Exit,
     }
 }

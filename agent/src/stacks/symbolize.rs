@@ -7,10 +7,10 @@ use smallvec::SmallVec;
 use tripline_stream::model::stream::Frame;
 
 use super::EXACT;
-use super::kernel::KernelNames;
-use super::layout::Layout;
+use super::address_space::AddressSpace;
+use super::kernel::KernelSymbolizer;
+use super::missing::NoSymbols;
 use super::module::{MAX_INLINED, Modules};
-use super::unnamed::Unnamed;
 
 /// Past this many bytes the caches start again.
 const MAX_MEMORY: usize = 16 << 20;
@@ -22,31 +22,31 @@ const TRACING_FUNCTIONS: [&str; 4] = ["bpf_prog_", "bpf_trace_run", "__bpf_trace
 
 /// Whose addresses a stack holds.
 #[derive(Clone, Copy)]
-pub enum Space<'a> {
+pub enum StackDomain<'a> {
     Kernel,
-    User(&'a Layout),
+    User(&'a AddressSpace),
 }
 
-impl Space<'_> {
+impl StackDomain<'_> {
     fn id(self) -> u64 {
         match self {
             Self::Kernel => u64::MAX >> 1,
-            Self::User(layout) => layout.id,
+            Self::User(space) => space.id,
         }
     }
 }
 
-struct Slot {
+struct CachedFrame {
     frame: Arc<Frame>,
     /// The last block that used it, and its index there.
     block: u64,
     index: u32,
 }
 
-pub struct Names {
+pub struct Symbolizer {
     pub modules: Modules,
-    kernel: KernelNames,
-    slots: Vec<Slot>,
+    kernel: KernelSymbolizer,
+    slots: Vec<CachedFrame>,
     /// A space, an address and whether it is exact, to slots.
     addresses: HashMap<(u64, u64, bool), SmallVec<[u32; 4]>>,
     /// A space and a whole stack, to slots.
@@ -60,8 +60,8 @@ pub struct Names {
     block_frames: Vec<Arc<Frame>>,
 }
 
-impl Names {
-    pub fn new(kernel: KernelNames, unwinds: bool) -> Self {
+impl Symbolizer {
+    pub fn new(kernel: KernelSymbolizer, unwinds: bool) -> Self {
         Self {
             modules: Modules::new(unwinds),
             kernel,
@@ -79,14 +79,20 @@ impl Names {
 
     /// Appends the index of each of a stack's frames in the current block. Addresses are return
     /// addresses, but for the first if it is `exact`.
-    pub fn append(&mut self, space: Space, stack: &[u8], exact: bool, indexes: &mut Vec<u32>) {
+    pub fn symbolize(
+        &mut self,
+        domain: StackDomain,
+        stack: &[u8],
+        exact: bool,
+        indexes: &mut Vec<u32>,
+    ) {
         self.key.clear();
-        self.key.extend_from_slice(&(space.id() << 1 | u64::from(exact)).to_ne_bytes());
+        self.key.extend_from_slice(&(domain.id() << 1 | u64::from(exact)).to_ne_bytes());
         self.key.extend_from_slice(stack);
         let slots = match self.stacks.get(self.key.as_slice()) {
             Some(slots) => slots,
             None => {
-                let slots = self.name_stack(space, stack, exact);
+                let slots = self.symbolize_stack(domain, stack, exact);
                 self.memory += ENTRY_MEMORY + self.key.len() + size_of_val(&*slots);
                 self.stacks.entry(self.key.as_slice().into()).or_insert(slots)
             }
@@ -107,7 +113,7 @@ impl Names {
         std::mem::take(&mut self.block_frames)
     }
 
-    fn name_stack(&mut self, space: Space, stack: &[u8], exact: bool) -> Box<[u32]> {
+    fn symbolize_stack(&mut self, domain: StackDomain, stack: &[u8], exact: bool) -> Box<[u32]> {
         if self.memory > MAX_MEMORY || self.now.saturating_sub(self.since) > MAX_AGE {
             self.slots.clear();
             self.addresses.clear();
@@ -117,15 +123,15 @@ impl Names {
         let mut slots = vec![];
         for (depth, &word) in stack.as_chunks().0.iter().enumerate() {
             let (mut ip, mut exact) = (u64::from_ne_bytes(word), exact && depth == 0);
-            if let Space::User(layout) = space {
-                if ip & EXACT != 0 && layout.region_at(ip & !EXACT).is_some() {
+            if let StackDomain::User(space) = domain {
+                if ip & EXACT != 0 && space.region_at(ip & !EXACT).is_some() {
                     (ip, exact) = (ip & !EXACT, true);
                 } else if ip < 4096 && depth > 0 {
                     // The kernel followed a register that was no frame pointer.
                     break;
                 }
             }
-            slots.extend(self.name_address(space, ip, exact));
+            slots.extend(self.symbolize_address(domain, ip, exact));
         }
         let is_tracing = |&&slot: &&u32| {
             let frame = &self.slots[slot as usize].frame;
@@ -136,41 +142,46 @@ impl Names {
         slots[leading.map_or(0, |last| last + 1)..].into()
     }
 
-    fn name_address(&mut self, space: Space, ip: u64, exact: bool) -> SmallVec<[u32; 4]> {
-        let key = (space.id(), ip, exact);
+    fn symbolize_address(
+        &mut self,
+        domain: StackDomain,
+        ip: u64,
+        exact: bool,
+    ) -> SmallVec<[u32; 4]> {
+        let key = (domain.id(), ip, exact);
         if let Some(slots) = self.addresses.get(&key) {
             return slots.clone();
         }
         // A return address can be the first of another line or function.
         let past = u64::from(!exact && ip > 0);
-        let frames = match space {
-            Space::Kernel => vec![self.kernel.frame(ip, past)],
-            Space::User(layout) => self.user_frames(layout, ip, past),
+        let frames = match domain {
+            StackDomain::Kernel => vec![self.kernel.frame(ip, past)],
+            StackDomain::User(space) => self.user_frames(space, ip, past),
         };
         let first = self.slots.len() as u32;
         for frame in frames {
             let texts = [&frame.symbol, &frame.module, &frame.file].into_iter().flatten();
             self.memory +=
                 ENTRY_MEMORY + size_of::<Frame>() + texts.map(String::len).sum::<usize>();
-            self.slots.push(Slot { frame: frame.into(), block: 0, index: 0 });
+            self.slots.push(CachedFrame { frame: frame.into(), block: 0, index: 0 });
         }
         self.addresses.entry(key).or_insert((first..self.slots.len() as u32).collect()).clone()
     }
 
-    fn user_frames(&mut self, layout: &Layout, ip: u64, past: u64) -> Vec<Frame> {
+    fn user_frames(&mut self, space: &AddressSpace, ip: u64, past: u64) -> Vec<Frame> {
         let mut unnamed = Frame { ip, offset: ip, ..Frame::default() };
-        let Some(region) = layout.region_at(ip - past) else { return vec![unnamed] };
+        let Some(region) = space.region_at(ip - past) else { return vec![unnamed] };
         let offset = region.mapping.offset_of(ip - past);
         unnamed.module = Some(region.mapping.path.to_string_lossy().into_owned());
         unnamed.offset = offset.wrapping_add(past);
         unnamed.file_offset = Some(unnamed.offset);
-        unnamed.build_id = region.recorded_build_id().into();
+        unnamed.build_id = region.origin.build_id().into();
         let Some(module) = self.modules.of(region) else { return vec![unnamed] };
         match module.address_of(offset) {
             Some(address) => {
                 let frames = module.frames(address, past, unnamed);
                 if frames.len() > MAX_INLINED {
-                    self.modules.warnings.note(&region.mapping.path, Unnamed::TooManyInlined);
+                    self.modules.warnings.note(&region.mapping.path, NoSymbols::TooManyInlined);
                 }
                 frames
             }

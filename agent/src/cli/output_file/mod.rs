@@ -13,9 +13,9 @@ use anyhow::{Context, Result, bail};
 use tripline_stream::output::write_behind::WriteBehind;
 use tripline_stream::recording;
 
-use self::target::{Entry, Target};
-use crate::host::launch;
-use crate::host::mapped::open_regular;
+use self::target::{DirectoryEntry, OutputTarget};
+use crate::host::process::launch;
+use crate::host::process::mapped::open_regular;
 use crate::options::Usage;
 use crate::sys::process::inherited_descriptor;
 
@@ -25,7 +25,7 @@ const MAX_BACKLOG: usize = 64 << 20;
 
 /// What the output holds, which decides how it treats an old file.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Content {
+pub enum OutputContent {
     /// It keeps an old file's inode if that is private, so that `tail -f` goes on following it.
     Report,
     /// It always gets a new inode, since `report` may be reading the old one.
@@ -33,60 +33,61 @@ pub enum Content {
 }
 
 /// Dropping it before [`Self::begin`] leaves the file system as it was found.
-pub struct Output {
+pub struct OutputFile {
     name: String,
     pending: Option<Pending>,
     is_terminal: bool,
-    writer: Writer,
+    writer: OutputWriter,
 }
 
-/// What [`Output::begin`] has to do.
+/// What [`OutputFile::begin`] has to do.
 enum Pending {
     Stream,
-    Create(Entry),
-    Created(Entry),
+    Create(DirectoryEntry),
+    Created(DirectoryEntry),
     Truncate(File),
-    Replace(Entry),
+    Replace(DirectoryEntry),
 }
 
 /// Until the output has begun, it keeps in memory whatever it cannot write.
 #[derive(Clone, Default)]
-pub struct Writer(Arc<(Mutex<State>, Condvar)>);
+pub struct OutputWriter(Arc<(Mutex<WriterState>, Condvar)>);
 
 #[derive(Default)]
-struct State {
+struct WriterState {
     file: Option<WriteBehind>,
     backlog: Vec<u8>,
     has_begun: bool,
 }
 
-impl Output {
+impl OutputFile {
     /// `None` and `-` are standard output. `command` is what the run will launch.
-    pub fn open(path: Option<&Path>, content: Content, command: &[OsString]) -> Result<Self> {
+    pub fn open(path: Option<&Path>, content: OutputContent, command: &[OsString]) -> Result<Self> {
         let Some(path) = path.filter(|it| *it != Path::new("-")) else {
             return Ok(Self::new("standard output".into(), Pending::Stream, Some(stdout()?)));
         };
         let name = path.display().to_string();
         let cannot_create = || format!("cannot create {name}");
-        let entry = match Target::find(path).with_context(cannot_create)? {
-            Target::Stream(file) => return Ok(Self::new(name, Pending::Stream, Some(file))),
-            Target::Entry(entry) => entry,
+        let entry = match OutputTarget::find(path).with_context(cannot_create)? {
+            OutputTarget::Stream(file) => return Ok(Self::new(name, Pending::Stream, Some(file))),
+            OutputTarget::Entry(entry) => entry,
         };
         spare(path, content, command)?;
-        let pending = match (content == Content::Report).then(|| entry.open_private()).flatten() {
-            Some(file) => Pending::Truncate(file),
-            None => {
-                entry.check_replaceable().with_context(cannot_create)?;
-                let is_taken = entry.status().with_context(cannot_create)?.is_some();
-                if is_taken { Pending::Replace(entry) } else { Pending::Create(entry) }
-            }
-        };
+        let pending =
+            match (content == OutputContent::Report).then(|| entry.open_private()).flatten() {
+                Some(file) => Pending::Truncate(file),
+                None => {
+                    entry.check_replaceable().with_context(cannot_create)?;
+                    let is_taken = entry.status().with_context(cannot_create)?.is_some();
+                    if is_taken { Pending::Replace(entry) } else { Pending::Create(entry) }
+                }
+            };
         Ok(Self::new(name, pending, None))
     }
 
     fn new(name: String, pending: Pending, stream: Option<File>) -> Self {
         let (is_terminal, writer) =
-            (stream.as_ref().is_some_and(File::is_terminal), Writer::default());
+            (stream.as_ref().is_some_and(File::is_terminal), OutputWriter::default());
         writer.lock().file = stream.map(WriteBehind::new);
         Self { name, pending: Some(pending), is_terminal, writer }
     }
@@ -101,7 +102,7 @@ impl Output {
     }
 
     /// Creates the file if its name is free, so that a failure comes before a command runs.
-    pub fn writer(&mut self) -> Result<Writer> {
+    pub fn writer(&mut self) -> Result<OutputWriter> {
         let is_new = |it: &mut Pending| matches!(it, Pending::Create(_));
         if let Some(Pending::Create(entry)) = self.pending.take_if(is_new) {
             let file = entry.create().with_context(|| format!("cannot create {}", self.name))?;
@@ -132,7 +133,7 @@ impl Output {
     }
 }
 
-impl Drop for Output {
+impl Drop for OutputFile {
     fn drop(&mut self) {
         if let Some(Pending::Created(entry)) = &self.pending {
             let _ = entry.remove();
@@ -140,17 +141,17 @@ impl Drop for Output {
     }
 }
 
-impl Writer {
-    fn lock(&self) -> MutexGuard<'_, State> {
+impl OutputWriter {
+    fn lock(&self) -> MutexGuard<'_, WriterState> {
         self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Write for Writer {
+impl Write for OutputWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let is_full = |it: &mut State| !it.has_begun && it.backlog.len() > MAX_BACKLOG;
+        let is_full = |it: &mut WriterState| !it.has_begun && it.backlog.len() > MAX_BACKLOG;
         let waited = self.0.1.wait_while(self.lock(), is_full);
-        let State { file, backlog, has_begun } =
+        let WriterState { file, backlog, has_begun } =
             &mut *waited.unwrap_or_else(PoisonError::into_inner);
         let written = match file {
             Some(file) if backlog.is_empty() => file.write(bytes),
@@ -176,7 +177,7 @@ pub fn stdout() -> Result<File> {
 
 /// Refuses an old file that cannot have been meant. No output starts like a program, so that test
 /// covers whatever is traced or probed: executables, libraries and scripts.
-fn spare(path: &Path, content: Content, command: &[OsString]) -> Result<()> {
+fn spare(path: &Path, content: OutputContent, command: &[OsString]) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
     let Some(old) = identity(path) else { return Ok(()) };
     let (name, mut head) = (path.display(), Vec::new());
@@ -189,8 +190,11 @@ fn spare(path: &Path, content: Content, command: &[OsString]) -> Result<()> {
         bail!(Usage(format!(
             "the command uses {name}, which -o would destroy; choose another name"
         )));
-    } else if content == Content::Report && recording::is_recording(path) {
+    } else if content == OutputContent::Report && recording::is_recording(path) {
         bail!("{name} is a recording, which this would destroy; remove it first");
     }
     Ok(())
 }
+
+// Former names.
+pub use self::{OutputContent as Content, OutputFile as Output, OutputWriter as Writer};

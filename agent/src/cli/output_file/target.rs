@@ -22,28 +22,29 @@ const PRIVATE: Mode = Mode::RUSR.union(Mode::WUSR);
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 const WRITE: OFlags = OFlags::WRONLY.union(OFlags::CLOEXEC).union(OFlags::NOCTTY);
 
-pub enum Target {
+pub enum OutputTarget {
     /// A pipe, a device or a descriptor that the caller opened, which is written as it is.
     Stream(File),
     /// A name that is free, or that holds a regular file or a symbolic link.
-    Entry(Entry),
+    Entry(DirectoryEntry),
 }
 
 /// A name in a directory. The directory is held open, so the path to it cannot be changed later.
-pub struct Entry {
+pub struct DirectoryEntry {
     directory: OwnedFd,
     name: OsString,
 }
 
-impl Target {
+impl OutputTarget {
     /// Changes nothing. Opening a FIFO waits for its reader.
     pub fn find(path: &Path) -> io::Result<Self> {
-        let entry = Entry::find(rustix::fs::open(".", HANDLE, Mode::empty()).ok(), path, 0)?;
+        let entry =
+            DirectoryEntry::find(rustix::fs::open(".", HANDLE, Mode::empty()).ok(), path, 0)?;
         Ok(entry.open_stream(0)?.map_or(Self::Entry(entry), Self::Stream))
     }
 }
 
-impl Entry {
+impl DirectoryEntry {
     fn find(from: Option<OwnedFd>, path: &Path, links: u32) -> io::Result<Self> {
         let bytes = path.as_os_str().as_bytes();
         let start = bytes.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::cli::output_file::{Content, Output};
+use crate::cli::output_file::{OutputContent, OutputFile};
 use crate::options::Usage;
 
 #[derive(Clone, clap::Args)]
@@ -51,12 +51,12 @@ impl Destination {
     }
 
     /// `command` is what the capture will launch.
-    pub fn open(&self, number: u32, command: &[OsString]) -> Result<Output> {
+    pub fn open(&self, number: u32, command: &[OsString]) -> Result<OutputFile> {
         if self.is_stdout() && (io::stdout().is_terminal() || number > 1) {
             bail!(Usage("standard output can take one recording, if it is not a terminal".into()));
         }
         let (path, name) = (self.path(number), self.name(number));
-        let output = Output::open(Some(&path), Content::Recording, command)?;
+        let output = OutputFile::open(Some(&path), OutputContent::Recording, command)?;
         let is_taken = !output.is_stream() && path.metadata().is_ok_and(|found| found.len() > 0);
         if is_taken && !self.force {
             bail!("{name} exists; choose another name, or replace it with --force");

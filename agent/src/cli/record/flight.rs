@@ -16,14 +16,14 @@ use crate::options::CaptureArgs;
 use crate::options::flight::{FlightArgs, trigger};
 use crate::spec::event::Selection;
 
-pub struct Prepared {
+pub struct FlightSetup {
     limits: FlightLimits,
     selections: Vec<Selection>,
     destination: Destination,
     snapshots: u32,
 }
 
-impl Prepared {
+impl FlightSetup {
     /// Adds the events that it needs to the capture. `None` without `--last`.
     pub fn new(
         args: &FlightArgs,
@@ -44,8 +44,12 @@ impl Prepared {
     /// Must be called inside the runtime, which then listens for `SIGUSR1`.
     pub fn sink(self, catalog: &Catalog, stopper: Stopper) -> Result<Box<dyn Sink>> {
         let trigger = trigger(&self.selections, catalog)?;
-        let files =
-            Files { destination: self.destination, written: 0, wanted: self.snapshots, stopper };
+        let files = SnapshotFiles {
+            destination: self.destination,
+            written: 0,
+            wanted: self.snapshots,
+            stopper,
+        };
         let clock = Clock::new();
         let sink =
             Timer::new(Flight::new(catalog, self.limits, trigger, files, move || clock.now()))?;
@@ -67,14 +71,14 @@ fn duration(duration: Duration) -> String {
     String::from_utf8_lossy(&text).into()
 }
 
-struct Files {
+struct SnapshotFiles {
     destination: Destination,
     written: u32,
     wanted: u32,
     stopper: Stopper,
 }
 
-impl Snapshots for Files {
+impl Snapshots for SnapshotFiles {
     fn wants_more(&self) -> bool {
         self.written < self.wanted
     }

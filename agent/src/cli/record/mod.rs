@@ -15,10 +15,10 @@ use tripline_stream::recording::{Timer, Writer};
 use tripline_stream::spans;
 
 use self::destination::Destination;
-use self::flight::Prepared;
+use self::flight::FlightSetup;
 use super::capturing::{Delivery, Waiting};
 use super::{capturing, output_file};
-use crate::host::launch::Inherited;
+use crate::host::process::launch::Inherited;
 use crate::options::flight::FlightArgs;
 use crate::options::{AnalysisArgs, CaptureArgs};
 
@@ -54,7 +54,7 @@ pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
     let analysis = AnalysisArgs { span, ..AnalysisArgs::default() };
     analysis.add_span_events(&mut capture.events)?;
     capture.events.are_recorded = true;
-    let flight = Prepared::new(&flight, &mut capture, &destination)?;
+    let flight = FlightSetup::new(&flight, &mut capture, &destination)?;
     capture.events.has_flight_recorder = flight.is_some();
     let (takes_stdout, takes_signal) =
         (destination.is_stdout(), flight.as_ref().map(|_| Signal::USR1));
@@ -71,17 +71,17 @@ pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
         let writer = Writer::new(catalog, output.writer()?).and_then(Timer::new);
         let writer = writer.with_context(|| format!("cannot write {name}"))?;
         log::info!("recording to {name}");
-        Ok((Box::new(Announced { writer, name }), Some(output)))
+        Ok((Box::new(ReportingWriter { writer, name }), Some(output)))
     })
 }
 
 /// Says at the end what was recorded.
-struct Announced {
-    writer: Timer<Writer<output_file::Writer>>,
+struct ReportingWriter {
+    writer: Timer<Writer<output_file::OutputWriter>>,
     name: String,
 }
 
-impl Sink for Announced {
+impl Sink for ReportingWriter {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         self.writer.write(block)
     }

@@ -3,7 +3,7 @@
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
-use crate::diagnose::trial::Trial;
+use crate::diagnose::experiment::Experiment;
 use crate::diagnose::{Finding, privilege};
 use crate::perf::Target;
 use crate::spec::event::Access;
@@ -14,21 +14,21 @@ const ARCH: &str = if IS_X86 { "x86" } else { "arm64" };
 const MAX_SLOTS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
-struct Watchpoint {
+struct BreakpointAttr {
     address: u64,
     len: u64,
     access: Access,
 }
 
-impl std::fmt::Display for Watchpoint {
+impl std::fmt::Display for BreakpointAttr {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "mem:{:#x}/{}:{}", self.address, self.len, self.access)
     }
 }
 
-impl Watchpoint {
-    fn opens(self, trial: &Trial) -> bool {
-        trial.opens(|request| {
+impl BreakpointAttr {
+    fn opens(self, experiment: &Experiment) -> bool {
+        experiment.opens(|request| {
             (request.attr.bp_addr, request.attr.bp_len) = (self.address, self.len);
             request.attr.bp_type = self.access as u32;
         })
@@ -39,16 +39,16 @@ impl Watchpoint {
     }
 }
 
-pub(super) fn explain(trial: &Trial) -> Option<Finding> {
-    let attr = &trial.request().attr;
-    let watchpoint = Watchpoint {
+pub(super) fn explain(experiment: &Experiment) -> Option<Finding> {
+    let attr = &experiment.request().attr;
+    let watchpoint = BreakpointAttr {
         address: attr.bp_addr,
         len: attr.bp_len,
         access: Access::from_repr(attr.bp_type)?,
     };
-    let policy = &trial.policy;
-    match trial.errno() {
-        Errno::NOSPC => Some(out_of_slots(trial)),
+    let policy = &experiment.policy;
+    match experiment.errno() {
+        Errno::NOSPC => Some(out_of_slots(experiment)),
         Errno::PERM if !policy.grants(CapabilitySet::SYS_ADMIN) => Some(Finding::shown(
             format!(
                 "a watch on a kernel address needs CAP_SYS_ADMIN, {}",
@@ -56,12 +56,12 @@ pub(super) fn explain(trial: &Trial) -> Option<Finding> {
             ),
             privilege::grant(&["CAP_SYS_ADMIN"], policy),
         )),
-        _ => shape(trial, watchpoint).or_else(|| kernel_address(trial, watchpoint)),
+        _ => shape(experiment, watchpoint).or_else(|| kernel_address(experiment, watchpoint)),
     }
 }
 
 /// Mends the access, the length and the alignment together, since each can hide the next.
-fn shape(trial: &Trial, asked: Watchpoint) -> Option<Finding> {
+fn shape(experiment: &Experiment, asked: BreakpointAttr) -> Option<Finding> {
     let (mut watchpoint, mut causes) = (asked, Vec::new());
     if watchpoint.access == Access::Read && IS_X86 {
         causes.push("x86 cannot watch reads alone".to_owned());
@@ -73,7 +73,7 @@ fn shape(trial: &Trial, asked: Watchpoint) -> Option<Finding> {
         causes.push(format!(
             "on {ARCH} an execute watch has length {len} and is at an instruction's start"
         ));
-        choices = vec![Watchpoint { len, ..watchpoint }, watchpoint.aligned(len)];
+        choices = vec![BreakpointAttr { len, ..watchpoint }, watchpoint.aligned(len)];
         choices.truncate(if IS_X86 { 1 } else { 2 });
     } else if ![1, 2, 4, 8].contains(&watchpoint.len)
         || !watchpoint.address.is_multiple_of(watchpoint.len)
@@ -91,21 +91,22 @@ fn shape(trial: &Trial, asked: Watchpoint) -> Option<Finding> {
             vec![watchpoint.aligned(len.min(8).next_power_of_two()), watchpoint.aligned(narrow)];
     }
     choices.dedup();
-    let choices = choices.iter().filter(|&&choice| choice != asked && choice.opens(trial));
-    let choices: Vec<_> = choices.map(Watchpoint::to_string).collect();
+    let choices = choices.iter().filter(|&&choice| choice != asked && choice.opens(experiment));
+    let choices: Vec<_> = choices.map(BreakpointAttr::to_string).collect();
     (!choices.is_empty())
         .then(|| Finding::shown(causes.join(", and "), format!("watch {}", choices.join(", or "))))
 }
 
-fn kernel_address(trial: &Trial, watchpoint: Watchpoint) -> Option<Finding> {
-    if watchpoint.address >> 63 == 0 || !(Watchpoint { address: 0x1000, ..watchpoint }).opens(trial)
+fn kernel_address(experiment: &Experiment, watchpoint: BreakpointAttr) -> Option<Finding> {
+    if watchpoint.address >> 63 == 0
+        || !(BreakpointAttr { address: 0x1000, ..watchpoint }).opens(experiment)
     {
         return None;
-    } else if !IS_X86 && matches!(trial.request().target, Target::Task(_)) {
+    } else if !IS_X86 && matches!(experiment.request().target, Target::Task(_)) {
         let cause = "on arm64 a kernel address can be watched only on whole CPUs";
         return Some(Finding::shown(cause, "use -a or -C"));
     }
-    Some(match trial.opens(|request| request.attr.set_exclude_kernel(0)) {
+    Some(match experiment.opens(|request| request.attr.set_exclude_kernel(0)) {
         true => Finding::shown(
             "a kernel address cannot be watched in user mode alone",
             "drop the u modifier",
@@ -120,11 +121,12 @@ fn kernel_address(trial: &Trial, watchpoint: Watchpoint) -> Option<Finding> {
     })
 }
 
-fn out_of_slots(trial: &Trial) -> Finding {
-    let fit =
-        |count: &usize| (trial.open)(&vec![trial.request().clone(); *count]) != Err(Errno::NOSPC);
+fn out_of_slots(experiment: &Experiment) -> Finding {
+    let fit = |count: &usize| {
+        (experiment.open)(&vec![experiment.request().clone(); *count]) != Err(Errno::NOSPC)
+    };
     let free = (1..=MAX_SLOTS).take_while(fit).count();
-    let others = || match holders(trial).join(", ") {
+    let others = || match holders(experiment).join(", ") {
         names if names.is_empty() => "another process holds the rest".to_owned(),
         names => format!("another process holds the rest, probably {names}"),
     };
@@ -145,9 +147,9 @@ fn out_of_slots(trial: &Trial) -> Finding {
 }
 
 /// The target's debugger, and the processes that have perf events of any kind open.
-fn holders(trial: &Trial) -> Vec<String> {
+fn holders(experiment: &Experiment) -> Vec<String> {
     use procfs::process::{FDTarget, Process, all_processes};
-    let debugger = match trial.request().target {
+    let debugger = match experiment.request().target {
         Target::Task(tid) => {
             Process::new(tid as i32).and_then(|it| it.status()).ok().map(|it| it.tracerpid)
         }

@@ -3,20 +3,20 @@
 use rustix::io::Errno;
 
 use crate::diagnose::Finding;
-use crate::diagnose::trial::Trial;
+use crate::diagnose::experiment::Experiment;
 use crate::perf::abi;
 
-pub(super) fn explain(trial: &Trial) -> Option<Finding> {
-    let attr = &trial.request().attr;
+pub(super) fn explain(experiment: &Experiment) -> Option<Finding> {
+    let attr = &experiment.request().attr;
     let is_generic = [abi::PERF_TYPE_HARDWARE, abi::PERF_TYPE_HW_CACHE].contains(&attr.type_);
     // Cycles are the event that every CPU has. The high half of `config` keeps the PMU.
     let counts_cycles = || {
-        trial.opens(|request| {
+        experiment.opens(|request| {
             request.attr.type_ = abi::PERF_TYPE_HARDWARE;
             request.attr.config &= !u64::from(abi::PERF_HW_EVENT_MASK);
         })
     };
-    match trial.errno() {
+    match experiment.errno() {
         Errno::NOENT | Errno::INVAL | Errno::OPNOTSUPP if is_generic && counts_cycles() => {
             Some(Finding::shown(
                 "this CPU has no counter for that event",

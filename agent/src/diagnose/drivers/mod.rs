@@ -6,15 +6,17 @@ mod probe;
 mod tracepoint;
 
 use super::Finding;
-use super::trial::Trial;
+use super::experiment::Experiment;
 
 /// `name` is the driver that was shown to have refused.
-pub(super) fn explain(name: &str, trial: &Trial) -> Option<Finding> {
+pub(super) fn explain(name: &str, experiment: &Experiment) -> Option<Finding> {
     match name {
-        "breakpoint" => breakpoint::explain(trial),
-        "kprobe" | "uprobe" => probe::explain(name, trial),
-        "tracepoint" => tracepoint::explain(trial),
-        _ if trial.pmus.cores().iter().any(|core| core.name == name) => cpu::explain(trial),
+        "breakpoint" => breakpoint::explain(experiment),
+        "kprobe" | "uprobe" => probe::explain(name, experiment),
+        "tracepoint" => tracepoint::explain(experiment),
+        _ if experiment.pmus.cores().iter().any(|core| core.name == name) => {
+            cpu::explain(experiment)
+        }
         _ => None,
     }
 }

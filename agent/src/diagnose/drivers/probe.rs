@@ -3,22 +3,22 @@
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
-use crate::diagnose::trial::Trial;
+use crate::diagnose::experiment::Experiment;
 use crate::diagnose::{Finding, privilege};
 
 /// The kernel's own ENOTSUPP, which has no name outside it.
 const UNSUPPORTED_INSTRUCTION: Errno = Errno::from_raw_os_error(524);
 
-pub(super) fn explain(driver: &str, trial: &Trial) -> Option<Finding> {
-    let policy = &trial.policy;
-    let place = trial.request().probe_text.as_ref()?.to_bytes().escape_ascii();
+pub(super) fn explain(driver: &str, experiment: &Experiment) -> Option<Finding> {
+    let policy = &experiment.policy;
+    let place = experiment.request().probe_text.as_ref()?.to_bytes().escape_ascii();
     let is_kprobe = driver == "kprobe";
     let needs = |capability| {
         let cause =
             format!("on this kernel a {driver} needs {capability}, {}", privilege::lacking(policy));
         Some(Finding::shown(cause, privilege::grant(&[capability], policy)))
     };
-    match trial.errno() {
+    match experiment.errno() {
         Errno::ACCESS if is_kprobe && !policy.grants(CapabilitySet::PERFMON) => {
             needs("CAP_PERFMON")
         }

@@ -7,10 +7,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::dwarf::{self, Loading, Meter, Reader};
+use super::dwarf::{DwarfReader, Loading, ReadMeter};
 use super::symbols::Symbols;
-use super::{Elf, Error, MAX_DEBUG_LEN};
-use crate::host::mapped::Root;
+use super::{Elf, Error, MAX_DEBUG_LEN, dwarf};
+use crate::host::process::mapped::Root;
 
 pub const DEBUG_DIR: &str = "/usr/lib/debug";
 
@@ -28,7 +28,7 @@ impl Binary {
         let elf = Elf::parse(file)?;
         let host = Root::host()?;
         let roots = root.into_iter().chain([&host]).collect();
-        let search = Search { roots, owner: elf.file.metadata()?.uid() };
+        let search = DebugFileSearch { roots, owner: elf.file.metadata()?.uid() };
         let separate = if has_dwarf(&elf) { None } else { search.separate(&elf, path) };
         let shared = match &separate {
             Some((elf, path)) => search.shared(elf, path),
@@ -63,9 +63,9 @@ impl Binary {
 
     pub fn dwarf(
         &self,
-        meter: &Arc<Meter>,
+        meter: &Arc<ReadMeter>,
         loading: Loading,
-    ) -> Result<Option<gimli::Dwarf<Reader>>, Error> {
+    ) -> Result<Option<gimli::Dwarf<DwarfReader>>, Error> {
         let elf = Some(self.debug_file()).filter(|it| has_dwarf(it));
         elf.map(|elf| dwarf::load(elf, self.shared.as_ref(), meter, loading)).transpose()
     }
@@ -85,13 +85,13 @@ fn path_of_build_id(id: &[u8]) -> PathBuf {
     format!("{DEBUG_DIR}/.build-id/{}/{}.debug", &hex[..2], &hex[2..]).into()
 }
 
-struct Search<'a> {
+struct DebugFileSearch<'a> {
     roots: Vec<&'a Root>,
     /// Of the binary.
     owner: u32,
 }
 
-impl Search<'_> {
+impl DebugFileSearch<'_> {
     fn separate(&self, elf: &Elf, path: &Path) -> Option<(Elf, PathBuf)> {
         let id = elf.build_id();
         let link = elf.link(".gnu_debuglink").filter(|(name, _)| !name.contains(&b'/'));

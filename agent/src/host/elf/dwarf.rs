@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gimli::{AbbreviationsCacheStrategy, LittleEndian, ReaderOffsetId, SectionId};
 
-use super::pages::Pages;
+use super::pages::SectionPages;
 use super::{Elf, Error, MAX_DEBUG_LEN};
 
 /// One job may read every byte this many times, and [`BASE_FUEL`] more.
@@ -20,14 +20,14 @@ const BASE_FUEL: usize = 16 << 20;
 const MAX_STACK: usize = 1 << 20;
 
 #[derive(Debug, Default)]
-pub struct Meter {
+pub struct ReadMeter {
     /// The bytes in all sections.
     size: AtomicUsize,
     fuel: AtomicUsize,
     stack_limit: AtomicUsize,
 }
 
-impl Meter {
+impl ReadMeter {
     /// Starts a job on this thread.
     pub fn refuel(&self) {
         self.fuel.store(self.size() * PASSES + BASE_FUEL, Relaxed);
@@ -38,13 +38,13 @@ impl Meter {
         self.size.load(Relaxed)
     }
 
-    pub fn reader(self: &Arc<Self>, bytes: Vec<u8>) -> Reader {
-        self.reader_of(Pages::whole(bytes))
+    pub fn reader(self: &Arc<Self>, bytes: Vec<u8>) -> DwarfReader {
+        self.reader_of(SectionPages::whole(bytes))
     }
 
-    fn reader_of(self: &Arc<Self>, pages: Pages) -> Reader {
+    fn reader_of(self: &Arc<Self>, pages: SectionPages) -> DwarfReader {
         self.size.fetch_add(pages.len, Relaxed);
-        Reader { start: 0, end: pages.len, section: Arc::new((pages, self.clone())) }
+        DwarfReader { start: 0, end: pages.len, section: Arc::new((pages, self.clone())) }
     }
 
     #[inline]
@@ -76,9 +76,9 @@ pub enum Loading {
 pub fn load(
     elf: &Elf,
     shared: Option<&Elf>,
-    meter: &Arc<Meter>,
+    meter: &Arc<ReadMeter>,
     loading: Loading,
-) -> Result<gimli::Dwarf<Reader>, Error> {
+) -> Result<gimli::Dwarf<DwarfReader>, Error> {
     let load = |elf: &Elf| {
         let mut dwarf = gimli::Dwarf::load(|id| {
             use SectionId::*;
@@ -87,9 +87,13 @@ pub fn load(
             let room = MAX_DEBUG_LEN.min(elf.room).saturating_sub(meter.size() as u64);
             match elf.section(id.name()).filter(|_| !unused) {
                 None => Ok(meter.reader(vec![])),
-                Some(it) if loading == Loading::OnDemand && !it.compressed && it.len <= room => Ok(
-                    meter.reader_of(Pages::on_demand(elf.file.clone(), it.offset, it.len as usize)),
-                ),
+                Some(it) if loading == Loading::OnDemand && !it.compressed && it.len <= room => {
+                    Ok(meter.reader_of(SectionPages::on_demand(
+                        elf.file.clone(),
+                        it.offset,
+                        it.len as usize,
+                    )))
+                }
                 Some(section) => elf.read_at_most(section, room).map(|it| meter.reader(it)),
             }
         })?;
@@ -105,14 +109,14 @@ pub fn load(
 }
 
 #[derive(Clone, Debug)]
-pub struct Reader {
-    section: Arc<(Pages, Arc<Meter>)>,
+pub struct DwarfReader {
+    section: Arc<(SectionPages, Arc<ReadMeter>)>,
     start: usize,
     end: usize,
 }
 
-impl Reader {
-    /// See [`Pages::places_of`]. It searches the whole section.
+impl DwarfReader {
+    /// See [`SectionPages::places_of`]. It searches the whole section.
     pub fn places_of(&self, word: [u8; 8]) -> impl Iterator<Item = usize> {
         self.section.0.places_of(word)
     }
@@ -158,7 +162,7 @@ impl Reader {
     }
 }
 
-impl gimli::Reader for Reader {
+impl gimli::Reader for DwarfReader {
     type Endian = LittleEndian;
     type Offset = usize;
 
@@ -249,3 +253,6 @@ impl gimli::Reader for Reader {
         Ok(())
     }
 }
+
+// Former names.
+pub use self::{DwarfReader as Reader, ReadMeter as Meter};

@@ -95,7 +95,7 @@ impl Segments {
 }
 
 #[derive(Clone, Debug)]
-pub struct Section {
+pub struct ElfSection {
     name: usize,
     pub address: u64,
     offset: u64,
@@ -109,7 +109,7 @@ pub struct Elf {
     pub is_64: bool,
     pub segments: Segments,
     /// In the file's order; `None` for one that has no bytes in the file.
-    sections: Vec<Option<Section>>,
+    sections: Vec<Option<ElfSection>>,
     names: Vec<u8>,
     /// No limit is above this, so that a sparse or compressed section cannot exhaust memory.
     room: u64,
@@ -150,7 +150,7 @@ impl Elf {
         let sections: Vec<H::SectionHeader> =
             self.table(header.e_shoff(LE).into(), header.e_shnum(LE))?;
         let section = |it: &H::SectionHeader| {
-            it.file_range(LE).map(|(offset, len)| Section {
+            it.file_range(LE).map(|(offset, len)| ElfSection {
                 name: it.sh_name(LE) as usize,
                 address: it.sh_addr(LE).into(),
                 offset,
@@ -181,7 +181,7 @@ impl Elf {
         }
     }
 
-    pub fn section(&self, name: &str) -> Option<&Section> {
+    pub fn section(&self, name: &str) -> Option<&ElfSection> {
         self.sections.iter().flatten().find(|section| {
             let rest =
                 self.names.get(section.name..).and_then(|it| it.strip_prefix(name.as_bytes()));
@@ -194,7 +194,7 @@ impl Elf {
         self.section(name).map_or(Ok(vec![]), |it| self.read_at_most(it, MAX_SECTION_LEN))
     }
 
-    fn read_at_most(&self, section: &Section, limit: u64) -> Result<Vec<u8>, Error> {
+    fn read_at_most(&self, section: &ElfSection, limit: u64) -> Result<Vec<u8>, Error> {
         let limit = limit.min(self.room);
         if section.len > limit {
             return Err(Error::TooLarge(limit));

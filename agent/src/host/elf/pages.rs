@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 const PAGE_SHIFT: u32 = 14;
 
 #[derive(Debug)]
-pub struct Pages {
+pub struct SectionPages {
     pub len: usize,
     shift: u32,
     pages: Box<[OnceLock<Option<Vec<u8>>>]>,
@@ -15,7 +15,7 @@ pub struct Pages {
     source: Option<(Arc<File>, u64)>,
 }
 
-impl Pages {
+impl SectionPages {
     /// As one page.
     pub fn whole(bytes: Vec<u8>) -> Self {
         Self {
@@ -75,8 +75,8 @@ mod tests {
         places.iter().for_each(|&at| bytes[at..][..8].copy_from_slice(&word));
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&[b"pad", &bytes[..]].concat()).unwrap();
-        let lazy = Pages::on_demand(file.try_clone().unwrap().into(), 3, bytes.len());
-        for pages in [&Pages::whole(bytes), &lazy] {
+        let lazy = SectionPages::on_demand(file.try_clone().unwrap().into(), 3, bytes.len());
+        for pages in [&SectionPages::whole(bytes), &lazy] {
             assert_eq!(Vec::from_iter(pages.places_of(word)), places);
             assert_eq!((pages.run(299_994), pages.run(300_000)), (Some(&word[2..]), Some(&[][..])));
         }

@@ -13,7 +13,7 @@ use super::{Elf, Error, MAX_SECTION_LEN};
 pub const MAX_NAME_LEN: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum SymbolKind {
     Function,
     /// A function that only picks an implementation when the program loads.
     Resolver,
@@ -25,7 +25,7 @@ pub enum Kind {
 pub struct Symbol {
     pub address: u64,
     pub size: u64,
-    pub kind: Kind,
+    pub kind: SymbolKind,
     pub global: bool,
     /// Kept only for programs that were linked against an older version.
     superseded: bool,
@@ -103,10 +103,10 @@ fn defined<S: Sym<Endian = LE>>(entries: &[u8], versions: &[u8]) -> Vec<Symbol> 
                 return None;
             }
             _ if entry.is_undefined(LE) || entry.is_absolute(LE) => return None,
-            elf::STT_FUNC => Kind::Function,
-            elf::STT_GNU_IFUNC => Kind::Resolver,
-            elf::STT_OBJECT => Kind::Variable,
-            elf::STT_TLS => Kind::ThreadLocal,
+            elf::STT_FUNC => SymbolKind::Function,
+            elf::STT_GNU_IFUNC => SymbolKind::Resolver,
+            elf::STT_OBJECT => SymbolKind::Variable,
+            elf::STT_TLS => SymbolKind::ThreadLocal,
             _ => return None,
         };
         Some(Symbol {
@@ -179,6 +179,9 @@ impl std::fmt::Write for Bounded {
         if self.0.len() > MAX_NAME_LEN { Err(std::fmt::Error) } else { Ok(()) }
     }
 }
+
+// Former names.
+pub use self::SymbolKind as Kind;
 
 #[cfg(test)]
 mod tests {

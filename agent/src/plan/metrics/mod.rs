@@ -2,6 +2,7 @@
 //! kernel cannot decide.
 
 mod pairing;
+mod pieces;
 mod steps;
 mod streamed;
 
@@ -28,7 +29,7 @@ pub enum Error {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Wanted {
+pub struct MetricsRequest {
     pub by: Vec<String>,
     pub hist: Vec<String>,
     pub spans: Vec<spans::Spec>,
@@ -37,13 +38,13 @@ pub struct Wanted {
     pub alone: bool,
 }
 
-pub enum Kind {
+pub enum SeriesKind {
     Count { event: usize },
     Field { event: usize, name: String, key: Key },
     Span(Rule),
 }
 
-pub struct Label {
+pub struct SeriesLabel {
     /// Its position in `by`.
     pub column: usize,
     pub key: Key,
@@ -54,8 +55,8 @@ pub struct Label {
 pub struct Series {
     /// The event's, or the span's.
     pub name: String,
-    pub kind: Kind,
-    pub labels: Vec<Label>,
+    pub kind: SeriesKind,
+    pub labels: Vec<SeriesLabel>,
     /// Its event's filter or one of its labels needs a system call's string, which a program
     /// cannot read until the call has faulted it in.
     awaits_strings: bool,
@@ -63,7 +64,7 @@ pub struct Series {
 
 /// One series under one set of labels.
 #[derive(Clone)]
-pub struct Row {
+pub struct SeriesRow {
     pub series: usize,
     /// `None` for what found no room, or was lost before its labels were read.
     pub labels: Option<Vec<String>>,
@@ -71,15 +72,19 @@ pub struct Row {
     pub words: Vec<u64>,
 }
 
-pub struct Plan {
-    pub wanted: Wanted,
+pub struct MetricsPlan {
+    pub wanted: MetricsRequest,
     pub series: Vec<Series>,
     /// The agent keeps only the calls on some paths.
     by_path: bool,
 }
 
-impl Plan {
-    pub fn new(wanted: &Wanted, events: &[PlannedEvent], by_path: bool) -> Result<Self, Error> {
+impl MetricsPlan {
+    pub fn new(
+        wanted: &MetricsRequest,
+        events: &[PlannedEvent],
+        by_path: bool,
+    ) -> Result<Self, Error> {
         let types = events.iter().map(|event| event.ty.clone()).collect();
         let catalog = Catalog { events: types, ..Catalog::default() };
         let rules = Pairing::new(&wanted.spans, spans::Options::default(), &catalog)?.into_rules();
@@ -88,12 +93,12 @@ impl Plan {
                 let (key, at_end) = [(start, false), (end, true)]
                     .into_iter()
                     .find_map(|(event, at_end)| Some((Key::named(name, event)?, at_end)))?;
-                Some(Label { column, key, at_end })
+                Some(SeriesLabel { column, key, at_end })
             };
             wanted.by.iter().enumerate().filter_map(label).collect()
         };
 
-        let new_series = |name: &String, kind, labels: Vec<Label>, event: &PlannedEvent| {
+        let new_series = |name: &String, kind, labels: Vec<SeriesLabel>, event: &PlannedEvent| {
             let mut tests = event.filter.iter().flat_map(|filter| &filter.tests);
             let awaits_strings = event.has_string_arguments()
                 && (tests.any(|test| test.kind == SECTION_TEXT)
@@ -107,17 +112,22 @@ impl Plan {
                 |kind, labels| series.push(new_series(&ty.name, kind, labels, &events[event]));
             let is_paired =
                 rules.iter().any(|it| [it.start.event, it.end.event].contains(&(event as u16)));
-            add(Kind::Count { event }, if is_paired { Vec::new() } else { labels(ty, ty) });
+            add(SeriesKind::Count { event }, if is_paired { Vec::new() } else { labels(ty, ty) });
             for name in &wanted.hist {
                 if let Some(key) = Key::named(name, ty).filter(is_integer) {
-                    add(Kind::Field { event, name: name.clone(), key }, labels(ty, ty));
+                    add(SeriesKind::Field { event, name: name.clone(), key }, labels(ty, ty));
                 }
             }
         }
         for rule in rules {
             let [start, end] = [&rule.start, &rule.end].map(|it| usize::from(it.event));
             let labels = labels(&catalog.events[start], &catalog.events[end]);
-            series.push(new_series(&rule.name.clone(), Kind::Span(rule), labels, &events[start]));
+            series.push(new_series(
+                &rule.name.clone(),
+                SeriesKind::Span(rule),
+                labels,
+                &events[start],
+            ));
         }
 
         let lacking = |name: &&String, fits: fn(&Key) -> bool| {
@@ -142,7 +152,7 @@ impl Plan {
     }
 }
 
-impl Label {
+impl SeriesLabel {
     /// The index of the section that has its value.
     fn string_argument(&self) -> Option<u16> {
         match self.key {
@@ -159,11 +169,11 @@ fn is_integer(key: &Key) -> bool {
 impl Series {
     /// Whether its histogram's sum is.
     pub fn is_signed(&self) -> bool {
-        matches!(&self.kind, Kind::Field { key, .. } if steps::is_signed(key))
+        matches!(&self.kind, SeriesKind::Field { key, .. } if pieces::is_signed(key))
     }
 
     pub fn is_count(&self) -> bool {
-        matches!(self.kind, Kind::Count { .. })
+        matches!(self.kind, SeriesKind::Count { .. })
     }
 }
 
@@ -189,3 +199,8 @@ fn cut_label(kept: &[u8], digest: u32) -> String {
     let ending = if digest == 0 { String::new() } else { format!("...{digest:08x}") };
     escape::to_text(kept) + &ending
 }
+
+// Former names.
+pub use self::{
+    MetricsPlan as Plan, MetricsRequest as Wanted, SeriesKind as Kind, SeriesRow as Row,
+};

@@ -6,7 +6,7 @@ use tripline_stream::spans::{Kind, Rule, Selecting, Side};
 use zerocopy::FromZeros;
 
 use super::Error;
-use super::steps::{WORD, add_step, lay_out, piece_of};
+use super::pieces::{WORD, add_step, lay_out, piece_of};
 use crate::plan::aggregation::Aggregation;
 use crate::plan::event::PlannedEvent;
 

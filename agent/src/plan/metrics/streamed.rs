@@ -13,20 +13,20 @@ use tripline_stream::model::stream::{Block, Mapped, Sink};
 use tripline_stream::spans;
 use tripline_stream::spans::Pairing;
 
-use super::{Error, Kind, Plan, Row, label_text, variant_name};
+use super::{Error, MetricsPlan, SeriesKind, SeriesRow, label_text, variant_name};
 
 /// Reads what its sink has counted.
 #[derive(Clone)]
 pub struct Streamed(Arc<Mutex<Table>>);
 
 struct Table {
-    plan: Arc<Plan>,
+    plan: Arc<MetricsPlan>,
     /// The series of each event in the catalog, and of each span.
     of_event: Vec<Vec<usize>>,
     of_span: HashMap<Vec<u8>, usize>,
     positions: HashMap<Vec<u8>, usize>,
     /// Starts with one row for each series, which has no labels.
-    rows: Vec<Row>,
+    rows: Vec<SeriesRow>,
     key: Vec<u8>,
     /// The kernel counts every hit that is not deferred.
     in_kernel: bool,
@@ -46,7 +46,7 @@ fn deferred(block: Block) -> Block {
 
 impl Streamed {
     pub fn new(
-        plan: Arc<Plan>,
+        plan: Arc<MetricsPlan>,
         in_kernel: bool,
         catalog: &Catalog,
     ) -> Result<(Self, Box<dyn Sink>), Error> {
@@ -54,12 +54,12 @@ impl Streamed {
         let mut rows = Vec::new();
         for (number, series) in plan.series.iter().enumerate() {
             match series.kind {
-                Kind::Span(_) => drop(of_span.insert(series.name.clone().into(), number)),
+                SeriesKind::Span(_) => drop(of_span.insert(series.name.clone().into(), number)),
                 _ if in_kernel && series.is_hit_count() => {}
                 _ => of_name.entry(&series.name).or_default().push(number),
             }
             let words = vec![0; if series.is_count() { 1 } else { 1 + BUCKETS }];
-            rows.push(Row {
+            rows.push(SeriesRow {
                 series: number,
                 labels: series.labels.is_empty().then(Vec::new),
                 words,
@@ -77,7 +77,7 @@ impl Streamed {
     }
 
     /// Adds its own rows to the kernel's. Each side has room for `max_series`, so this caps both.
-    pub fn add_rows(&self, rows: &mut Vec<Row>) {
+    pub fn add_rows(&self, rows: &mut Vec<SeriesRow>) {
         let Table { plan, rows: own, shown, .. } = &mut *self.table();
         rows.extend_from_slice(own);
         for row in rows {
@@ -102,9 +102,9 @@ impl Table {
     fn add(&mut self, number: usize, ends: [&Record; 2]) {
         let series = &self.plan.series[number];
         let value = match &series.kind {
-            Kind::Count { .. } => None,
-            Kind::Span(_) => Some(ends[1].header.ts.saturating_sub(ends[0].header.ts).into()),
-            Kind::Field { key, .. } => match key.value(ends[0]).as_integer() {
+            SeriesKind::Count { .. } => None,
+            SeriesKind::Span(_) => Some(ends[1].header.ts.saturating_sub(ends[0].header.ts).into()),
+            SeriesKind::Field { key, .. } => match key.value(ends[0]).as_integer() {
                 None => return,
                 value => value,
             },
@@ -124,7 +124,7 @@ impl Table {
                     label_text(name.unwrap_or(value))
                 });
                 let words = vec![0; self.rows[number].words.len()];
-                self.rows.push(Row { series: number, labels: Some(texts.collect()), words });
+                self.rows.push(SeriesRow { series: number, labels: Some(texts.collect()), words });
                 self.positions.insert(self.key.clone(), self.rows.len() - 1);
                 self.rows.len() - 1
             }

@@ -1,5 +1,8 @@
 //! From a cgroup as users name it to its directory.
 
+pub mod monitor;
+pub mod unit;
+
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::fs::MetadataExt;

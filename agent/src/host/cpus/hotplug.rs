@@ -10,12 +10,12 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 
 /// One stretch of a CPU's time online. Take it before opening an event there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Life {
+pub struct OnlinePeriod {
     pub cpu: u32,
     inodes: [Option<u64>; 2],
 }
 
-impl Life {
+impl OnlinePeriod {
     /// The kernel makes these directories anew each time, however short the absence; `cache` even
     /// if it gave up half way. Unlike a read of an event, a look at them interrupts no CPU.
     pub fn of(cpu: u32) -> Self {
@@ -26,11 +26,11 @@ impl Life {
 
 /// The kernel's announcements of devices. It makes none on a resume from suspend, and a sandbox
 /// may forbid the socket, so callers also look for new lives now and then.
-pub struct Arrivals {
+pub struct HotplugMonitor {
     pub socket: Option<OwnedFd>,
 }
 
-impl Arrivals {
+impl HotplugMonitor {
     pub fn listen() -> Self {
         const FROM_KERNEL: u32 = 1;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -58,3 +58,6 @@ impl Arrivals {
         }
     }
 }
+
+// Former names.
+pub use self::{HotplugMonitor as Arrivals, OnlinePeriod as Life};

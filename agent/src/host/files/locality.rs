@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use tripline_stream::model::mapping::Mapping;
 
-use super::elf::debug::DEBUG_DIR;
-use super::mounts::{self, Mount, below, kernel_device};
+use super::mounts;
+use super::mounts::{Mount, below, kernel_device};
+use crate::host::elf::debug::DEBUG_DIR;
 
 const LOCAL_KINDS: [&str; 17] = [
     "ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "bcachefs", "zfs", "vfat", "squashfs", "erofs",
@@ -18,7 +19,7 @@ const LOCAL_KINDS: [&str; 17] = [
 const TABLE_LIFE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, PartialEq)]
-pub enum Place {
+pub enum Locality {
     Local,
     /// It, a directory above it or its debug file may be on FUSE, NFS or the like.
     Remote,
@@ -26,17 +27,17 @@ pub enum Place {
     Unreachable,
 }
 
-type Table = Arc<[(u32, Mount)]>;
+type MountTable = Arc<[(u32, Mount)]>;
 
 /// It reads only procfs, since even a `stat` of such a file can hang.
 #[derive(Default)]
-pub struct Places {
+pub struct LocalityCache {
     /// The last thread's, and the agent's, each with its mount namespace.
-    tables: [Option<(u64, Instant, Table)>; 2],
+    tables: [Option<(u64, Instant, MountTable)>; 2],
 }
 
-impl Places {
-    pub fn of(&mut self, tid: u32, mapping: &Mapping) -> Place {
+impl LocalityCache {
+    pub fn of(&mut self, tid: u32, mapping: &Mapping) -> Locality {
         let look = |this: &mut Self| {
             let host = this.table(1, std::process::id()).unwrap_or_default();
             judge(mapping, this.table(0, tid).as_deref(), &host)
@@ -47,14 +48,14 @@ impl Places {
                 *self = Self::default();
                 // A process that is still there may have a filesystem that is no longer mounted.
                 let unknown = |it: &Self| {
-                    if it.tables[0].is_some() { Place::Remote } else { Place::Unreachable }
+                    if it.tables[0].is_some() { Locality::Remote } else { Locality::Unreachable }
                 };
                 look(self).unwrap_or_else(|| unknown(self))
             }
         }
     }
 
-    fn table(&mut self, slot: usize, tid: u32) -> Option<Table> {
+    fn table(&mut self, slot: usize, tid: u32) -> Option<MountTable> {
         let slot = &mut self.tables[slot];
         let namespace = std::fs::metadata(format!("/proc/{tid}/ns/mnt")).ok().map(|it| it.ino());
         if slot.as_ref().is_none_or(|it| Some(it.0) != namespace || it.1.elapsed() > TABLE_LIFE) {
@@ -66,7 +67,11 @@ impl Places {
 }
 
 /// `None` if neither table has the mapping's filesystem.
-fn judge(mapping: &Mapping, own: Option<&[(u32, Mount)]>, host: &[(u32, Mount)]) -> Option<Place> {
+fn judge(
+    mapping: &Mapping,
+    own: Option<&[(u32, Mount)]>,
+    host: &[(u32, Mount)],
+) -> Option<Locality> {
     let mounts = || own.unwrap_or_default().iter().chain(host);
     let is_remote = |it: &Mount| !LOCAL_KINDS.contains(&it.kind.as_str());
     let (_, mount) = mounts().find(|it| it.0 == kernel_device(mapping.device))?;
@@ -80,7 +85,7 @@ fn judge(mapping: &Mapping, own: Option<&[(u32, Mount)]>, host: &[(u32, Mount)])
             || below(&it.point, DEBUG_DIR.as_bytes()).is_some()
     };
     let may_hang = is_remote(mount) || mounts().any(|(_, it)| is_remote(it) && is_on_the_way(it));
-    Some(if may_hang { Place::Remote } else { Place::Local })
+    Some(if may_hang { Locality::Remote } else { Locality::Local })
 }
 
 #[cfg(test)]
@@ -104,10 +109,10 @@ mod tests {
             judge(&mapping, None, &host)
         };
         for (major, minor, path) in [(8, 1, "/homely/app"), (0, 44, "/run/b/app")] {
-            assert_eq!(place(major, minor, path), Some(Place::Local), "{path}");
+            assert_eq!(place(major, minor, path), Some(Locality::Local), "{path}");
         }
         for (minor, path) in [(40, "/app"), (41, "/home/scratch/app"), (43, "/run/a/app")] {
-            assert_eq!(place(0, minor, path), Some(Place::Remote), "{path}");
+            assert_eq!(place(0, minor, path), Some(Locality::Remote), "{path}");
         }
         assert_eq!(place(0, 99, "/app"), None);
     }

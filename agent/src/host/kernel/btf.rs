@@ -80,7 +80,10 @@ impl KernelTypes {
     }
 
     /// What a raw program on a tracepoint is given.
-    pub fn tracepoint_parameters<'a>(&'a self, tracepoint: &'a str) -> Option<Vec<Parameter<'a>>> {
+    pub fn tracepoint_parameters<'a>(
+        &'a self,
+        tracepoint: &'a str,
+    ) -> Option<Vec<TracepointParameter<'a>>> {
         let handler = self.0.resolve_type_by_id(self.tracepoint_type(tracepoint).ok()?).ok()?;
         let Type::FuncProto(handler) = self.0.chained_type_iter(handler.as_btf_type()?).nth(1)?
         else {
@@ -90,9 +93,9 @@ impl KernelTypes {
             let chain: Vec<_> = self.0.chained_type_iter(parameter).collect();
             let is_pointer = chain.iter().any(|it| matches!(it, Type::Ptr(_)));
             match chain.into_iter().find_map(body) {
-                _ if !is_pointer => Parameter::Value,
-                None => Parameter::Pointer,
-                Some(body) => Parameter::Structure(Structure {
+                _ if !is_pointer => TracepointParameter::Value,
+                None => TracepointParameter::Pointer,
+                Some(body) => TracepointParameter::Structure(Structure {
                     btf: &self.0,
                     name: tracepoint,
                     candidates: vec![body],
@@ -152,7 +155,7 @@ fn body(ty: Type) -> Option<Struct> {
     }
 }
 
-pub enum Parameter<'a> {
+pub enum TracepointParameter<'a> {
     Value,
     /// To anything but a structure.
     Pointer,
@@ -211,3 +214,6 @@ impl Structure<'_> {
         })
     }
 }
+
+// Former names.
+pub use self::TracepointParameter as Parameter;

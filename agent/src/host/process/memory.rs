@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-pub struct Memory(File);
+pub struct ProcessMemory(File);
 
-impl Memory {
+impl ProcessMemory {
     pub fn of(pid: u32) -> io::Result<Self> {
         File::open(format!("/proc/{}/mem", super::threads::live(pid))).map(Self)
     }
@@ -17,3 +17,6 @@ impl Memory {
             .map_err(|_| io::Error::other("nothing is mapped there"))
     }
 }
+
+// Former names.
+pub use self::ProcessMemory as Memory;

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-pub enum Unnamed {
+pub enum NoSymbols {
     #[error("it was removed or replaced before it could be opened")]
     Gone,
     #[error("it was written to, perhaps after it had been mapped")]
@@ -30,10 +30,10 @@ pub enum Unnamed {
 
 /// Warns of each cause at the first frame that it costs its name.
 #[derive(Default)]
-pub struct Warnings(Vec<Unnamed>);
+pub struct Warnings(Vec<NoSymbols>);
 
 impl Warnings {
-    pub fn note(&mut self, subject: impl Debug, cause: Unnamed) {
+    pub fn note(&mut self, subject: impl Debug, cause: NoSymbols) {
         if !self.0.contains(&cause) {
             self.0.push(cause);
             log::warn!("frames in {subject:?} lack names, and others may for this cause: {cause}");

@@ -4,14 +4,14 @@ use rustix::io::Errno;
 
 use super::Refuser;
 use crate::host::cpus;
-use crate::host::pmu::{Pmu, Pmus};
-use crate::host::policy::Policy;
+use crate::host::kernel::pmu::{Pmu, Pmus};
+use crate::host::kernel::policy::Policy;
 use crate::perf::{OpenError, Request, Target, abi};
 
 /// No PMU has this type, so only the checks before the driver can give anything but ENOENT.
 pub(super) const NO_SUCH_TYPE: u32 = 0x7fff_ffff;
 
-pub(super) struct Trial<'a> {
+pub(super) struct Experiment<'a> {
     pub error: &'a OpenError,
     /// Opens a group and closes it again.
     pub open: &'a dyn Fn(&[Request]) -> Result<(), Errno>,
@@ -20,7 +20,7 @@ pub(super) struct Trial<'a> {
     pub policy: Policy,
 }
 
-impl Trial<'_> {
+impl Experiment<'_> {
     pub fn request(&self) -> &Request {
         &self.error.request
     }

@@ -5,7 +5,7 @@ mod blocked;
 use std::collections::HashSet;
 use std::{fs, io};
 
-pub use self::blocked::Sleeper;
+pub use self::blocked::BlockedThread;
 use crate::spec::scope::{Scope, Tasks};
 
 /// A process in scope, with the descendants that it has started since the scope was listed. They
@@ -136,3 +136,6 @@ pub fn processes_of(tids: &[u32]) -> Vec<u32> {
     let mut seen = HashSet::new();
     tids.iter().filter_map(process).filter(|&pid| seen.insert(pid)).collect()
 }
+
+// Former names.
+pub use self::BlockedThread as Sleeper;

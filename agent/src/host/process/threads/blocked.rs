@@ -10,7 +10,7 @@ const MAX_STRING_LEN: usize = 4096;
 
 /// Equal for two readings only if the thread has not run between them.
 #[derive(Debug, PartialEq)]
-pub struct Sleeper {
+pub struct BlockedThread {
     pub tid: u32,
     pub pid: u32,
     pub uid: u32,
@@ -19,7 +19,7 @@ pub struct Sleeper {
     switches: [String; 2],
 }
 
-impl Sleeper {
+impl BlockedThread {
     /// `None` for a thread that is runnable or gone.
     pub fn read(tid: u32) -> Option<Self> {
         let status = fs::read(format!("/proc/{tid}/status")).ok()?;

@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 use aya_obj::generated::bpf_func_id;
 use rustix::io::Errno;
 
-use super::btf::{self, KernelTypes};
+use super::btf;
+use super::btf::KernelTypes;
 use crate::sys::{bpf_probe, preemption};
 
 /// Set to [`RAW_SYSCALLS`], it selects the path of a kernel that preempts, to test or measure that.
@@ -44,7 +45,7 @@ pub struct Features {
 }
 
 /// One feature, and what Tripline does about it.
-pub struct Finding {
+pub struct FeatureStatus {
     pub name: &'static str,
     pub is_present: bool,
     pub path: &'static str,
@@ -74,7 +75,7 @@ impl Features {
         check_age()?;
         let found = Self::probe(&*KernelTypes::shared()?)?;
         if FOUND.set(found).is_ok() && log::log_enabled!(log::Level::Debug) {
-            for Finding { name, is_present, path } in found.findings() {
+            for FeatureStatus { name, is_present, path } in found.findings() {
                 let verb = if is_present { "has" } else { "lacks" };
                 log::debug!("the kernel {verb} {name}: {path}");
             }
@@ -109,7 +110,7 @@ impl Features {
     }
 
     /// The trial moves a thread between CPUs, so it waits until something depends on it.
-    fn raw_syscalls(&self) -> Finding {
+    fn raw_syscalls(&self) -> FeatureStatus {
         static PREEMPTS: OnceLock<Option<bool>> = OnceLock::new();
         let (is_present, path) = if std::env::var_os(WITHOUT).is_some_and(|it| it == RAW_SYSCALLS) {
             (false, "system calls go through perf, as TRIPLINE_WITHOUT asks")
@@ -124,11 +125,11 @@ impl Features {
                 None => (false, "system calls go through perf, since it may preempt"),
             }
         };
-        Finding { name: RAW_SYSCALLS, is_present, path }
+        FeatureStatus { name: RAW_SYSCALLS, is_present, path }
     }
 
-    pub fn findings(&self) -> Vec<Finding> {
-        let finding = |name, is_present, [with, without]: [&'static str; 2]| Finding {
+    pub fn findings(&self) -> Vec<FeatureStatus> {
+        let finding = |name, is_present, [with, without]: [&'static str; 2]| FeatureStatus {
             name,
             is_present,
             path: if is_present { with } else { without },

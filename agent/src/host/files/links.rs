@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use tripline_common::lookup::MAX_LINKS;
 
 #[derive(Debug, Default)]
-pub struct Followed {
+pub struct ResolvedPath {
     pub path: PathBuf,
     /// The whole path at each link: up to that link it has no other.
     pub spellings: Vec<PathBuf>,
@@ -20,8 +20,9 @@ fn changed(file: &Metadata) -> i64 {
 }
 
 /// Looks `rest` up from a directory whose own path has no link.
-pub fn follow(directory: &Path, rest: &Path, follows_last: bool) -> Followed {
-    let mut found = Followed { path: directory.into(), since: Some(0), ..Followed::default() };
+pub fn follow(directory: &Path, rest: &Path, follows_last: bool) -> ResolvedPath {
+    let mut found =
+        ResolvedPath { path: directory.into(), since: Some(0), ..ResolvedPath::default() };
     let mut rest = rest.to_owned();
     loop {
         let mut names = rest.components();
@@ -41,7 +42,7 @@ pub fn follow(directory: &Path, rest: &Path, follows_last: bool) -> Followed {
     }
 }
 
-impl Followed {
+impl ResolvedPath {
     /// Moves to a name, unless that is a link to follow. Then it returns the content.
     fn enter(&mut self, name: &Path, after: &Path) -> Option<PathBuf> {
         let path = self.path.join(name);
@@ -67,6 +68,9 @@ impl Followed {
         None
     }
 }
+
+// Former names.
+pub use self::ResolvedPath as Followed;
 
 #[cfg(test)]
 mod tests {

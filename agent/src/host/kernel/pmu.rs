@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::cpus;
+use crate::host::cpus;
 
 pub struct Pmus {
     root: PathBuf,
@@ -32,7 +32,7 @@ pub struct Alias {
 
 /// The bits of one `config` word that a term fills, lowest first.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Format {
+pub struct TermFormat {
     /// 0 for `config`, 1 for `config1`, and so on.
     pub word: usize,
     pub mask: u64,
@@ -115,12 +115,12 @@ impl Pmu {
         names_in(&self.directory.join("format"))
     }
 
-    pub fn format(&self, term: &str) -> Option<Format> {
-        Format::parse(&read(self.directory.join("format").join(term))?)
+    pub fn format(&self, term: &str) -> Option<TermFormat> {
+        TermFormat::parse(&read(self.directory.join("format").join(term))?)
     }
 }
 
-impl Format {
+impl TermFormat {
     /// Reads `config1:0-7,32-35`. A word's name alone is all of its bits.
     pub fn parse(text: &str) -> Option<Self> {
         let (word, bits) = text.split_once(':').unwrap_or((text, "0-63"));
@@ -141,3 +141,6 @@ impl Format {
         places.fold(word & !self.mask, |word, (from, to)| word | (value >> from & 1) << to)
     }
 }
+
+// Former names.
+pub use self::TermFormat as Format;

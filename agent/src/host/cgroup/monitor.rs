@@ -10,9 +10,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 
-use super::{cgroup_path, unit};
+use super::unit;
+use crate::host::cgroup;
 
-pub struct Starts {
+pub struct CgroupMonitor {
     pub inotify: OwnedFd,
     /// A unit's name, or a cgroup's directory.
     wanted: PathBuf,
@@ -20,13 +21,13 @@ pub struct Starts {
     depth: Option<usize>,
 }
 
-impl Starts {
+impl CgroupMonitor {
     pub fn of_unit(name: &str) -> io::Result<Self> {
         Self::listen(name.into(), None)
     }
 
     pub fn of_cgroup(directory: &Path) -> io::Result<Self> {
-        Self::listen(directory.into(), Some(cgroup_path::split(directory)?.1.len()))
+        Self::listen(directory.into(), Some(cgroup::split(directory)?.1.len()))
     }
 
     fn listen(wanted: PathBuf, depth: Option<usize>) -> io::Result<Self> {
@@ -72,3 +73,6 @@ impl Starts {
         Ok(made)
     }
 }
+
+// Former names.
+pub use self::CgroupMonitor as Starts;

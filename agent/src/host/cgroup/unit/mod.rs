@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use self::name::UnitFiles;
-use super::cgroup_path;
+use crate::host::cgroup;
 use crate::spec::scope::Scope;
 
 /// The name of the cgroup that a unit has or will have, which is what the other functions take.
@@ -23,7 +23,7 @@ pub fn resolve(scope: &mut Scope) -> io::Result<()> {
     const LACK: &str = "a unit is matched by its cgroup, and this host has no cgroup v2 mounted; \
                         boot with systemd.unified_cgroup_hierarchy=1";
     if let Some(unit) = &mut scope.unit {
-        cgroup_path::find("/".as_ref()).map_err(|_| io::Error::other(LACK))?;
+        cgroup::find("/".as_ref()).map_err(|_| io::Error::other(LACK))?;
         *unit = cgroup_name(unit);
     }
     Ok(())
@@ -52,7 +52,7 @@ pub fn cgroup(name: &str) -> Option<PathBuf> {
 
 /// Only slices lie above a unit's cgroup. Each is visited before its children are listed.
 pub(super) fn find_in_slices<T>(mut visit: impl FnMut(&Path) -> Option<T>) -> Option<T> {
-    let mut slices = vec![cgroup_path::find("/".as_ref()).ok()?];
+    let mut slices = vec![cgroup::find("/".as_ref()).ok()?];
     while let Some(slice) = slices.pop() {
         if let Some(found) = visit(&slice) {
             return Some(found);

@@ -1,5 +1,7 @@
 //! Which CPUs exist, and lists of them such as `0,2-3`.
 
+pub mod hotplug;
+
 use std::path::Path;
 use std::{fs, io};
 
