@@ -1,4 +1,5 @@
 //! Tripline's agent. `docs/architecture.md` maps these modules.
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
 pub mod capture;
 pub mod cli;

@@ -10,6 +10,7 @@ mod doctor;
 mod ending;
 mod faults;
 mod filters;
+mod formats_on_host;
 mod fuzzed_on_host;
 mod kernels;
 mod launch;

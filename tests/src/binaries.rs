@@ -55,6 +55,10 @@ pub fn cargo_build() -> Command {
 }
 
 pub fn tripline_path() -> PathBuf {
+    assert!(
+        rustix::process::geteuid().is_root(),
+        "the end-to-end tests need root: sudo -E env PATH=\"$PATH\" scripts/test"
+    );
     // `cargo test` does not build another package's binary, and would test a stale one.
     static BUILD: Once = Once::new();
     if env::var_os("CARGO").is_some() {

@@ -5,8 +5,6 @@ use tripline_stream::decode::print::*;
 use tripline_stream::model::catalog::EventType;
 use tripline_stream::model::record::{Record, RecordWriter, Section};
 
-use crate::host::btf::KernelTypes;
-use crate::host::tracefs::Tracefs;
 use crate::plan::resolve::tracepoint;
 
 const LAYOUT: &str = "name: it\nID: 1\nformat:\n\
@@ -108,18 +106,6 @@ fn names_survive_an_argument_that_cannot_be_evaluated() {
     let names = [0, 1, 2].map(|field| print.naming(field).and_then(|it| render(&it)));
     assert_eq!(names, [None, Some("S+".into()), Some("tick".into())]);
     assert_eq!(print.pointees(), [(2, Pointee::Symbol)]);
-}
-
-#[test]
-fn nearly_every_format_of_the_kernel_evaluates() {
-    let all = tracepoint::resolve(&Tracefs::find().unwrap(), "*", "*").unwrap();
-    let events = all.into_iter().map(|it| it.event).filter(|it| !it.name.starts_with("syscalls:"));
-    let mut events: Vec<_> = events.collect();
-    tracepoint::define_constants(&mut events, &KernelTypes::load().unwrap());
-    let plain = events.iter().filter(|it| !Print::of(it).is_some_and(|it| it.is_complete()));
-    let plain: Vec<_> = plain.map(|it| &it.name).collect();
-    println!("{} of {} evaluate; not {plain:?}", events.len() - plain.len(), events.len());
-    assert!(plain.len() * 10 < events.len());
 }
 
 proptest! {
