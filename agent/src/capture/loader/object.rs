@@ -53,7 +53,7 @@ impl Object {
         let (template, footprint) = (Template::shared()?, Arc::<Footprint>::default());
         let mut maps = HashMap::from_iter(marks.map(|table| (TASKS.to_owned(), table)));
         for (name, definition) in &template.object.maps {
-            if maps.contains_key(name) || name == CALLEES {
+            if maps.contains_key(name) || name == CALLEES || name == SETTINGS {
                 continue;
             }
             let definition = &mut definition.clone();
@@ -66,6 +66,10 @@ impl Object {
                 "VARIABLES" => variables,
                 "REQUESTERS" => crate::capture::tracepoint::synthetic::requesters(planned),
                 "DOORBELL" => rustix::param::page_size() as u32,
+                // The programs write to their log only under `-v`.
+                "AYA_LOGS" if !log::log_enabled!(log::Level::Debug) => {
+                    rustix::param::page_size() as u32
+                }
                 _ => crate::capture::probe::map_len(name, planned)
                     .unwrap_or(definition.max_entries().max(1)),
             });
