@@ -50,7 +50,7 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, Serialize, strum::EnumString, strum::IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-enum EventKind {
+enum Category {
     Hardware,
     Cache,
     Software,
@@ -63,7 +63,7 @@ enum EventKind {
 #[derive(Serialize)]
 struct ListedEvent {
     #[serde(rename = "type")]
-    kind: EventKind,
+    kind: Category,
     name: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     aliases: Vec<String>,
@@ -88,13 +88,13 @@ impl ListedField {
 }
 
 impl ListedEvent {
-    fn new(kind: EventKind, name: String) -> Self {
+    fn new(kind: Category, name: String) -> Self {
         Self { kind, name, aliases: Vec::new(), terms: Vec::new(), fields: None }
     }
 }
 
 enum Pattern {
-    EventKind(EventKind),
+    Category(Category),
     /// In lower case.
     Part(String),
     Glob(GlobMatcher),
@@ -103,7 +103,7 @@ enum Pattern {
 impl Pattern {
     fn parse(text: &str) -> Result<Self, globset::Error> {
         Ok(match text.parse() {
-            Ok(kind) => Self::EventKind(kind),
+            Ok(kind) => Self::Category(kind),
             Err(_) if tracepoint::is_glob(text) => {
                 Self::Glob(GlobBuilder::new(text).case_insensitive(true).build()?.compile_matcher())
             }
@@ -116,7 +116,7 @@ impl Pattern {
         let aliases = entry.aliases.iter().map(String::as_str);
         let mut names = [entry.name.as_str()].into_iter().chain(unqualified).chain(aliases);
         match self {
-            Self::EventKind(kind) => entry.kind == *kind,
+            Self::Category(kind) => entry.kind == *kind,
             Self::Part(part) => names.any(|name| name.to_lowercase().contains(part)),
             Self::Glob(glob) => names.any(|name| glob.is_match(name)),
         }
@@ -131,7 +131,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !matches!(pattern, Pattern::Glob(_)) {
         entries.extend(spans(args.fields).filter(|entry| pattern.matches(entry)));
     }
-    if !matches!(pattern, Pattern::EventKind(kind) if kind != EventKind::Tracepoint) {
+    if !matches!(pattern, Pattern::Category(kind) if kind != Category::Tracepoint) {
         match Tracefs::find() {
             Ok(tracefs) => {
                 entries.extend(tracepoints(&tracefs, &pattern, args.fields)?);
@@ -168,7 +168,7 @@ fn spans(with_fields: bool) -> impl Iterator<Item = ListedEvent> {
             (start.event_type().fields, Synthetic::named(&format!("{name}_exit"))?);
         fields.extend(end.event_type().fields.into_iter().filter(|it| it.name != REQUEST));
         let fields = with_fields.then(|| fields.into_iter().map(ListedField::of).collect());
-        Some(ListedEvent { fields, ..ListedEvent::new(EventKind::Span, name.into()) })
+        Some(ListedEvent { fields, ..ListedEvent::new(Category::Span, name.into()) })
     };
     Synthetic::iter().filter_map(entry)
 }
@@ -177,26 +177,26 @@ fn counters(pattern: &Pattern) -> Vec<ListedEvent> {
     let mut entries = Vec::new();
     for event in generic_events::all() {
         let kind = match event.type_ {
-            abi::PERF_TYPE_HARDWARE => EventKind::Hardware,
-            abi::PERF_TYPE_HW_CACHE => EventKind::Cache,
-            _ => EventKind::Software,
+            abi::PERF_TYPE_HARDWARE => Category::Hardware,
+            abi::PERF_TYPE_HW_CACHE => Category::Cache,
+            _ => Category::Software,
         };
         let entry = ListedEvent {
             aliases: event.names[1..].into(),
             ..ListedEvent::new(kind, event.names[0].clone())
         };
-        if pattern.matches(&entry) && (kind == EventKind::Software || is_offered(&event)) {
+        if pattern.matches(&entry) && (kind == Category::Software || is_offered(&event)) {
             entries.push(entry);
         }
     }
     for pmu in Pmus::host().all() {
         let itself = ListedEvent {
             terms: pmu.format_names(),
-            ..ListedEvent::new(EventKind::Pmu, pmu.name.clone())
+            ..ListedEvent::new(Category::Pmu, pmu.name.clone())
         };
         let named = pmu.alias_names().into_iter();
         let named = named
-            .map(|alias| ListedEvent::new(EventKind::PmuEvent, format!("{}/{alias}/", pmu.name)));
+            .map(|alias| ListedEvent::new(Category::PmuEvent, format!("{}/{alias}/", pmu.name)));
         entries.extend([itself].into_iter().chain(named).filter(|it| pattern.matches(it)));
     }
     entries
@@ -219,7 +219,7 @@ fn tracepoints(
 ) -> Result<Vec<ListedEvent>> {
     let mut entries = Vec::new();
     for (system, name) in tracepoint::all(tracefs)? {
-        let mut entry = ListedEvent::new(EventKind::Tracepoint, format!("{system}:{name}"));
+        let mut entry = ListedEvent::new(Category::Tracepoint, format!("{system}:{name}"));
         if pattern.matches(&entry) {
             if with_fields && let Some(found) = tracepoint::read(tracefs, &system, &name)? {
                 entry.fields = Some(found.event.fields.into_iter().map(ListedField::of).collect());

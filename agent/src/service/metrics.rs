@@ -11,9 +11,10 @@ use tripline_common::budget::BUCKETS;
 use tripline_stream::loss::Cause;
 use tripline_stream::output::prometheus::{Exposition, Family, Labels};
 
-use super::view::{Overview, State, View};
+use super::pipeline::stats::PipelineStats;
+use super::status::{CaptureState, ServiceStatus};
 use crate::capture::kernel_memory;
-use crate::plan::metrics::{Kind, Plan, Row};
+use crate::plan::metrics::{MetricsPlan, SeriesKind, SeriesRow};
 
 macro_rules! families {
     ($($constant:ident: $kind:ident $name:ident $help:literal;)+) => {$(
@@ -67,21 +68,21 @@ const SPAN_BUCKETS: std::ops::RangeInclusive<usize> = 10..=36;
 const RESERVED: [&str; 9] =
     ["capture", "event", "span", "field", "overflow", "le", "quantile", "job", "instance"];
 
-pub fn render(overview: &Overview) -> Result<String> {
+pub fn render(overview: &ServiceStatus) -> Result<String> {
     let (mut out, none) = (Exposition::default(), Labels::default());
     for (name, status) in &overview.captures {
         let capture = none.with("capture", name);
-        for &state in State::VARIANTS {
+        for &state in CaptureState::VARIANTS {
             out.add(STATE, &capture.with("state", state.into()), u8::from(state == status.state));
         }
         out.add(STALLED, &capture, u8::from(status.stalled));
         out.add(GAPS, &capture, status.gaps());
-        if let Some(view) = &status.view {
-            put_counts(&mut out, &capture, view);
-            put_outputs(&mut out, &capture, view);
-            put_spans(&mut out, &capture, view)?;
-            if let Some(plan) = &view.gauges.plan {
-                put_series(&mut out, &capture, plan, view.rows()?);
+        if let Some(stats) = &status.stats {
+            put_counts(&mut out, &capture, stats);
+            put_outputs(&mut out, &capture, stats);
+            put_spans(&mut out, &capture, stats)?;
+            if let Some(plan) = &stats.gauges.plan {
+                put_series(&mut out, &capture, plan, stats.rows()?);
             }
         }
         for (row, value) in status.counters.as_ref().map_or(Ok(Vec::new()), |it| it.read())? {
@@ -105,9 +106,9 @@ pub fn render(overview: &Overview) -> Result<String> {
     Ok(out.into_text())
 }
 
-fn put_counts(out: &mut Exposition, capture: &Labels, view: &View) {
-    let summary = view.counts();
-    for (name, counts) in view.events.iter().zip(&summary.events) {
+fn put_counts(out: &mut Exposition, capture: &Labels, stats: &PipelineStats) {
+    let summary = stats.counts();
+    for (name, counts) in stats.events.iter().zip(&summary.events) {
         let event = capture.with("event", name);
         out.add(HITS, &event, counts.hits);
         out.add(FILTERED, &event, counts.filtered);
@@ -123,12 +124,12 @@ fn put_counts(out: &mut Exposition, capture: &Labels, view: &View) {
     }
 
     out.add(LATE, capture, summary.late);
-    out.add(LAG, capture, view.gauges.pulse.lag.load(Relaxed) as f64 / SECOND);
-    out.add(QUEUE, capture, view.gauges.pulse.held_bytes.load(Relaxed));
+    out.add(LAG, capture, stats.gauges.pulse.lag.load(Relaxed) as f64 / SECOND);
+    out.add(QUEUE, capture, stats.gauges.pulse.held_bytes.load(Relaxed));
 }
 
-fn put_spans(out: &mut Exposition, capture: &Labels, view: &View) -> Result<()> {
-    for (name, counts, open) in view.spans()? {
+fn put_spans(out: &mut Exposition, capture: &Labels, stats: &PipelineStats) -> Result<()> {
+    for (name, counts, open) in stats.spans()? {
         let span = capture.with("span", &name);
         open.inspect(|open| out.add(OPEN_SPANS, &span, open));
         for (cause, count) in [
@@ -142,14 +143,14 @@ fn put_spans(out: &mut Exposition, capture: &Labels, view: &View) -> Result<()> 
     Ok(())
 }
 
-fn put_outputs(out: &mut Exposition, capture: &Labels, view: &View) {
-    for queue in &view.queues {
+fn put_outputs(out: &mut Exposition, capture: &Labels, stats: &PipelineStats) {
+    for queue in &stats.queues {
         let output = capture.with("output", queue.name);
         out.add(DELIVERED, &output, queue.delivered.load(Relaxed));
         out.add(REJECTED, &output, queue.rejected.load(Relaxed));
         out.add(OUTPUT_QUEUE, &output, queue.bytes());
         out.add(OUTPUT_UP, &output, u8::from(!queue.failing.load(Relaxed)));
-        for (name, dropped) in view.events.iter().zip(&queue.dropped) {
+        for (name, dropped) in stats.events.iter().zip(&queue.dropped) {
             out.add(DROPPED, &output.with("event", name), dropped.load(Relaxed));
         }
     }
@@ -171,16 +172,18 @@ fn label_names(by: &[String]) -> Vec<String> {
     names
 }
 
-fn put_series(out: &mut Exposition, capture: &Labels, plan: &Plan, rows: Vec<Row>) {
+fn put_series(out: &mut Exposition, capture: &Labels, plan: &MetricsPlan, rows: Vec<SeriesRow>) {
     let names = label_names(&plan.wanted.by);
     // Values that differ only past the length of a label give the same one.
     let mut merged = BTreeMap::<_, Vec<u64>>::new();
-    for Row { series: number, labels: values, words } in rows {
+    for SeriesRow { series: number, labels: values, words } in rows {
         let series = &plan.series[number];
         let own = match &series.kind {
-            Kind::Count { .. } => capture.with("event", &series.name),
-            Kind::Field { name, .. } => capture.with("event", &series.name).with("field", name),
-            Kind::Span(_) => capture.with("span", &series.name),
+            SeriesKind::Count { .. } => capture.with("event", &series.name),
+            SeriesKind::Field { name, .. } => {
+                capture.with("event", &series.name).with("field", name)
+            }
+            SeriesKind::Span(_) => capture.with("span", &series.name),
         };
         let labels = match values {
             Some(values) => (series.labels.iter().zip(values))
@@ -197,12 +200,12 @@ fn put_series(out: &mut Exposition, capture: &Labels, plan: &Plan, rows: Vec<Row
     for ((number, labels), words) in merged {
         let series = &plan.series[number];
         let (family, shown, unit) = match series.kind {
-            Kind::Count { .. } => {
+            SeriesKind::Count { .. } => {
                 out.add(EVENTS, &labels, words[0]);
                 continue;
             }
-            Kind::Field { .. } => (FIELDS, 0..=BUCKETS - 2, 1.0),
-            Kind::Span(_) => (SPANS, SPAN_BUCKETS, SECOND),
+            SeriesKind::Field { .. } => (FIELDS, 0..=BUCKETS - 2, 1.0),
+            SeriesKind::Span(_) => (SPANS, SPAN_BUCKETS, SECOND),
         };
         let (first, last, counts) = (*shown.start(), *shown.end(), &words[1..]);
         let count = |index| counts[if index == first { 0 } else { index }..=index].iter().sum();

@@ -1,19 +1,13 @@
 //! The service: runs the captures of a configuration file until it is told to stop.
 
 mod config;
-mod fanout;
-mod follow;
-mod handover;
 mod http;
-mod job;
 mod metrics;
-mod named;
 mod output;
-mod prepared;
-mod run;
-mod view;
+mod pipeline;
+mod status;
+mod supervisor;
 mod watchdog;
-mod work;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -24,23 +18,29 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::config::Config;
 use self::http::Server;
-use self::job::{Job, Setting};
-use self::named::Named;
-use self::output::Item;
-use self::prepared::Order;
-use self::view::{Shared, State};
+use self::output::QueueItem;
+use self::status::{CaptureState, SharedStatus};
+use self::supervisor::arm::CaptureSpec;
+use self::supervisor::pinned_ids::PinnedIds;
+use self::supervisor::reconfigure::SupervisorContext;
+use self::supervisor::{SupervisorHandle, arm, pinned_ids};
+use crate::capture;
 use crate::session::refusal;
+use crate::sys::heap;
 
 /// Arms each capture and lets it go again. Returns a line about each that can run here.
 pub fn check(path: &Path, mut report: impl FnMut(String)) -> Result<()> {
     // Loading may change the working directory.
     let absolute = std::path::absolute(path)?;
-    let (config, written) = (Config::load_to_check(path)?, named::last_change(&absolute)?);
+    let (config, written) = (Config::load_to_check(path)?, pinned_ids::last_change(&absolute)?);
+    let _preloaded = capture::preload();
     let mut failed = 0;
     for (name, capture) in &config.captures {
-        let order =
-            Order { config: capture.clone(), named: Named::default().updated(capture, written) };
-        match prepared::try_out(name, &order) {
+        let spec = CaptureSpec {
+            config: capture.clone(),
+            pinned_ids: PinnedIds::default().updated(capture, written),
+        };
+        match arm::dry_run(name, &spec) {
             Ok(description) => report(format!("{name}: ok: {description}")),
             Err(error) => {
                 log::error!("{name}: {}", refusal::describe(&error));
@@ -66,15 +66,15 @@ pub async fn serve(path: &Path) -> Result<()> {
     .map(signal);
     let (mut terminate, mut interrupt, mut hangup, mut user) =
         (terminate?, interrupt?, hangup?, user?);
-    let setting = Setting {
-        shared: Shared::default(),
+    let context = SupervisorContext {
+        shared: SharedStatus::default(),
         heartbeat: watchdog::tick(),
-        turn: Default::default(),
+        arming: Default::default(),
     };
-    let mut service = Service { setting, jobs: BTreeMap::new(), server: None };
+    let mut service = Service { context, supervisors: BTreeMap::new(), server: None };
     service.apply(path).await?;
     service.announce("ready");
-    tokio::spawn(watchdog::watch(service.setting.shared.clone()));
+    tokio::spawn(watchdog::watch(service.context.shared.clone()));
     loop {
         tokio::select! {
             biased;
@@ -85,20 +85,20 @@ pub async fn serve(path: &Path) -> Result<()> {
         }
     }
     watchdog::notify(&[NotifyState::Stopping]);
-    service.stop_jobs(|_, _| true).await;
-    log::info!("stopped: {}", watchdog::losses(&service.setting.shared.overview()));
+    service.stop_captures(|_, _| true).await;
+    log::info!("stopped: {}", watchdog::losses(&service.context.shared.overview()));
     Ok(())
 }
 
 struct Service {
-    setting: Setting,
-    jobs: BTreeMap<String, Job>,
+    context: SupervisorContext,
+    supervisors: BTreeMap<String, SupervisorHandle>,
     server: Option<Server>,
 }
 
 impl Service {
     fn announce(&self, what: &str) {
-        let line = watchdog::status_line(&self.setting.shared.overview(), None);
+        let line = watchdog::status_line(&self.context.shared.overview(), None);
         log::info!("{what}: {line}");
         watchdog::notify(&[NotifyState::Status(&line), NotifyState::Ready]);
     }
@@ -110,7 +110,7 @@ impl Service {
         let is_whole =
             result.inspect_err(|it| log::error!("not reloading: {it:#}")).unwrap_or(false);
         {
-            let mut overview = self.setting.shared.lock();
+            let mut overview = self.context.shared.lock();
             (overview.reloads, overview.refused) = (overview.reloads + 1, !is_whole);
         }
         self.announce(if is_whole { "reloaded" } else { "carrying on" });
@@ -118,54 +118,63 @@ impl Service {
 
     /// A capture that has not changed is not touched. Returns whether every change was made.
     async fn apply(&mut self, path: &Path) -> Result<bool> {
-        let (config, written) = (Config::load(path)?, named::last_change(path)?);
-        let shared = self.setting.shared.clone();
+        let (config, written) = (Config::load(path)?, pinned_ids::last_change(path)?);
+        let shared = self.context.shared.clone();
         if config.listen != self.server.as_ref().map(|it| it.address) {
             Server::replace(&mut self.server, config.listen, &shared).await?;
         }
-        let order = |(name, config): (String, _)| {
-            let known = self.jobs.get(&name).map(|it| it.order.named.clone()).unwrap_or_default();
-            (name, Order { named: known.updated(&config, written), config })
+        let spec = |(name, config): (String, _)| {
+            let known = self
+                .supervisors
+                .get(&name)
+                .map(|it| it.spec.pinned_ids.clone())
+                .unwrap_or_default();
+            (name, CaptureSpec { pinned_ids: known.updated(&config, written), config })
         };
-        let orders = BTreeMap::from_iter(config.captures.into_iter().map(order));
+        let specs = BTreeMap::from_iter(config.captures.into_iter().map(spec));
         let states = shared.overview().captures;
-        self.stop_jobs(|name, _| {
-            let is_alive = |state| matches!(state, State::Running | State::Waiting);
-            !orders.contains_key(name) || !states.get(name).is_some_and(|it| is_alive(it.state))
+        self.stop_captures(|name, _| {
+            let is_alive = |state| matches!(state, CaptureState::Running | CaptureState::Waiting);
+            !specs.contains_key(name) || !states.get(name).is_some_and(|it| is_alive(it.state))
         })
         .await;
-        for name in states.into_keys().filter(|name| !self.jobs.contains_key(name)) {
+        for name in states.into_keys().filter(|name| !self.supervisors.contains_key(name)) {
             shared.lock().remove(&name);
         }
+        // The captures share one parsing of the eBPF object and of the kernel's types.
+        let preloaded = capture::preload();
         let mut is_whole = true;
-        for (name, order) in orders {
-            let Some(job) = self.jobs.get_mut(&name) else {
-                let job = Job::start(&name, order, self.setting.clone())?;
-                self.jobs.entry(name).or_insert(job).settled().await;
+        for (name, spec) in specs {
+            let Some(supervisor) = self.supervisors.get_mut(&name) else {
+                let supervisor = SupervisorHandle::start(&name, spec, self.context.clone())?;
+                self.supervisors.entry(name).or_insert(supervisor).settled().await;
                 continue;
             };
-            job.debug.send_replace(order.config.options.capture.queue_debug);
-            if order.config.identity != job.order.config.identity
-                && let Err(reason) = job.change(order).await
+            supervisor.debug.send_replace(spec.config.options.capture.queue_debug);
+            if spec.config.identity != supervisor.spec.config.identity
+                && let Err(reason) = supervisor.change(spec).await
             {
                 log::error!("not reloading {name}, which goes on as it was: {reason}");
                 is_whole = false;
             }
         }
+        drop(preloaded);
+        heap::trim();
         Ok(is_whole)
     }
 
     /// They drain side by side.
-    async fn stop_jobs(&mut self, mut which: impl FnMut(&String, &Job) -> bool) {
-        let chosen = self.jobs.extract_if(.., |name, job| which(name, job));
-        for stopped in Vec::from_iter(chosen.map(|(_, job)| job.stop())) {
+    async fn stop_captures(&mut self, mut which: impl FnMut(&String, &SupervisorHandle) -> bool) {
+        let chosen = self.supervisors.extract_if(.., |name, supervisor| which(name, supervisor));
+        for stopped in Vec::from_iter(chosen.map(|(_, supervisor)| supervisor.stop())) {
             let _ = stopped.await;
         }
     }
 
     fn take_snapshots(&self) {
-        for view in self.setting.shared.overview().captures.values().filter_map(|it| it.running()) {
-            view.queues.iter().for_each(|queue| queue.append(Item::Trigger));
+        for stats in self.context.shared.overview().captures.values().filter_map(|it| it.running())
+        {
+            stats.queues.iter().for_each(|queue| queue.append(QueueItem::Trigger));
         }
     }
 }

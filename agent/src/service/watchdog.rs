@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 
-use super::view::{Losses, Overview, Shared, State, View};
+use super::pipeline::stats::{Losses, PipelineStats};
+use super::status::{CaptureState, ServiceStatus, SharedStatus};
 use crate::capture::OpenSpans;
 
 const LONGEST_TICK: Duration = Duration::from_secs(10);
 /// A capture that does not advance for this many ticks has stalled.
-const PATIENCE: u32 = 3;
+const STALL_TICKS: u32 = 3;
 
 /// How often the service looks at itself, and how often an idle capture shows that it is alive.
 pub fn tick() -> Duration {
@@ -27,41 +28,41 @@ pub fn notify(states: &[NotifyState]) {
 }
 
 /// One run, at the last tick.
-struct Seen {
-    view: Weak<View>,
+struct Observation {
+    stats: Weak<PipelineStats>,
     advances: u64,
     still_for: u32,
     matched: u64,
 }
 
 /// The watchdog is fed only while every capture's watermark advances.
-pub async fn watch(shared: Shared) -> Infallible {
-    let (mut seen, mut last) = (HashMap::<String, Seen>::new(), Instant::now());
+pub async fn watch(shared: SharedStatus) -> Infallible {
+    let (mut seen, mut last) = (HashMap::<String, Observation>::new(), Instant::now());
     loop {
         tokio::time::sleep(tick()).await;
         let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed();
         let (mut before, mut matched) = (std::mem::take(&mut seen), 0);
         for (name, status) in shared.overview().captures {
-            let Some(view) = status.running() else { continue };
-            let earlier = before.remove(&name).filter(|it| it.view.as_ptr() == Arc::as_ptr(view));
-            let advances = view.gauges.pulse.advances.load(Relaxed);
+            let Some(stats) = status.running() else { continue };
+            let earlier = before.remove(&name).filter(|it| it.stats.as_ptr() == Arc::as_ptr(stats));
+            let advances = stats.gauges.pulse.advances.load(Relaxed);
             let still = earlier.as_ref().filter(|it| it.advances == advances);
-            if let Err(error) = view.gauges.open_spans.iter().try_for_each(OpenSpans::make_room) {
+            if let Err(error) = stats.gauges.open_spans.iter().try_for_each(OpenSpans::make_room) {
                 log::warn!("{name}: cannot read the open spans: {error}");
             }
-            let counts = view.counts().events;
-            let now = Seen {
-                view: Arc::downgrade(view),
+            let counts = stats.counts().events;
+            let now = Observation {
+                stats: Arc::downgrade(stats),
                 advances,
                 still_for: still.map_or(0, |it| it.still_for + 1),
                 matched: counts.iter().map(|it| it.hits.saturating_sub(it.filtered)).sum(),
             };
             matched += now.matched.saturating_sub(earlier.map_or(0, |it| it.matched));
-            if now.still_for == PATIENCE {
+            if now.still_for == STALL_TICKS {
                 log::error!("{name}: the pipeline has stalled");
             }
             if let Some(status) = shared.lock().captures.get_mut(&name) {
-                status.stalled = now.still_for >= PATIENCE;
+                status.stalled = now.still_for >= STALL_TICKS;
             }
             seen.insert(name, now);
         }
@@ -74,13 +75,13 @@ pub async fn watch(shared: Shared) -> Infallible {
     }
 }
 
-pub fn losses(overview: &Overview) -> String {
+pub fn losses(overview: &ServiceStatus) -> String {
     let Losses { lost, dropped } = overview.losses();
     format!("{lost} lost, {dropped} dropped by outputs")
 }
 
-pub fn status_line(overview: &Overview, rate: Option<f64>) -> String {
-    let running = overview.captures.values().filter(|it| it.state == State::Running).count();
+pub fn status_line(overview: &ServiceStatus, rate: Option<f64>) -> String {
+    let running = overview.captures.values().filter(|it| it.state == CaptureState::Running).count();
     let rate = rate.map(|rate| format!("{rate:.0} events/s, ")).unwrap_or_default();
     let refused = if overview.refused { "; the last reload was refused" } else { "" };
     let (all, losses) = (overview.captures.len(), losses(overview));

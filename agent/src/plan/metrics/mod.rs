@@ -4,7 +4,6 @@
 mod pairing;
 mod pieces;
 mod steps;
-mod streamed;
 
 use tripline_common::budget::{MAX_DIGESTED_LEN, MAX_STEPS, TEXT_LEN, digest};
 use tripline_common::filter::kind::SECTION_TEXT;
@@ -15,7 +14,6 @@ use tripline_stream::spans;
 use tripline_stream::spans::{Pairing, Rule};
 
 pub use self::pairing::follow;
-pub use self::streamed::Streamed;
 use super::event::PlannedEvent;
 
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +47,7 @@ pub struct SeriesLabel {
     pub column: usize,
     pub key: Key,
     /// It is the field of a span's end, which is asked second.
-    at_end: bool,
+    pub at_end: bool,
 }
 
 pub struct Series {
@@ -76,7 +74,7 @@ pub struct MetricsPlan {
     pub wanted: MetricsRequest,
     pub series: Vec<Series>,
     /// The agent keeps only the calls on some paths.
-    by_path: bool,
+    pub by_path: bool,
 }
 
 impl MetricsPlan {
@@ -178,13 +176,13 @@ impl Series {
 }
 
 /// The name of a value of an enum.
-fn variant_name(key: &Key, value: i64) -> Option<Value<'_>> {
+pub fn variant_name(key: &Key, value: i64) -> Option<Value<'_>> {
     let Key::Field(_, Field { ty: Type::Enum { variants, .. }, .. }) = key else { return None };
     let (_, name) = variants.iter().find(|(number, _)| *number == value)?;
     Some(Value::Text { bytes: name.as_bytes(), cut: false })
 }
 
-fn label_text(value: Value) -> String {
+pub fn label_text(value: Value) -> String {
     let Value::Text { bytes, .. } = value else {
         let mut text = Vec::new();
         plain::put(&mut text, value);

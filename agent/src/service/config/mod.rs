@@ -18,9 +18,9 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use tripline_stream::filter::Expression;
 
-pub use self::outputs::{Files, Otlp, Outputs};
+pub use self::outputs::{FileOptions, OtlpOptions, Outputs};
 use self::sandbox::Sandbox;
-use self::table::{Fault, Line, Value, as_table, check_keys, fault, items};
+use self::table::{CommandLine, Fault, TomlValue, as_table, check_keys, fault, items};
 use crate::options::flight::FlightArgs;
 use crate::options::{AnalysisArgs, CaptureArgs};
 use crate::spec;
@@ -33,12 +33,12 @@ const MAX_NAME_LEN: usize = 64;
 pub struct Config {
     /// Where `/metrics` and `/healthz` are served.
     pub listen: Option<SocketAddr>,
-    pub captures: BTreeMap<String, Capture>,
+    pub captures: BTreeMap<String, CaptureConfig>,
 }
 
 #[derive(Clone)]
-pub struct Capture {
-    pub options: Options,
+pub struct CaptureConfig {
+    pub options: CaptureOptions,
     pub outputs: Outputs,
     /// Equal for two captures if one can go on running as the other.
     pub identity: Vec<String>,
@@ -48,7 +48,7 @@ pub struct Capture {
 
 /// Those of `trace` and `record`, and the few that only metrics need.
 #[derive(Clone, Args)]
-pub struct Options {
+pub struct CaptureOptions {
     #[command(flatten)]
     pub capture: CaptureArgs,
     #[command(flatten)]
@@ -137,7 +137,7 @@ impl Config {
             None => Ok(Spanned::new(0..0, &none)),
         };
         let metrics = Metrics::augment_args(Command::new("metrics"));
-        let Metrics { listen } = Line::new(metrics, section("metrics")?, &[])?.parse()?;
+        let Metrics { listen } = CommandLine::new(metrics, section("metrics")?, &[])?.parse()?;
 
         let (mut captures, tables) = (BTreeMap::new(), section("capture")?);
         for (name, value) in *tables.get_ref() {
@@ -153,7 +153,7 @@ impl Config {
             let table = value.get_ref().as_table();
             let table =
                 table.ok_or_else(|| fault(name, "give the capture a name: [capture.NAME]"))?;
-            let capture = Capture::read(Spanned::new(value.span(), table), file)?;
+            let capture = CaptureConfig::read(Spanned::new(value.span(), table), file)?;
             if listen.is_none() && capture.outputs.is_empty() {
                 return Err(fault(name, "this capture has no output, and metrics are off"));
             }
@@ -171,7 +171,7 @@ impl Config {
 
 fn capture_command() -> Command {
     let expression = |text: &str| Expression::parse(text).map(|_| text.to_owned());
-    Options::augment_args(Command::new("capture"))
+    CaptureOptions::augment_args(Command::new("capture"))
         .mut_arg("filter", |arg| arg.value_parser(expression))
         .mut_arg("trigger", |arg| arg.value_parser(expression))
         // That a host lacks the cgroup is no fault of the file's.
@@ -180,7 +180,7 @@ fn capture_command() -> Command {
         .mut_arg("snapshots", |arg| arg.default_value("10000"))
 }
 
-impl Capture {
+impl CaptureConfig {
     fn read(table: Spanned<&DeTable>, file: &DeTable) -> Result<Self, Fault> {
         let keys = *table.get_ref();
         if let Some(trigger) = keys.get("trigger") {
@@ -191,12 +191,12 @@ impl Capture {
         check_paths(keys)?;
         // The events come last, so that the capture's own filters precede them all.
         let apart = [&["event"], &outputs::KINDS[..]].concat();
-        let mut line = Line::new(capture_command(), table.clone(), &apart)?;
+        let mut line = CommandLine::new(capture_command(), table.clone(), &apart)?;
         for event in keys.get("event").map_or(Ok(&[][..]), |it| items("event", it))? {
             push_event(&mut line, event)?;
         }
-        let mut options: Options = line.parse()?;
-        let Options { capture, analysis, flight, counter, .. } = &mut options;
+        let mut options: CaptureOptions = line.parse()?;
+        let CaptureOptions { capture, analysis, flight, counter, .. } = &mut options;
         let prepared = analysis.add_span_events(&mut capture.events);
         (prepared.and_then(|()| flight.add_events(capture)))
             .map_err(|error| fault(&table, format!("{error:#}")))?;
@@ -243,7 +243,7 @@ fn check_paths(keys: &DeTable) -> Result<(), Fault> {
 }
 
 /// An event alone, or in a table with what follows its `-e`.
-fn push_event(line: &mut Line, value: &Value) -> Result<(), Fault> {
+fn push_event(line: &mut CommandLine, value: &TomlValue) -> Result<(), Fault> {
     const KEYS: [&str; 3] = ["event", "filter", "trigger"];
     let Some(table) = value.get_ref().as_table() else { return line.push("event", value) };
     check_keys(table, &KEYS)?;

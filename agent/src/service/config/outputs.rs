@@ -8,7 +8,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
-use super::table::{Fault, Line, Value, as_table, fault};
+use super::table::{CommandLine, Fault, TomlValue, as_table, fault};
 use crate::options::values;
 
 pub const KINDS: [&str; 4] = ["json", "recording", "flight", "otlp"];
@@ -21,7 +21,7 @@ const LARGEST_BATCH: u64 = 64 << 20;
 const LARGEST_DEFAULT_FILE: u64 = 64 << 20;
 
 #[derive(Clone, Args)]
-pub struct Files {
+pub struct FileOptions {
     #[arg(long, default_value = "/var/log/tripline")]
     pub directory: PathBuf,
     #[arg(long, value_parser = values::size)]
@@ -32,14 +32,14 @@ pub struct Files {
     pub quota: u64,
 }
 
-impl Files {
+impl FileOptions {
     pub fn rotate_size(&self) -> u64 {
         self.rotate_size.unwrap_or((self.quota / 8).min(LARGEST_DEFAULT_FILE))
     }
 }
 
 #[derive(Clone, Args)]
-pub struct Otlp {
+pub struct OtlpOptions {
     #[arg(long, value_parser = endpoint)]
     pub endpoint: Uri,
     #[arg(skip)]
@@ -90,17 +90,17 @@ fn endpoint(text: &str) -> Result<Uri, &'static str> {
 
 #[derive(Clone, Default)]
 pub struct Outputs {
-    pub json: Option<Files>,
-    pub recording: Option<Files>,
-    pub flight: Option<Files>,
-    pub otlp: Option<Otlp>,
+    pub json: Option<FileOptions>,
+    pub recording: Option<FileOptions>,
+    pub flight: Option<FileOptions>,
+    pub otlp: Option<OtlpOptions>,
 }
 
-fn line(kind: &str, table: Spanned<&DeTable>) -> Result<Line, Fault> {
+fn line(kind: &str, table: Spanned<&DeTable>) -> Result<CommandLine, Fault> {
     let command = Command::new("output");
     match kind {
-        "otlp" => Line::new(Otlp::augment_args(command), table, &["headers"]),
-        _ => Line::new(Files::augment_args(command), table, &[]),
+        "otlp" => CommandLine::new(OtlpOptions::augment_args(command), table, &["headers"]),
+        _ => CommandLine::new(FileOptions::augment_args(command), table, &[]),
     }
 }
 
@@ -144,7 +144,7 @@ impl Outputs {
                     let headers = table.get_ref().get("headers");
                     let headers = headers.map(|it| read_headers(it, identity)).transpose()?;
                     outputs.otlp =
-                        Some(Otlp { headers: headers.unwrap_or_default(), ..line.parse()? });
+                        Some(OtlpOptions { headers: headers.unwrap_or_default(), ..line.parse()? });
                 }
             }
         }
@@ -157,8 +157,8 @@ impl Outputs {
     }
 }
 
-fn files(line: &Line, table: &Spanned<&DeTable>) -> Result<Files, Fault> {
-    let files: Files = line.parse()?;
+fn files(line: &CommandLine, table: &Spanned<&DeTable>) -> Result<FileOptions, Fault> {
+    let files: FileOptions = line.parse()?;
     let refuse = |key, message| {
         let at = table.get_ref().get(key).map_or(table.span(), Spanned::span);
         Err(Fault { at, message: String::from(message) })
@@ -179,7 +179,7 @@ fn files(line: &Line, table: &Spanned<&DeTable>) -> Result<Files, Fault> {
 }
 
 /// A value may be a secret, so no message shows one.
-fn read_headers(table: &Value, identity: &mut Vec<String>) -> Result<HeaderMap, Fault> {
+fn read_headers(table: &TomlValue, identity: &mut Vec<String>) -> Result<HeaderMap, Fault> {
     let mut headers = HeaderMap::new();
     for (name, value) in as_table("headers", table)? {
         let text = value.get_ref().as_str().ok_or_else(|| fault(value, "expected a string"))?;

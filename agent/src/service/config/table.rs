@@ -16,13 +16,13 @@ pub struct Fault {
     pub message: String,
 }
 
-pub type Value<'a> = Spanned<DeValue<'a>>;
+pub type TomlValue<'a> = Spanned<DeValue<'a>>;
 
 pub fn fault<T>(at: &Spanned<T>, message: impl ToString) -> Fault {
     Fault { at: at.span(), message: message.to_string() }
 }
 
-pub fn as_table<'v, 'a>(key: &str, value: &'v Value<'a>) -> Result<&'v DeTable<'a>, Fault> {
+pub fn as_table<'v, 'a>(key: &str, value: &'v TomlValue<'a>) -> Result<&'v DeTable<'a>, Fault> {
     let found = value.get_ref();
     let wrong = || fault(value, format!("`{key}` takes a table, and this is {}", kind(found)));
     found.as_table().ok_or_else(wrong)
@@ -34,7 +34,7 @@ fn kind(value: &DeValue) -> String {
 }
 
 /// An array's elements, or else the value itself.
-pub fn items<'v, 'a>(key: &str, value: &'v Value<'a>) -> Result<&'v [Value<'a>], Fault> {
+pub fn items<'v, 'a>(key: &str, value: &'v TomlValue<'a>) -> Result<&'v [TomlValue<'a>], Fault> {
     match value.get_ref().as_array() {
         Some(array) if array.is_empty() => Err(empty(key, value)),
         Some(array) => Ok(array),
@@ -44,7 +44,7 @@ pub fn items<'v, 'a>(key: &str, value: &'v Value<'a>) -> Result<&'v [Value<'a>],
 
 /// A template leaves such a value where its variable is unset. To read it as an absent key would
 /// take away a scope or a filter.
-fn empty(key: &str, value: &Value) -> Fault {
+fn empty(key: &str, value: &TomlValue) -> Fault {
     fault(value, format!("`{key}` has an empty value; give it one, or remove the key"))
 }
 
@@ -59,13 +59,13 @@ pub fn check_keys(table: &DeTable, known: &[&str]) -> Result<(), Fault> {
 }
 
 /// The command line that a table stands for.
-pub struct Line {
+pub struct CommandLine {
     command: Command,
     words: Vec<(String, Range<usize>)>,
     table: Range<usize>,
 }
 
-impl Line {
+impl CommandLine {
     /// Takes all but the keys in `apart`, which the caller reads itself.
     pub fn new(command: Command, table: Spanned<&DeTable>, apart: &[&str]) -> Result<Self, Fault> {
         let mut command = command.no_binary_name(true).disable_help_flag(true);
@@ -81,7 +81,7 @@ impl Line {
         Ok(line)
     }
 
-    pub fn push(&mut self, key: &str, value: &Value) -> Result<(), Fault> {
+    pub fn push(&mut self, key: &str, value: &TomlValue) -> Result<(), Fault> {
         let option = self.command.get_arguments().find(|it| it.get_long() == Some(key));
         let repeats = option.is_some_and(|it| matches!(it.get_action(), ArgAction::Append));
         let values = option.and_then(Arg::get_num_args).unwrap_or_default();

@@ -96,7 +96,8 @@ fn ordinary_spellings_mean_the_same() {
                 pid = '1, 2'\nduration = '10S'\notlp.endpoint = ' HTTP://u:p@[::1]:1'";
     let config = Config::parse(text).unwrap();
     assert_eq!(config.listen, "127.0.0.1:9".parse().ok());
-    let Capture { options: Options { capture, .. }, outputs, .. } = &config.captures["a"];
+    let CaptureConfig { options: CaptureOptions { capture, .. }, outputs, .. } =
+        &config.captures["a"];
     assert_eq!(capture.with, [Detail::Uid, Detail::Exe]);
     assert_eq!(capture.scope.pid, [1, 2]);
     assert_eq!(capture.scope.duration.unwrap().as_secs(), 10);
@@ -128,7 +129,7 @@ fn only_meaning_decides_whether_a_capture_has_changed() {
 fn the_packaged_file_records_no_arguments_and_stays_on_loopback() {
     let config = Config::parse(PACKAGED).unwrap();
     assert!(config.listen.unwrap().ip().is_loopback());
-    for Capture { options, outputs, .. } in config.captures.values() {
+    for CaptureConfig { options, outputs, .. } in config.captures.values() {
         assert!(!options.capture.with.contains(&crate::plan::event::Detail::Args));
         assert!(outputs.otlp.is_none());
     }
@@ -136,7 +137,7 @@ fn the_packaged_file_records_no_arguments_and_stays_on_loopback() {
 
 #[test]
 fn the_reference_has_every_key() {
-    let outputs = Otlp::augment_args(Files::augment_args(Command::new("outputs")));
+    let outputs = OtlpOptions::augment_args(FileOptions::augment_args(Command::new("outputs")));
     for command in [capture_command(), outputs] {
         for key in command.get_arguments().filter_map(|it| it.get_long()) {
             assert!(REFERENCE.contains(&format!("`{key}`")), "{key}");

@@ -15,9 +15,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::{sleep, timeout};
 
-use self::pages::{Page, Pages};
+use self::pages::{MetricsPages, ResponseBody};
 use super::metrics;
-use super::view::{Overview, Shared, State};
+use super::status::{CaptureState, ServiceStatus, SharedStatus};
 
 const MAX_REQUEST_LEN: usize = 16 << 10;
 const MAX_HEADERS: usize = 100;
@@ -38,7 +38,7 @@ impl Server {
     pub async fn replace(
         server: &mut Option<Self>,
         address: Option<SocketAddr>,
-        shared: &Shared,
+        shared: &SharedStatus,
     ) -> Result<()> {
         let old = server.as_ref().map(|it| it.address);
         if let Some(Self { task, .. }) = server.take() {
@@ -56,7 +56,7 @@ impl Server {
         Err(error)
     }
 
-    async fn bind(address: Option<SocketAddr>, shared: &Shared) -> Result<Option<Self>> {
+    async fn bind(address: Option<SocketAddr>, shared: &SharedStatus) -> Result<Option<Self>> {
         let Some(address) = address else { return Ok(None) };
         let listener = TcpListener::bind(address).await;
         let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
@@ -68,8 +68,8 @@ impl Server {
     }
 }
 
-async fn accept(listener: TcpListener, shared: Shared) {
-    let (mut connections, pages) = (Vec::<AbortHandle>::new(), Pages::default());
+async fn accept(listener: TcpListener, shared: SharedStatus) {
+    let (mut connections, pages) = (Vec::<AbortHandle>::new(), MetricsPages::default());
     loop {
         let Ok((connection, _)) = listener.accept().await else {
             // Descriptors may have run out.
@@ -88,7 +88,11 @@ async fn accept(listener: TcpListener, shared: Shared) {
     }
 }
 
-async fn exchange(mut connection: TcpStream, shared: Shared, pages: Pages) -> io::Result<()> {
+async fn exchange(
+    mut connection: TcpStream,
+    shared: SharedStatus,
+    pages: MetricsPages,
+) -> io::Result<()> {
     let mut bytes = Vec::with_capacity(MAX_REQUEST_LEN);
     let (wants_body, (status, body)) = loop {
         if connection.read_buf(&mut bytes).await? == 0 {
@@ -102,9 +106,9 @@ async fn exchange(mut connection: TcpStream, shared: Shared, pages: Pages) -> io
                 route(path, &shared, &pages).await
             }
             (Ok(httparse::Status::Complete(_)), ..) => {
-                ("501 Not Implemented", Page::new(String::new()))
+                ("501 Not Implemented", ResponseBody::new(String::new()))
             }
-            _ => ("400 Bad Request", Page::new(String::new())),
+            _ => ("400 Bad Request", ResponseBody::new(String::new())),
         };
         break (request.method != Some("HEAD"), answer);
     };
@@ -121,7 +125,11 @@ async fn exchange(mut connection: TcpStream, shared: Shared, pages: Pages) -> io
     connection.shutdown().await
 }
 
-async fn route(target: &str, shared: &Shared, pages: &Pages) -> (&'static str, Arc<Page>) {
+async fn route(
+    target: &str,
+    shared: &SharedStatus,
+    pages: &MetricsPages,
+) -> (&'static str, Arc<ResponseBody>) {
     let (status, text) = match target.split('?').next() {
         Some("/metrics") => {
             let shared = shared.clone();
@@ -133,14 +141,14 @@ async fn route(target: &str, shared: &Shared, pages: &Pages) -> (&'static str, A
         Some("/healthz") => health(&shared.overview()),
         _ => ("404 Not Found", "There are /metrics and /healthz.\n".into()),
     };
-    (status, Page::new(text))
+    (status, ResponseBody::new(text))
 }
 
 /// A capture that this host cannot run is no illness, unless it can run none.
-fn health(overview: &Overview) -> (&'static str, String) {
+fn health(overview: &ServiceStatus) -> (&'static str, String) {
     let (mut body, mut is_sound) = (String::new(), true);
     for (name, status) in &overview.captures {
-        let has_gaps = || status.view.as_ref().is_some_and(|it| it.counts().gaps > 0);
+        let has_gaps = || status.stats.as_ref().is_some_and(|it| it.counts().gaps > 0);
         let fault = match () {
             () if status.stalled => Some("stalled"),
             () if status.fails_on_loss && has_gaps() => Some("has lost events"),
@@ -149,6 +157,6 @@ fn health(overview: &Overview) -> (&'static str, String) {
         is_sound &= fault.is_none();
         let _ = writeln!(body, "{name}: {}", fault.unwrap_or(status.state.into()));
     }
-    is_sound &= overview.captures.values().any(|it| it.state != State::Disabled);
+    is_sound &= overview.captures.values().any(|it| it.state != CaptureState::Disabled);
     (if is_sound { "200 OK" } else { "503 Service Unavailable" }, body)
 }

@@ -11,13 +11,13 @@ const ALWAYS_KEPT: usize = 2;
 /// Older ones stay while all of them together are within this.
 const MAX_BYTES: usize = 8 << 20;
 
-pub struct Page {
+pub struct ResponseBody {
     pub text: String,
     began: Instant,
     is_withdrawn: watch::Sender<bool>,
 }
 
-impl Page {
+impl ResponseBody {
     pub fn new(text: String) -> Arc<Self> {
         Self::begun(Instant::now(), text)
     }
@@ -35,14 +35,14 @@ impl Page {
 
 /// Those that are being read, newest first.
 #[derive(Clone, Default)]
-pub struct Pages(Arc<Mutex<Vec<Weak<Page>>>>);
+pub struct MetricsPages(Arc<Mutex<Vec<Weak<ResponseBody>>>>);
 
-impl Pages {
+impl MetricsPages {
     /// A page that was begun after this call. One is rendered at a time, for all who wait.
     pub async fn fresh(
         &self,
         render: impl FnOnce() -> Result<String> + Send + 'static,
-    ) -> Result<Arc<Page>> {
+    ) -> Result<Arc<ResponseBody>> {
         let asked = Instant::now();
         let mut pages = self.0.clone().lock_owned().await;
         if let Some(page) = pages.first().and_then(Weak::upgrade).filter(|it| it.began > asked) {
@@ -50,7 +50,7 @@ impl Pages {
         }
         // The lock goes along, since the work goes on even if its reader leaves.
         let work = move || {
-            let page = Page::begun(Instant::now(), render()?);
+            let page = ResponseBody::begun(Instant::now(), render()?);
             pages.insert(0, Arc::downgrade(&page));
             withdraw_old(&mut pages);
             Ok(page)
@@ -59,7 +59,7 @@ impl Pages {
     }
 }
 
-fn withdraw_old(pages: &mut Vec<Weak<Page>>) {
+fn withdraw_old(pages: &mut Vec<Weak<ResponseBody>>) {
     let (mut count, mut bytes) = (0, 0);
     pages.retain(|page| {
         let Some(page) = page.upgrade() else { return false };
@@ -77,7 +77,7 @@ mod tests {
     #[tokio::test]
     async fn only_large_pages_are_withdrawn_and_never_the_newest() {
         for (len, expected) in [(100, [false; 4]), (MAX_BYTES, [true, true, false, false])] {
-            let (pages, mut held) = (Pages::default(), Vec::new());
+            let (pages, mut held) = (MetricsPages::default(), Vec::new());
             for _ in 0..4 {
                 held.push(pages.fresh(move || Ok("x".repeat(len))).await.unwrap());
             }
@@ -87,7 +87,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_render_leaves_the_thread_free_and_serves_all_who_waited() {
-        let (pages, (finish, finished)) = (Pages::default(), std::sync::mpsc::channel());
+        let (pages, (finish, finished)) = (MetricsPages::default(), std::sync::mpsc::channel());
         let (first, second, third, ()) = tokio::join!(
             biased;
             pages.fresh(move || Ok(finished.recv()?)),

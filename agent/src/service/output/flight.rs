@@ -12,20 +12,20 @@ use tripline_stream::recording::{Coverage, Flight, FlightLimits, Snapshots, Time
 use super::{Output, Queue, Retention};
 use crate::capture::Clock;
 
-pub struct Snapshotting {
-    flight: Flight<Store>,
+pub struct FlightOutput {
+    flight: Flight<SnapshotStore>,
     /// The window has taken blocks since the last commit.
     fresh: Option<Instant>,
 }
 
-struct Store {
+struct SnapshotStore {
     capture: String,
     retention: Retention,
     path: PathBuf,
     left: u32,
 }
 
-impl Snapshotting {
+impl FlightOutput {
     pub fn new(
         capture: &str,
         catalog: &Catalog,
@@ -40,8 +40,12 @@ impl Snapshotting {
             quiet_until = ts.saturating_add(limits.window.as_nanos() as u64);
             Some(reason)
         });
-        let store =
-            Store { capture: capture.into(), retention, path: PathBuf::new(), left: snapshots };
+        let store = SnapshotStore {
+            capture: capture.into(),
+            retention,
+            path: PathBuf::new(),
+            left: snapshots,
+        };
         let clock = Clock::new();
         Self {
             flight: Flight::new(catalog, limits, spaced, store, move || clock.now()),
@@ -50,7 +54,7 @@ impl Snapshotting {
     }
 }
 
-impl Snapshots for Store {
+impl Snapshots for SnapshotStore {
     fn wants_more(&self) -> bool {
         self.left > 0
     }
@@ -74,7 +78,7 @@ impl Snapshots for Store {
 }
 
 /// It has no `close`: that the service stops is no reason for a snapshot.
-impl Output for Snapshotting {
+impl Output for FlightOutput {
     fn write(&mut self, block: &Block) -> Result<()> {
         self.fresh = Some(Instant::now());
         Ok(self.flight.write(block)?)

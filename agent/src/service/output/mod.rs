@@ -17,16 +17,16 @@ use anyhow::Result;
 use tripline_stream::model::stream::Block;
 
 use self::dropped_range::DroppedRange;
-pub use self::flight::Snapshotting;
-pub use self::otlp::Exporter;
-use self::queue::Next;
-pub use self::queue::{Item, Queue};
+pub use self::flight::FlightOutput;
+pub use self::otlp::OtlpOutput;
+use self::queue::QueueEvent;
+pub use self::queue::{Queue, QueueItem};
 pub use self::retention::Retention;
-pub use self::rotation::{Format, Rotation};
+pub use self::rotation::{FileFormat, RotatingFiles};
 use crate::sys::task;
 
 /// After a failure, how long an output is left alone.
-const REST: Duration = Duration::from_secs(1);
+const BACKOFF: Duration = Duration::from_secs(1);
 
 /// If any method fails, all that was written since the last commit is gone, and the output must
 /// be ready to start afresh.
@@ -51,38 +51,38 @@ pub fn spawn(capture: &str, queue: Arc<Queue>, output: Box<dyn Output>) -> io::R
     let title = format!("{capture}: the {} output", queue.name);
     let name = format!("tripline-{}", queue.name);
     let missing = DroppedRange::default();
-    let worker = Worker { title, queue, output, missing, rests_until: None };
+    let worker = OutputWorker { title, queue, output, missing, backoff_until: None };
     task::spawn(&name, worker.run())
 }
 
-struct Worker {
+struct OutputWorker {
     title: String,
     queue: Arc<Queue>,
     output: Box<dyn Output>,
     /// Dropped, and not yet marked in the output.
     missing: DroppedRange,
-    rests_until: Option<Instant>,
+    backoff_until: Option<Instant>,
 }
 
-impl Worker {
+impl OutputWorker {
     async fn run(mut self) {
         loop {
-            let deadline = self.rests_until.or(self.output.deadline());
+            let deadline = self.backoff_until.or(self.output.deadline());
             match self.queue.next(deadline).await {
-                Next::Item(Item::Block(block)) => self.write(&block),
-                Next::Item(Item::Dropped(stretch)) => self.missing.join(stretch),
-                Next::Item(Item::Trigger) => self.output.trigger(),
-                Next::Deadline => {}
-                Next::End => break,
+                QueueEvent::Item(QueueItem::Block(block)) => self.write(&block),
+                QueueEvent::Item(QueueItem::Dropped(range)) => self.missing.join(range),
+                QueueEvent::Item(QueueItem::Trigger) => self.output.trigger(),
+                QueueEvent::Deadline => {}
+                QueueEvent::End => break,
             }
             let now = Instant::now();
-            self.rests_until = self.rests_until.filter(|&until| until > now);
+            self.backoff_until = self.backoff_until.filter(|&until| until > now);
             self.mark_missing();
             if self.output.deadline().is_some_and(|due| due <= now) {
                 self.commit();
             }
         }
-        self.rests_until = None;
+        self.backoff_until = None;
         self.mark_missing();
         self.commit();
         let closed = self.output.close();
@@ -92,7 +92,7 @@ impl Worker {
 
     fn write(&mut self, block: &Block) {
         self.queue.pending().add(block);
-        if self.rests_until.is_some() {
+        if self.backoff_until.is_some() {
             return self.drop_pending();
         }
         let written = self.output.write(block);
@@ -100,7 +100,7 @@ impl Worker {
     }
 
     fn mark_missing(&mut self) {
-        if self.rests_until.is_none() && !self.missing.is_empty() {
+        if self.backoff_until.is_none() && !self.missing.is_empty() {
             let gaps = take(&mut self.missing).into_gaps();
             self.write(&gaps);
         }
@@ -122,7 +122,7 @@ impl Worker {
             log::error!("{} drops events until it works again: {error:#}", self.title);
         }
         self.drop_pending();
-        self.rests_until = Some(Instant::now() + REST);
+        self.backoff_until = Some(Instant::now() + BACKOFF);
         false
     }
 

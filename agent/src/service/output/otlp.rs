@@ -19,16 +19,16 @@ use ureq::http::{HeaderValue, header};
 use ureq::tls::{self, Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 
 use super::{DroppedRange, Output, Queue};
-use crate::service::config::Otlp;
+use crate::service::config::OtlpOptions;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const RETRYABLE: [u16; 4] = [429, 502, 503, 504];
 const MAX_RESPONSE_LEN: u64 = 64 << 10;
 
-pub struct Exporter {
+pub struct OtlpOutput {
     capture: String,
-    settings: Otlp,
+    settings: OtlpOptions,
     /// Made anew after a failure, which picks up renewed certificates.
     agent: Option<Agent>,
     batch: Batch,
@@ -37,20 +37,20 @@ pub struct Exporter {
     due: Option<Instant>,
 }
 
-enum Answer {
+enum CollectorReply {
     Accepted(Response),
     Later { cause: anyhow::Error, after: Option<Duration> },
 }
 
-impl Exporter {
-    pub fn new(capture: &str, catalog: &Catalog, settings: &Otlp) -> Result<Self> {
+impl OtlpOutput {
+    pub fn new(capture: &str, catalog: &Catalog, settings: &OtlpOptions) -> Result<Self> {
         let batch = Batch::new(capture, catalog, settings.batch_size as usize)?;
         let (capture, agent) = (capture.into(), Some(agent(settings)?));
         Ok(Self { capture, settings: settings.clone(), agent, batch, contents: vec![], due: None })
     }
 
-    fn post(&mut self, body: &[u8]) -> Result<Answer> {
-        let later = |cause| Ok(Answer::Later { cause, after: None });
+    fn post(&mut self, body: &[u8]) -> Result<CollectorReply> {
+        let later = |cause| Ok(CollectorReply::Later { cause, after: None });
         let agent = match self.agent.take().map_or_else(|| agent(&self.settings), Ok) {
             Ok(agent) => agent,
             Err(cause) => return later(cause),
@@ -73,7 +73,7 @@ impl Exporter {
                 Err(ureq::Error::BodyExceedsLimit(_)) => None,
                 Err(cause) => return later(anyhow!("the collector's answer broke off: {cause}")),
             };
-            return answer.map(Answer::Accepted).with_context(|| {
+            return answer.map(CollectorReply::Accepted).with_context(|| {
                 format!("the endpoint answered {status}, but not as an OTLP collector does")
             });
         }
@@ -82,7 +82,7 @@ impl Exporter {
             return Err(cause);
         }
         let after = response.headers().get(header::RETRY_AFTER).and_then(retry_after);
-        Ok(Answer::Later { cause, after })
+        Ok(CollectorReply::Later { cause, after })
     }
 
     /// Tries until the collector has it, or until there is no point.
@@ -91,8 +91,8 @@ impl Exporter {
         let (began, mut longest) = (Instant::now(), FIRST_PAUSE);
         loop {
             let (cause, after) = match self.post(&body)? {
-                Answer::Later { cause, after } => (cause, after),
-                Answer::Accepted(Response { rejected, why }) => {
+                CollectorReply::Later { cause, after } => (cause, after),
+                CollectorReply::Accepted(Response { rejected, why }) => {
                     // The collector does not say which they were, and they must not be sent again.
                     let count = rejected.min(part.records);
                     if count > 0 && queue.rejected.fetch_add(count, Relaxed) == 0 {
@@ -120,7 +120,7 @@ impl Exporter {
     }
 }
 
-impl Output for Exporter {
+impl Output for OtlpOutput {
     fn write(&mut self, block: &Block) -> Result<()> {
         let added = self.batch.add(block, |record, part| {
             self.contents.resize_with(part + 1, DroppedRange::default);
@@ -165,7 +165,7 @@ fn retry_after(value: &HeaderValue) -> Option<Duration> {
 }
 
 /// It talks to the endpoint alone: it follows no redirect, and uses no proxy.
-fn agent(settings: &Otlp) -> Result<Agent> {
+fn agent(settings: &OtlpOptions) -> Result<Agent> {
     #[allow(deprecated, reason = "the alternative, aws-lc, takes minutes to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let mut tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);

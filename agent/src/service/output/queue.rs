@@ -17,14 +17,14 @@ const MAX_BYTES: usize = 8 << 20;
 const DROPPED_COST: usize = 256 << 10;
 const POISONED: &str = "nothing panics while it holds the queue";
 
-pub enum Item {
+pub enum QueueItem {
     Block(Block),
     Dropped(DroppedRange),
     /// The user asks for a snapshot.
     Trigger,
 }
 
-impl Item {
+impl QueueItem {
     fn cost(&self) -> usize {
         match self {
             Self::Block(block) => size_of::<Self>() + block.records.len() + 8 * block.frames.len(),
@@ -34,15 +34,15 @@ impl Item {
     }
 }
 
-pub enum Next {
-    Item(Item),
+pub enum QueueEvent {
+    Item(QueueItem),
     Deadline,
     End,
 }
 
 #[derive(Default)]
-struct State {
-    items: VecDeque<Item>,
+struct QueueState {
+    items: VecDeque<QueueItem>,
     bytes: usize,
     closed: bool,
     done: bool,
@@ -59,7 +59,7 @@ pub struct Queue {
     pub rejected: AtomicU64,
     pub failing: AtomicBool,
     pending: Mutex<DroppedRange>,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     changed: Condvar,
     /// The same, for the output while it needs no thread.
     arrived: Notify,
@@ -72,17 +72,17 @@ impl Queue {
         Self { name, dropped, delivered, rejected, failing, pending, state, changed, arrived }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, QueueState> {
         self.state.lock().expect(POISONED)
     }
 
-    fn change(&self, change: impl FnOnce(&mut State)) {
+    fn change(&self, change: impl FnOnce(&mut QueueState)) {
         change(&mut self.state());
         self.changed.notify_all();
         self.arrived.notify_one();
     }
 
-    fn wait(&self, until: Instant, ready: fn(&State) -> bool) -> MutexGuard<'_, State> {
+    fn wait(&self, until: Instant, ready: fn(&QueueState) -> bool) -> MutexGuard<'_, QueueState> {
         let time = until.saturating_duration_since(Instant::now());
         self.changed.wait_timeout_while(self.state(), time, |it| !ready(it)).expect(POISONED).0
     }
@@ -96,25 +96,25 @@ impl Queue {
         self.state().bytes
     }
 
-    pub fn count_dropped(&self, stretch: &DroppedRange) {
-        stretch.hits().for_each(|(event, hits)| _ = self.dropped[event].fetch_add(hits, Relaxed));
+    pub fn count_dropped(&self, range: &DroppedRange) {
+        range.hits().for_each(|(event, hits)| _ = self.dropped[event].fetch_add(hits, Relaxed));
     }
 
     pub fn push(&self, block: &Block) {
-        let mut item = Item::Block(block.clone());
+        let mut item = QueueItem::Block(block.clone());
         if self.bytes() + item.cost() > MAX_BYTES {
-            let mut stretch = DroppedRange::default();
-            stretch.add(block);
-            self.count_dropped(&stretch);
-            item = Item::Dropped(stretch);
+            let mut range = DroppedRange::default();
+            range.add(block);
+            self.count_dropped(&range);
+            item = QueueItem::Dropped(range);
         }
         self.append(item);
     }
 
-    pub fn append(&self, item: Item) {
+    pub fn append(&self, item: QueueItem) {
         self.change(|state| match (state.items.back_mut(), item) {
-            (Some(Item::Dropped(earlier)), Item::Dropped(later)) => earlier.join(later),
-            (Some(Item::Trigger), Item::Trigger) => {}
+            (Some(QueueItem::Dropped(earlier)), QueueItem::Dropped(later)) => earlier.join(later),
+            (Some(QueueItem::Trigger), QueueItem::Trigger) => {}
             (_, item) => {
                 state.bytes += item.cost();
                 state.items.push_back(item);
@@ -122,7 +122,7 @@ impl Queue {
         });
     }
 
-    pub async fn next(&self, deadline: Option<Instant>) -> Next {
+    pub async fn next(&self, deadline: Option<Instant>) -> QueueEvent {
         let next = async {
             loop {
                 match self.pop() {
@@ -132,16 +132,20 @@ impl Queue {
             }
         };
         match deadline {
-            Some(deadline) => timeout_at(deadline.into(), next).await.unwrap_or(Next::Deadline),
+            Some(deadline) => {
+                timeout_at(deadline.into(), next).await.unwrap_or(QueueEvent::Deadline)
+            }
             None => next.await,
         }
     }
 
-    fn pop(&self) -> Option<Next> {
+    fn pop(&self) -> Option<QueueEvent> {
         let mut state = self.state();
-        let Some(item) = state.items.pop_front() else { return state.closed.then_some(Next::End) };
+        let Some(item) = state.items.pop_front() else {
+            return state.closed.then_some(QueueEvent::End);
+        };
         state.bytes -= item.cost();
-        Some(Next::Item(item))
+        Some(QueueEvent::Item(item))
     }
 
     /// Sleeps, and says whether it was for the whole time: the end of the stream cuts it short.
@@ -163,7 +167,7 @@ impl Queue {
         let mut rest = std::mem::take(&mut *self.pending());
         state.bytes = 0;
         for item in state.items.drain(..) {
-            if let Item::Block(block) = item {
+            if let QueueItem::Block(block) = item {
                 rest.add(&block);
             }
         }

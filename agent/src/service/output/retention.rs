@@ -9,20 +9,20 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rustix::fs::{Access, AtFlags, CWD};
 
-use crate::service::config::Files;
+use crate::service::config::FileOptions;
 
 const STAMP: &str = "%Y%m%dT%H%M%S%.6fZ";
 const STAMP_LEN: usize = "20270102T065107.803700Z".len();
 
 #[derive(Clone)]
 pub struct Retention {
-    pub limits: Files,
+    pub limits: FileOptions,
     capture: String,
     extension: &'static str,
 }
 
 impl Retention {
-    pub fn new(limits: &Files, capture: &str, extension: &'static str) -> Self {
+    pub fn new(limits: &FileOptions, capture: &str, extension: &'static str) -> Self {
         Self { limits: limits.clone(), capture: capture.into(), extension }
     }
 

@@ -16,18 +16,18 @@ use tripline_stream::recording::{Timed, Writer};
 use super::{Output, Queue, Retention};
 
 #[derive(Clone, Copy)]
-pub enum Format {
+pub enum FileFormat {
     Json,
     Recording,
 }
 
-enum Encoder {
+enum FileEncoder {
     Json(Box<dyn Sink>),
     Recording(Box<Writer<File>>),
 }
 
-struct Current {
-    encoder: Encoder,
+struct CurrentFile {
+    encoder: FileEncoder,
     file: File,
     path: PathBuf,
     tally: Tally,
@@ -37,19 +37,19 @@ struct Current {
     committed_len: u64,
 }
 
-pub struct Rotation {
+pub struct RotatingFiles {
     catalog: Catalog,
-    format: Format,
+    format: FileFormat,
     retention: Retention,
     /// A file is created for its first record, so a quiet capture leaves no empty ones.
-    current: Option<Current>,
+    current: Option<CurrentFile>,
 }
 
-impl Current {
+impl CurrentFile {
     fn sink(&mut self) -> &mut dyn Sink {
         match &mut self.encoder {
-            Encoder::Json(sink) => &mut **sink,
-            Encoder::Recording(writer) => &mut **writer,
+            FileEncoder::Json(sink) => &mut **sink,
+            FileEncoder::Recording(writer) => &mut **writer,
         }
     }
 
@@ -63,20 +63,22 @@ impl Current {
     }
 }
 
-impl Rotation {
-    pub fn new(catalog: &Catalog, format: Format, retention: Retention) -> Self {
+impl RotatingFiles {
+    pub fn new(catalog: &Catalog, format: FileFormat, retention: Retention) -> Self {
         Self { catalog: catalog.clone(), format, retention, current: None }
     }
 
-    fn open(&self) -> Result<Current> {
+    fn open(&self) -> Result<CurrentFile> {
         let (file, path) = self.retention.create()?;
         let encoder = || -> Result<_> {
             self.retention.make_room(&path, self.retention.limits.rotate_size())?;
             let (catalog, out) = (&self.catalog, file.try_clone()?);
             let encoder = match self.format {
-                Format::Json => json::new(catalog, out).map(|it| Encoder::Json(Box::new(it))),
-                Format::Recording => {
-                    Writer::new(catalog, out).map(|it| Encoder::Recording(it.into()))
+                FileFormat::Json => {
+                    json::new(catalog, out).map(|it| FileEncoder::Json(Box::new(it)))
+                }
+                FileFormat::Recording => {
+                    Writer::new(catalog, out).map(|it| FileEncoder::Recording(it.into()))
                 }
             };
             encoder.with_context(|| format!("cannot write {}", path.display()))
@@ -84,13 +86,15 @@ impl Rotation {
         let encoder = encoder().inspect_err(|_| _ = fs::remove_file(&path))?;
         let tally = Tally::new(self.catalog.events.len());
         let ends = Instant::now() + self.retention.limits.rotate_age;
-        Ok(Current { encoder, file, path, tally, ends, due: None, committed_len: 0 })
+        Ok(CurrentFile { encoder, file, path, tally, ends, due: None, committed_len: 0 })
     }
 
     /// Lets go of a damaged file. That is a failure if it takes uncommitted records with it.
     fn leave_if_damaged(&mut self) -> Result<()> {
-        let Some(damage) = self.current.as_ref().and_then(Current::damage) else { return Ok(()) };
-        let Some(Current { path, due, .. }) = self.current.take() else { return Ok(()) };
+        let Some(damage) = self.current.as_ref().and_then(CurrentFile::damage) else {
+            return Ok(());
+        };
+        let Some(CurrentFile { path, due, .. }) = self.current.take() else { return Ok(()) };
         if due.is_some() {
             bail!("{} was {damage} while it was being written", path.display());
         }
@@ -99,7 +103,7 @@ impl Rotation {
     }
 
     /// A failure leaves the file as its last commit did.
-    fn attempt(&mut self, step: impl FnOnce(&mut Current) -> io::Result<()>) -> Result<()> {
+    fn attempt(&mut self, step: impl FnOnce(&mut CurrentFile) -> io::Result<()>) -> Result<()> {
         let Some(mut current) = self.current.take() else { return Ok(()) };
         let Err(error) = step(&mut current) else {
             self.current = Some(current);
@@ -114,7 +118,7 @@ impl Rotation {
     }
 }
 
-impl Output for Rotation {
+impl Output for RotatingFiles {
     fn write(&mut self, block: &Block) -> Result<()> {
         self.leave_if_damaged()?;
         if self.current.is_none() {
@@ -135,7 +139,7 @@ impl Output for Rotation {
             // A file whose length lagged behind a crew could outgrow its quota.
             current.sink().flush()?;
             let chunk_due = match &current.encoder {
-                Encoder::Recording(writer) if current.file.metadata()?.len() < full => {
+                FileEncoder::Recording(writer) if current.file.metadata()?.len() < full => {
                     writer.deadline()
                 }
                 _ => None,
@@ -153,8 +157,8 @@ impl Output for Rotation {
         let (full, mut is_over) = (self.retention.limits.rotate_size(), false);
         self.leave_if_damaged()?;
         self.attempt(|current| match &mut current.encoder {
-            Encoder::Json(sink) => sink.flush(),
-            Encoder::Recording(writer) => writer.seal(),
+            FileEncoder::Json(sink) => sink.flush(),
+            FileEncoder::Recording(writer) => writer.seal(),
         })?;
         self.leave_if_damaged()?;
         self.attempt(|current| {
@@ -176,7 +180,7 @@ impl Output for Rotation {
             let summary = current.tally.summary();
             current.sink().finish(&summary)
         })?;
-        let Some(Current { file, path, .. }) = self.current.take() else { return Ok(()) };
+        let Some(CurrentFile { file, path, .. }) = self.current.take() else { return Ok(()) };
         self.retention.make_room(&path, file.metadata()?.len())
     }
 }

@@ -10,8 +10,8 @@ use tripline_stream::model::span::SpanCounts;
 use tripline_stream::model::stream::{Block, Sink};
 use tripline_stream::spans::Pairing;
 
-use super::output::Queue;
 use crate::enrich::rate_limit::Limiter;
+use crate::service::output::Queue;
 use crate::session::{Gauges, Session};
 
 /// How long the outputs have to take the rest of a stream that has ended.
@@ -19,9 +19,9 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(5);
 
 /// What has come through the stream so far.
 #[derive(Clone)]
-pub struct Passed(Arc<(Mutex<Tally>, Mutex<Option<Pairing>>)>);
+pub struct StreamCounts(Arc<(Mutex<Tally>, Mutex<Option<Pairing>>)>);
 
-impl Passed {
+impl StreamCounts {
     pub fn tally(&self) -> MutexGuard<'_, Tally> {
         self.0.0.lock().expect("nothing panics while it counts")
     }
@@ -37,7 +37,7 @@ fn push(queues: &[Arc<Queue>], block: &Block) {
 
 pub struct Fanout {
     pub capture: String,
-    pub passed: Passed,
+    pub stream_counts: StreamCounts,
     gauges: Arc<Gauges>,
     /// Makes the metrics that the kernel cannot.
     counting: Option<Box<dyn Sink>>,
@@ -63,7 +63,7 @@ impl Fanout {
         Self {
             capture: capture.into(),
             told: pairing.as_ref().map(|pairing| pairing.counts(&[])).unwrap_or_default(),
-            passed: Passed(Arc::new((Tally::new(events).into(), pairing.into()))),
+            stream_counts: StreamCounts(Arc::new((Tally::new(events).into(), pairing.into()))),
             counting,
             limiter: session.late_limit.map(|limit| Limiter::new(limit, gauges.shed.clone())),
             of_hits: Vec::new(),
@@ -73,7 +73,7 @@ impl Fanout {
     }
 
     pub fn add(&mut self, queue: Arc<Queue>) {
-        let has_spans = self.passed.pairing().is_some();
+        let has_spans = self.stream_counts.pairing().is_some();
         let takes_hits = queue.name == "flight" || queue.name == "recording" && has_spans;
         if takes_hits { &mut self.of_hits } else { &mut self.limited }.push(queue);
     }
@@ -90,8 +90,8 @@ impl Fanout {
 
     /// Passes on what the pairer makes, with the change in its books, which each file adds up.
     fn show(&mut self, block: &Block, pair: impl FnOnce(&mut Pairing) -> Block) {
-        let passed = self.passed.clone();
-        let mut pairing = passed.pairing();
+        let stream_counts = self.stream_counts.clone();
+        let mut pairing = stream_counts.pairing();
         let Some(pairing) = pairing.as_mut().filter(|_| !self.limited.is_empty()) else {
             return self.push_limited(block);
         };
@@ -117,7 +117,7 @@ impl Sink for Fanout {
         self.counting.as_mut().map_or(Ok(()), |sink| sink.write(block))?;
         push(&self.of_hits, block);
         self.show(block, |pairing| pairing.pair(block));
-        let mut tally = self.passed.tally();
+        let mut tally = self.stream_counts.tally();
         block.records().for_each(|record| tally.pass(&record));
         Ok(())
     }

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::config;
-use crate::host::unit;
+use crate::host::cgroup::unit;
 use crate::plan::resolve::watchpoint;
+use crate::service::config;
 use crate::session::ending::or_never;
 use crate::spec::event::{EventSpec, Source, Watchpoint};
 
-pub struct Follower {
+pub struct OwnerFinder {
     pub unit: String,
     watchpoints: Vec<(EventSpec, Watchpoint)>,
 }
@@ -33,9 +33,9 @@ pub async fn until_one_execs(images: &[Image], poll: Duration) {
     }
 }
 
-impl Follower {
+impl OwnerFinder {
     /// `None` for a capture that the kernel can follow by itself.
-    pub fn of(config: &config::Capture) -> Option<Self> {
+    pub fn of(config: &config::CaptureConfig) -> Option<Self> {
         let capture = &config.options.capture;
         let named = |spec: &EventSpec| match &spec.source {
             Source::Watchpoint(it) if watchpoint::names_a_process_variable(it) => {

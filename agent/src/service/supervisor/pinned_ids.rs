@@ -9,9 +9,9 @@ use anyhow::{Result, bail};
 use procfs::process::Process;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::config;
-use crate::host::threads;
+use crate::host::process::threads;
 use crate::options::ScopeArgs;
+use crate::service::config;
 
 /// Files' times are coarse, and the wall clock is adjusted.
 const SLACK: f64 = 1.0;
@@ -22,7 +22,7 @@ pub struct AllEnded;
 
 /// When the owner of each id started, in clock ticks since boot. `None` if it had no owner.
 #[derive(Clone, Default)]
-pub struct Named(BTreeMap<u32, Option<u64>>);
+pub struct PinnedIds(BTreeMap<u32, Option<u64>>);
 
 fn started(id: u32) -> Option<u64> {
     Process::new(id as i32).and_then(|it| it.stat()).ok().map(|it| it.starttime)
@@ -36,10 +36,10 @@ pub fn last_change(file: &Path) -> Result<u64> {
     Ok(((now(ClockId::Boottime) - age + SLACK) * procfs::ticks_per_second() as f64) as u64)
 }
 
-impl Named {
+impl PinnedIds {
     /// An id keeps the meaning that it has here. A new one cannot mean a task that started after
     /// the file was `written`, which is what it would after a restart of the service or the host.
-    pub fn updated(&self, config: &config::Capture, written: u64) -> Self {
+    pub fn updated(&self, config: &config::CaptureConfig, written: u64) -> Self {
         let ScopeArgs { pid, tid, .. } = &config.options.capture.scope;
         let owner =
             |id| self.0.get(id).copied().unwrap_or(started(*id).filter(|&it| it <= written));

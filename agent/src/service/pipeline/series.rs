@@ -13,13 +13,13 @@ use tripline_stream::model::stream::{Block, Mapped, Sink};
 use tripline_stream::spans;
 use tripline_stream::spans::Pairing;
 
-use super::{Error, MetricsPlan, SeriesKind, SeriesRow, label_text, variant_name};
+use crate::plan::metrics::{Error, MetricsPlan, SeriesKind, SeriesRow, label_text, variant_name};
 
 /// Reads what its sink has counted.
 #[derive(Clone)]
-pub struct Streamed(Arc<Mutex<Table>>);
+pub struct StreamSeries(Arc<Mutex<SeriesTable>>);
 
-struct Table {
+struct SeriesTable {
     plan: Arc<MetricsPlan>,
     /// The series of each event in the catalog, and of each span.
     of_event: Vec<Vec<usize>>,
@@ -44,7 +44,7 @@ fn deferred(block: Block) -> Block {
     Block { records: records.copied().collect(), ..block }
 }
 
-impl Streamed {
+impl StreamSeries {
     pub fn new(
         plan: Arc<MetricsPlan>,
         in_kernel: bool,
@@ -70,7 +70,7 @@ impl Streamed {
         let options = spans::Options { min_duration: 0, keep_ends: true };
         let pairing = Pairing::new(&plan.wanted.spans, options, catalog)?;
         let shown = HashSet::default();
-        let table = Table { plan, of_event, of_span, positions, rows, key, in_kernel, shown };
+        let table = SeriesTable { plan, of_event, of_span, positions, rows, key, in_kernel, shown };
         let this = Self(Arc::new(Mutex::new(table)));
         let next: Box<dyn Sink> = Box::new(pairing.into_sink(Box::new(this.clone())));
         Ok((this, if in_kernel { Box::new(Mapped { change: deferred, next }) } else { next }))
@@ -78,7 +78,7 @@ impl Streamed {
 
     /// Adds its own rows to the kernel's. Each side has room for `max_series`, so this caps both.
     pub fn add_rows(&self, rows: &mut Vec<SeriesRow>) {
-        let Table { plan, rows: own, shown, .. } = &mut *self.table();
+        let SeriesTable { plan, rows: own, shown, .. } = &mut *self.table();
         rows.extend_from_slice(own);
         for row in rows {
             let Some(labels) = row.labels.clone().filter(|labels| !labels.is_empty()) else {
@@ -93,12 +93,12 @@ impl Streamed {
         }
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
+    fn table(&self) -> MutexGuard<'_, SeriesTable> {
         self.0.lock().expect("nothing panics while it counts")
     }
 }
 
-impl Table {
+impl SeriesTable {
     fn add(&mut self, number: usize, ends: [&Record; 2]) {
         let series = &self.plan.series[number];
         let value = match &series.kind {
@@ -137,7 +137,7 @@ impl Table {
     }
 }
 
-impl Sink for Streamed {
+impl Sink for StreamSeries {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         let table = &mut *self.table();
         for record in block.records() {

@@ -1,5 +1,9 @@
 //! One capture from arming to the end of its stream.
 
+mod fanout;
+mod series;
+pub mod stats;
+
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,14 +11,18 @@ use std::time::Duration;
 use anyhow::Result;
 use tripline_stream::model::catalog::Catalog;
 
-use super::config::{self, Options};
-use super::fanout::Fanout;
-use super::output::{self, Exporter, Format, Output, Queue, Retention, Rotation, Snapshotting};
-use super::view::View;
+use self::fanout::Fanout;
+use self::series::StreamSeries;
+use self::stats::PipelineStats;
+use super::config::CaptureOptions;
+use super::output::{
+    FileFormat, FlightOutput, OtlpOutput, Output, Queue, Retention, RotatingFiles,
+};
+use super::{config, output};
 use crate::capture::Links;
 use crate::host::cpus;
 use crate::options::flight;
-use crate::plan::metrics::{Streamed, Wanted};
+use crate::plan::metrics::MetricsRequest;
 use crate::plan::request::Request;
 use crate::session::{Session, Stream};
 use crate::spec::scope::Scope;
@@ -28,29 +36,29 @@ const DEFAULT_RINGS: usize = 4 << 20;
 const ALL_DEFAULT_RINGS: usize = 64 << 20;
 const LEAST_DEFAULT_RING: usize = 128 << 10;
 
-type Named = (&'static str, Box<dyn Output>);
+type NamedOutput = (&'static str, Box<dyn Output>);
 
 /// Armed, with outputs that have not started.
-pub struct Armed {
+pub struct ArmedPipeline {
     session: Session,
-    outputs: Vec<Named>,
-    streamed: Option<Streamed>,
+    outputs: Vec<NamedOutput>,
+    stream_series: Option<StreamSeries>,
     fanout: Fanout,
 }
 
-pub struct Run {
-    pub view: Arc<View>,
+pub struct RunningPipeline {
+    pub stats: Arc<PipelineStats>,
     pub stream: Stream,
     links: Links,
     slow_links: Vec<OwnedFd>,
 }
 
-fn request(config: &config::Capture, scope: Scope, heartbeat: Duration) -> Result<Request> {
-    let Options { capture, analysis, max_series, .. } = &config.options;
+fn request(config: &config::CaptureConfig, scope: Scope, heartbeat: Duration) -> Result<Request> {
+    let CaptureOptions { capture, analysis, max_series, .. } = &config.options;
     let request = capture.request(None, PACE)?;
     let rings = DEFAULT_RINGS.min(ALL_DEFAULT_RINGS / config.streams.max(1));
     let share = (rings / cpus::online()?.len()).max(LEAST_DEFAULT_RING);
-    let metrics = Wanted {
+    let metrics = MetricsRequest {
         by: analysis.by.iter().map(|name| name.trim().into()).collect(),
         hist: analysis.hist.iter().map(|name| name.trim().into()).collect(),
         spans: analysis.span.clone(),
@@ -70,38 +78,42 @@ fn request(config: &config::Capture, scope: Scope, heartbeat: Duration) -> Resul
     })
 }
 
-fn outputs(name: &str, config: &config::Capture, catalog: &Catalog) -> Result<Vec<Named>> {
+fn outputs(
+    name: &str,
+    config: &config::CaptureConfig,
+    catalog: &Catalog,
+) -> Result<Vec<NamedOutput>> {
     let (wanted, options) = (&config.outputs, &config.options);
     let retention = |files, extension| {
         let retention = Retention::new(files, name, extension);
         retention.check().map(|()| retention)
     };
-    let mut outputs = Vec::<Named>::new();
+    let mut outputs = Vec::<NamedOutput>::new();
     if let Some(files) = &wanted.json {
-        let rotation = Rotation::new(catalog, Format::Json, retention(files, "jsonl")?);
+        let rotation = RotatingFiles::new(catalog, FileFormat::Json, retention(files, "jsonl")?);
         outputs.push(("json", Box::new(rotation)));
     }
     if let Some(files) = &wanted.recording {
-        let rotation = Rotation::new(catalog, Format::Recording, retention(files, "tl")?);
+        let rotation = RotatingFiles::new(catalog, FileFormat::Recording, retention(files, "tl")?);
         outputs.push(("recording", Box::new(rotation)));
     }
     if let (Some(files), Some(limits)) = (&wanted.flight, options.flight.limits()) {
         let trigger = flight::trigger(&options.capture.events.selections, catalog)?;
         let (recorder, retention) =
             ((limits, trigger, options.flight.snapshots), retention(files, "snapshot.tl")?);
-        outputs.push(("flight", Box::new(Snapshotting::new(name, catalog, recorder, retention))));
+        outputs.push(("flight", Box::new(FlightOutput::new(name, catalog, recorder, retention))));
     }
     if let Some(settings) = &wanted.otlp {
-        outputs.push(("otlp", Box::new(Exporter::new(name, catalog, settings)?)));
+        outputs.push(("otlp", Box::new(OtlpOutput::new(name, catalog, settings)?)));
     }
     Ok(outputs)
 }
 
-impl Armed {
+impl ArmedPipeline {
     /// Finds every fault that can be found without writing or sending anything.
     pub fn new(
         name: &str,
-        config: &config::Capture,
+        config: &config::CaptureConfig,
         scope: Scope,
         heartbeat: Duration,
     ) -> Result<Self> {
@@ -109,10 +121,12 @@ impl Armed {
         let session = Session::arm(request(config, scope, heartbeat)?)?;
         let (catalog, gauges) = (&session.catalog, &session.gauges);
         let plan = gauges.plan.clone().filter(|plan| !gauges.in_kernel || plan.awaits_strings());
-        let (streamed, counting) =
-            plan.map(|plan| Streamed::new(plan, gauges.in_kernel, catalog)).transpose()?.unzip();
+        let (stream_series, counting) = plan
+            .map(|plan| StreamSeries::new(plan, gauges.in_kernel, catalog))
+            .transpose()?
+            .unzip();
         let fanout = Fanout::new(name, &session, counting, analysis.pairing(catalog, false)?);
-        Ok(Self { outputs: outputs(name, config, catalog)?, session, streamed, fanout })
+        Ok(Self { outputs: outputs(name, config, catalog)?, session, stream_series, fanout })
     }
 
     pub fn describe(&self) -> String {
@@ -123,8 +137,8 @@ impl Armed {
     }
 
     /// `blind_since` is the end of the run that this one continues.
-    pub fn start(self, blind_since: Option<u64>) -> Result<Run> {
-        let Self { mut session, outputs, streamed, mut fanout } = self;
+    pub fn start(self, blind_since: Option<u64>) -> Result<RunningPipeline> {
+        let Self { mut session, outputs, stream_series, mut fanout } = self;
         session.collector.blind_since = blind_since;
         let events: Vec<_> = session.catalog.events.iter().map(|it| it.name.clone()).collect();
         let mut queues = Vec::new();
@@ -134,15 +148,16 @@ impl Armed {
             output::spawn(&fanout.capture, queue.clone(), output)?;
             queues.push(queue);
         }
-        let (gauges, passed) = (session.gauges.clone(), fanout.passed.clone());
-        let view = Arc::new(View { events, gauges, passed, streamed, queues });
+        let (gauges, stream_counts) = (session.gauges.clone(), fanout.stream_counts.clone());
+        let stats =
+            Arc::new(PipelineStats { events, gauges, stream_counts, stream_series, queues });
         let (stream, capture) = session.stream(Box::new(fanout))?;
         let (links, slow_links) = capture.into_links();
-        Ok(Run { view, stream, links, slow_links })
+        Ok(RunningPipeline { stats, stream, links, slow_links })
     }
 }
 
-impl Run {
+impl RunningPipeline {
     /// Detaches all but what takes the kernel long to close, and returns that.
     pub fn detach(self) -> Vec<OwnedFd> {
         drop(self.links);
