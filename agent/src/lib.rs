@@ -16,3 +16,4 @@ pub mod stacks;
 pub mod stat;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod workload;

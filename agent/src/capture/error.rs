@@ -6,7 +6,8 @@ use rustix::io::Errno;
 
 use crate::host::{btf, features};
 use crate::perf::OpenError;
-use crate::plan::variable::{TooWide, Unreachable};
+use crate::plan::resolve::route::Unreachable;
+use crate::plan::resolve::watchpoint::TooWide;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -45,7 +45,8 @@ use self::tracepoint::synthetic;
 use crate::host::btf::{self, KernelTypes};
 use crate::host::{cpus, features};
 use crate::plan::aggregation::{Aggregation, Budget};
-use crate::plan::event::{Detail, Origin, PlannedEvent};
+use crate::plan::detail::Detail;
+use crate::plan::event::{Origin, PlannedEvent};
 use crate::spec::event::CallGraph;
 use crate::spec::scope::Scope;
 use crate::sys::bpf;
@@ -112,7 +113,7 @@ impl Capture {
         settings.kernel = kernel.layout;
         settings.session.possible_cpus = possible_cpus;
         settings.session.events = events as u32;
-        settings.features = details.iter().fold(0, |bits, &detail| bits | feature_of(detail));
+        settings.features = details.iter().fold(0, |bits, detail| bits | detail.needs().feature);
         let mut capture = Self {
             shared: Arc::new(Shared::map(&object, possible_cpus, events as u32)?),
             kernel,
@@ -224,16 +225,5 @@ fn stack_features(event: &PlannedEvent) -> u32 {
         CallGraph::Off => 0,
         CallGraph::FramePointers => feature::STACK,
         CallGraph::Dwarf => feature::STACK | feature::STACK_COPY,
-    }
-}
-
-fn feature_of(detail: Detail) -> u32 {
-    match detail {
-        Detail::Uid => 0,
-        Detail::Exe => feature::EXECUTABLE,
-        Detail::Args => feature::ARGUMENTS,
-        Detail::Parents => feature::PARENTS,
-        Detail::Cgroup => feature::CGROUP,
-        Detail::Path => feature::DIRECTORIES,
     }
 }

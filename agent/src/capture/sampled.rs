@@ -4,12 +4,12 @@ use tripline_common::settings::{feature, scope};
 
 use super::maintenance::MaintainedSampler;
 use super::sampler::withheld::{CgroupCount, Reach};
-use super::sampler::{Coverage, Sampler};
+use super::sampler::{Sampler, SamplerScope};
 use super::{Capture, Error};
 use crate::host::setuid;
 use crate::perf::abi;
 use crate::plan::event::PlannedEvent;
-use crate::plan::sources::Sampled;
+use crate::plan::resolve::counter::Sampled;
 use crate::spec::event::CallGraph;
 
 impl Capture {
@@ -51,12 +51,12 @@ impl Capture {
         let on_cpus = [request.clone().with(|attr| attr.set_inherit(0))];
         let mut sampler = Sampler::new(number, program);
         if is_on_cpus {
-            sampler.open(&on_cpus, Coverage::Cpus(cpus))?;
+            sampler.open(&on_cpus, SamplerScope::Cpus(cpus))?;
         } else {
             let inherit = self.scope.inherit.into();
             let request = [request.with(|attr| attr.set_inherit(inherit))];
-            Coverage::of_tasks(&self.scope).try_for_each(|it| sampler.open(&request, it))?;
-            sampler.fall_back_to(on_cpus.to_vec(), Coverage::Cpus(cpus));
+            SamplerScope::of_tasks(&self.scope).try_for_each(|it| sampler.open(&request, it))?;
+            sampler.fall_back_to(on_cpus.to_vec(), SamplerScope::Cpus(cpus));
             self.notice_dropped_events(number)?;
         }
 

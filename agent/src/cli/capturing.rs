@@ -13,12 +13,16 @@ use tripline_stream::model::stream::Sink;
 
 use super::exit;
 use super::output_file::{CANNOT_WRITE, Output};
-use crate::capture::Stopper;
+use crate::capture::{KernelLog, Stopper};
 use crate::host::launch::{Child, Inherited};
 use crate::host::unit;
 use crate::options::CaptureArgs;
-use crate::session::ending::{Ending, Signals, Targets, or_never};
-use crate::session::{Session, Stream, ending, survivors};
+use crate::session::{Session, Stream, orphans};
+use crate::sys::readiness::{or_never, readable};
+use crate::workload::ending;
+use crate::workload::ending::Ending;
+use crate::workload::signals::Signals;
+use crate::workload::targets::Targets;
 
 /// After a signal, how long an output may take nothing before it is given up.
 const BLOCKED_OUTPUT: Duration = Duration::from_secs(5);
@@ -81,14 +85,14 @@ pub fn run(
         let mut finished = begun.and_then(Result::err).map(Err);
         let survivors = || match delivery.waiting.no_wait {
             true => Ok(Vec::new()),
-            false => survivors::find(&mut capture),
+            false => orphans::find(&mut capture),
         };
         tokio::select! {
             biased;
             () = async {}, if finished.is_some() => {}
             result = &mut stream.finished => finished = Some(result?),
             () = ending.reached(survivors) => {}
-            _ = ending::relay(&mut kernel_log) => {}
+            _ = relay(&mut kernel_log) => {}
         }
         stream.stopper.stop();
         let finished = match finished {
@@ -137,4 +141,13 @@ async fn drain(stream: &mut Stream, ending: &mut Ending<'_>) -> std::io::Result<
             return Err(std::io::Error::other("stopped before it had taken everything"));
         }
     }
+}
+
+/// Passes the programs' diagnostics to the logger for as long as it is polled.
+async fn relay(log: &mut Option<KernelLog>) -> std::convert::Infallible {
+    while let Some(log) = log {
+        readable(&*log).await;
+        log.flush();
+    }
+    std::future::pending().await
 }

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
+use crate::diagnose::error_chain;
 use crate::host::process::launch;
 use crate::options::Usage;
-use crate::session::refusal;
 
 /// A failure that was printed when it happened, while a command was still running.
 #[derive(Debug, thiserror::Error)]
@@ -20,14 +20,14 @@ pub fn report(error: anyhow::Error) -> Result<()> {
     if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
         return Ok(());
     }
-    log::error!("{}", refusal::describe(&error));
+    log::error!("{}", error_chain::describe(&error));
     bail!(Reported)
 }
 
 /// With a launched command the low statuses are its own, so ours is 125, as in `env`.
 pub fn fail(error: &anyhow::Error, launches: bool) -> ExitCode {
     if !error.is::<Reported>() {
-        log::error!("{}", refusal::describe(error));
+        log::error!("{}", error_chain::describe(error));
     }
     let launch = error.chain().find_map(|cause| cause.downcast_ref::<launch::Error>());
     ExitCode::from(match launch {

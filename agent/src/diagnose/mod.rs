@@ -4,6 +4,7 @@
 pub mod capture;
 mod change;
 mod drivers;
+pub mod error_chain;
 mod experiment;
 mod generic;
 mod privilege;

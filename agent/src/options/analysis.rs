@@ -6,12 +6,11 @@ use anyhow::Result;
 use tripline_stream::model::catalog::Catalog;
 use tripline_stream::output::summary::Summarizer;
 use tripline_stream::spans;
-use tripline_stream::spans::{Form, Pairing};
+use tripline_stream::spans::Pairing;
 
-use super::events::{EventArgs, covers};
+use super::events::EventArgs;
 use super::{Usage, values};
-use crate::spec;
-use crate::spec::event::{EventSpec, Selection, Source};
+use crate::plan::selection;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, next_help_heading = "Analysis")]
@@ -37,24 +36,7 @@ impl AnalysisArgs {
         events.spans.clone_from(&self.span);
         events.min_duration = self.min.unwrap_or_default().as_nanos() as u64;
         for span in &self.span {
-            for text in span.events() {
-                let given = events.events().find(|it| it.label() == text).cloned();
-                let mut needed = match given {
-                    Some(event) => vec![event],
-                    None => spec::parse(&text).map_err(usage)?,
-                };
-                if span.form == Form::Call {
-                    needed.extend(needed.first().and_then(return_probe));
-                }
-                needed.retain(|event| !events.events().any(|given| covers(given, event)));
-                if !needed.is_empty() {
-                    events.selections.push(Selection {
-                        events: needed,
-                        for_span: true,
-                        ..Selection::default()
-                    });
-                }
-            }
+            selection::add_for_span(&mut events.selections, span).map_err(usage)?;
         }
         Ok(())
     }
@@ -74,17 +56,4 @@ impl AnalysisArgs {
 
 fn usage(error: impl ToString) -> Usage {
     Usage(error.to_string())
-}
-
-/// Without the entry's terms that speak of its arguments.
-fn return_probe(entry: &EventSpec) -> Option<EventSpec> {
-    let mut probe = entry.clone();
-    probe.name = entry.name.as_ref().map(|name| format!("{name}.return"));
-    probe.terms = entry.return_term().into_iter().cloned().collect();
-    probe.text = entry.text.replacen("probe:", "retprobe:", 1);
-    match &mut probe.source {
-        Source::Uprobe { is_return, .. } | Source::Kprobe { is_return, .. } => *is_return = true,
-        _ => return None,
-    }
-    Some(probe)
 }

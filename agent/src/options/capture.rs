@@ -7,11 +7,11 @@ use anyhow::{Result, bail};
 use super::{EventArgs, ScopeArgs, Usage, values};
 use crate::host::launch::Child;
 use crate::host::path_pattern::PathPattern;
-use crate::plan::event::Detail;
-use crate::plan::request::Request;
+use crate::plan::detail::Detail;
+use crate::plan::request::{CaptureRequest, DEFAULT_QUEUE_SIZE};
+use crate::spec;
 use crate::spec::event::{CallGraph, Rate, Selection};
 use crate::spec::scope::Scope;
-use crate::{session, spec};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -78,12 +78,12 @@ impl CaptureArgs {
         }
     }
 
-    pub fn request(&self, child: Option<&Child>, pace: Duration) -> Result<Request> {
+    pub fn request(&self, child: Option<&Child>, pace: Duration) -> Result<CaptureRequest> {
         let selections = self.selections()?;
         if selections.is_empty() {
             bail!(Usage("name some events with -e; `tripline list` shows this host's".into()));
         }
-        Ok(Request {
+        Ok(CaptureRequest {
             selections,
             global_filters: self.events.global_filters.clone(),
             spans: self.events.spans.clone(),
@@ -100,7 +100,7 @@ impl CaptureArgs {
             rate: self.freq.map(Rate::Frequency).or(self.count.map(Rate::Period)),
             paths: self.path.clone(),
             ring_size: self.ring_size.map(|size| size as usize),
-            queue_size: self.queue_size.unwrap_or(session::DEFAULT_QUEUE_SIZE).max(1) as usize,
+            queue_size: self.queue_size.unwrap_or(DEFAULT_QUEUE_SIZE).max(1) as usize,
             queue_debug: self.queue_debug,
             pace,
             heartbeat: HEARTBEAT,

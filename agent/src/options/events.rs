@@ -2,14 +2,10 @@
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use globset::Glob;
-use tripline_stream::model::catalog::EventType;
-use tripline_stream::model::synthetic::Synthetic;
 use tripline_stream::spans;
 
-use crate::plan::resolve::tracepoint;
 use crate::spec;
-use crate::spec::event::{EventSpec, Selection, Source};
+use crate::spec::event::{EventSpec, Selection};
 
 /// `-e` and `--filter`, which are tied together by position. So is `--trigger`, in a command that
 /// declares it as a `Vec<String>` with the id `trigger`.
@@ -78,36 +74,5 @@ impl clap::FromArgMatches for EventArgs {
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         Self::from_arg_matches(matches).map(|args| *self = args)
-    }
-}
-
-/// Whether an event of a stream is one that `spec` names.
-pub fn selects(spec: &EventSpec, event: &EventType) -> bool {
-    match (&spec.source, event.kind.tracepoint()) {
-        (Source::Tracepoint { system, name }, Some(it)) if spec.name.is_none() => {
-            spec.text == event.name || matches(system, &it.system) && matches(name, &it.name)
-        }
-        _ => spec.label() == event.name,
-    }
-}
-
-fn matches(glob: &str, name: &str) -> bool {
-    let compiled = || Glob::new(glob).is_ok_and(|it| it.compile_matcher().is_match(name));
-    glob == name || tracepoint::is_glob(glob) && compiled()
-}
-
-/// Whether asking for `given` yields `needed` too.
-pub(super) fn covers(given: &EventSpec, needed: &EventSpec) -> bool {
-    match (&given.source, &needed.source) {
-        // No glob matches these.
-        _ if Synthetic::named(&needed.text).is_some() => given.label() == needed.label(),
-        (
-            Source::Tracepoint { system, name },
-            Source::Tracepoint { system: its_system, name: its_name },
-        ) => matches(system, its_system) && matches(name, its_name),
-        (Source::Uprobe { is_return: true, .. } | Source::Kprobe { is_return: true, .. }, _) => {
-            given.source == needed.source
-        }
-        _ => given.label() == needed.label(),
     }
 }

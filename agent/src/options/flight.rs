@@ -1,18 +1,13 @@
-//! The flight recorder's options and triggers.
+//! The flight recorder's options.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use tripline_stream::decode::escape;
-use tripline_stream::filter;
-use tripline_stream::filter::Expression;
-use tripline_stream::filter::compiled::Verdict;
-use tripline_stream::model::catalog::Catalog;
-use tripline_stream::recording::{FlightLimits, Trigger};
+use tripline_stream::recording::FlightLimits;
 
-use super::{CaptureArgs, Usage, selects, values};
-use crate::plan::crash;
-use crate::spec::event::{EventSpec, Selection};
+use super::capture::CaptureArgs;
+use super::values;
+use crate::plan::flight;
 
 #[derive(Clone, clap::Args)]
 #[command(about = None, next_help_heading = "Flight recorder")]
@@ -50,34 +45,8 @@ impl FlightArgs {
     pub fn add_events(&self, capture: &mut CaptureArgs) -> Result<()> {
         if self.trigger_on_crash {
             capture.events.selections = capture.selections()?;
-            capture.events.selections.extend(crash::selections()?);
+            capture.events.selections.extend(flight::crash_selections()?);
         }
         Ok(())
     }
-}
-
-/// From the `--trigger`s of the selections that gave the catalog. Any one of them is enough.
-pub fn trigger(selections: &[Selection], catalog: &Catalog) -> Result<Trigger> {
-    let usage = |error| Usage(format!("--trigger: {error}"));
-    let mut by_event = Vec::new();
-    for event in &catalog.events {
-        let giver = |gives: &dyn Fn(&EventSpec) -> bool| {
-            Vec::from_iter(selections.iter().filter(|it| it.events.iter().any(gives)))
-        };
-        // A glob also matches a tracepoint that another `-e` gave under a name of its own.
-        let mut givers = giver(&|spec| spec.name.as_ref() == Some(&event.name));
-        if givers.is_empty() {
-            givers = giver(&|spec| selects(spec, event));
-        }
-        let compile = |text: &String| filter::compile(event, &[Expression::parse(text)?], &[]);
-        let tests = givers.iter().flat_map(|selection| &selection.triggers).map(compile);
-        by_event.push((event.name.clone(), tests.collect::<Result<Vec<_>, _>>().map_err(usage)?));
-    }
-    Ok(Box::new(move |record| {
-        let (name, tests) = by_event.get(usize::from(record.header.event))?;
-        let mut verdicts = tests.iter().map(|test| test.as_ref().map(|it| it.verdict(record)));
-        verdicts.find(|verdict| matches!(verdict, None | Some(Verdict::Accept)))?;
-        let task = format!("{} ({})", escape::to_text(record.comm()), record.header.pid);
-        crash::reason(name, &task).or_else(|| Some(format!("the trigger on {name} in {task}")))
-    }))
 }

@@ -3,7 +3,7 @@
 mod analysis;
 mod capture;
 mod events;
-pub mod flight;
+mod flight;
 mod scope;
 #[cfg(test)]
 mod tests;
@@ -11,10 +11,8 @@ pub mod values;
 
 pub use analysis::AnalysisArgs;
 pub use capture::CaptureArgs;
-pub use events::{EventArgs, selects};
+pub use events::EventArgs;
+pub use flight::FlightArgs;
 pub use scope::{CpuList, ScopeArgs};
 
-/// Bad usage that clap cannot see.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Usage(pub String);
+pub use crate::spec::Usage;

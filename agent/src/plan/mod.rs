@@ -1,41 +1,47 @@
-//! From the events and filters that a request spells to what a capture attaches.
+//! The planner: from the events and filters that the user typed to what the kernel needs.
+//!
+//! [`resolve`] looks each event up on the host, with one module for each kind of source. The result
+//! becomes a [`PlannedEvent`] for a capture here, or counters for `stat` in [`counting`]. The other
+//! modules each add one feature to a capture's plan.
 
 pub mod aggregation;
-pub mod crash;
+pub mod counting;
+pub mod detail;
 pub mod event;
+pub mod flight;
 pub mod metrics;
 pub mod paths;
-pub mod probes;
 pub mod request;
 pub mod resolve;
-pub mod sources;
+pub mod selection;
 pub mod spans;
-pub mod variable;
-pub mod watchpoints;
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use tripline_stream::filter;
 use tripline_stream::filter::Expression;
 use tripline_stream::model::catalog::EventType;
-use tripline_stream::model::synthetic::Synthetic;
 
 use self::event::{Origin, PlannedEvent, SpanPart};
-use self::request::Request;
-use self::resolve::tracepoint;
-use crate::host::tracefs::Tracefs;
-use crate::spec::event::{EventSpec, Rate, Source, Watchpoint};
+use self::request::CaptureRequest;
+use self::resolve::tracepoint::TracepointLayout;
+use self::resolve::{Resolved, Resolver, watchpoint};
+use crate::host::pmu::Pmus;
+use crate::spec::event::{EventSpec, Rate, SourceSpec};
 
-pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
+/// Resolves a request's events and compiles their filters.
+pub fn plan(request: &CaptureRequest) -> Result<Vec<PlannedEvent>> {
     let shared = Expression::parse_all(&request.global_filters)?;
-    let mut resolver = Resolver { request, tracefs: None };
+    let pmus = Pmus::host();
+    let mut resolver = Resolver::new(&request.scope, &pmus);
     let mut events = Vec::new();
     let mut named = HashMap::new();
     for selection in &request.selections {
         let own = Expression::parse_all(&selection.filters)?;
         for spec in &selection.events {
-            for mut event in resolver.resolve(spec)? {
+            for mut event in plan_spec(request, &mut resolver, spec)? {
+                // Two events of one name are the same event if all of this agrees.
                 let meaning = (
                     event.ty.kind.clone(),
                     &selection.filters,
@@ -43,7 +49,7 @@ pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
                 );
                 match named.insert(event.ty.name.clone(), meaning.clone()) {
                     None => {}
-                    // Globs overlap.
+                    // Overlapping globs give an event twice.
                     Some(earlier) if earlier == meaning || selection.for_span => continue,
                     Some(_) => bail!(
                         "two different events are named {}: tell them apart, as in EVENT/name=other/",
@@ -61,112 +67,81 @@ pub fn plan(request: &Request) -> Result<Vec<PlannedEvent>> {
     for expression in &shared {
         expression.check_applies(events.iter().map(|event| &event.ty))?;
     }
-    self::paths::adapt(request, &mut events)?;
+    paths::adapt(request, &mut events)?;
     Ok(events)
 }
 
-/// The same events, with the watches that were waiting for the launched command to start.
-pub fn complete(request: &Request, events: &[PlannedEvent]) -> Result<Vec<PlannedEvent>> {
+/// Plans the watchpoints that were waiting for the launched command to reach its entry point.
+pub fn complete(request: &CaptureRequest, events: &[PlannedEvent]) -> Result<Vec<PlannedEvent>> {
     let shared = Expression::parse_all(&request.global_filters)?;
     let mut events = events.to_vec();
     for selection in &request.selections {
         for spec in &selection.events {
-            let waiting =
-                events.iter_mut().find(|it| it.is_pending() && it.ty.name == spec.label());
-            if let (Some(event), Source::Watchpoint(watchpoint)) = (waiting, &spec.source) {
-                *event = PlannedEvent {
-                    span: event.span,
-                    ..plan_watchpoint(request, spec, watchpoint, true)?
-                };
+            let pending =
+                events.iter_mut().find(|event| event.is_pending() && event.ty.name == spec.label());
+            if let (Some(event), SourceSpec::Watchpoint(watched)) = (pending, &spec.source) {
+                let (ty, planned) =
+                    watchpoint::plan(spec, watched, &request.scope, &request.selections, true)?;
                 let own = Expression::parse_all(&selection.filters)?;
-                event.filter = filter::compile(&event.ty, &own, &shared)?;
+                event.filter = filter::compile(&ty, &own, &shared)?;
+                event.call_graph = spec.call_graph.unwrap_or(request.call_graph);
+                (event.ty, event.origin) = (ty, Origin::Watchpoint(planned));
             }
         }
     }
     Ok(events)
 }
 
-fn plan_watchpoint(
-    request: &Request,
+/// Plans one typed event. A glob or a hybrid CPU makes several of it.
+fn plan_spec(
+    request: &CaptureRequest,
+    resolver: &mut Resolver,
     spec: &EventSpec,
-    watchpoint: &Watchpoint,
-    has_started: bool,
-) -> Result<PlannedEvent> {
-    let found = watchpoints::plan(request, spec, watchpoint, has_started);
-    Ok(planned(request, spec, found.with_context(|| format!("cannot watch {}", spec.label()))?))
-}
-
-fn planned(request: &Request, spec: &EventSpec, (ty, origin): (EventType, Origin)) -> PlannedEvent {
-    let call_graph = spec.call_graph.unwrap_or(request.call_graph);
-    PlannedEvent {
+) -> Result<Vec<PlannedEvent>> {
+    let CaptureRequest { scope, selections, .. } = request;
+    ensure!(
+        spec.source.takes_rate() || matches!(spec.rate, None | Some(Rate::Period(1))),
+        "{} reports every hit, and takes no rate",
+        spec.label()
+    );
+    let planned = |ty, origin| PlannedEvent {
         ty,
         origin,
         filter: None,
-        call_graph,
+        call_graph: spec.call_graph.unwrap_or(request.call_graph),
         optional: false,
         span: SpanPart::default(),
-    }
-}
-
-struct Resolver<'a> {
-    request: &'a Request,
-    /// Found when it is first needed.
-    tracefs: Option<Tracefs>,
-}
-
-impl Resolver<'_> {
-    fn resolve(&mut self, spec: &EventSpec) -> Result<Vec<PlannedEvent>> {
-        let (request, label) = (self.request, spec.label());
-        let takes_rate = matches!(spec.source, Source::Counter(_));
-        ensure!(
-            takes_rate || matches!(spec.rate, None | Some(Rate::Period(1))),
-            "{label} reports every hit, and takes no rate"
-        );
-        let found = match &spec.source {
-            Source::Tracepoint { system, name }
-                if let Some(which) = Synthetic::named(&format!("{system}:{name}")) =>
-            {
-                let ty = EventType { name: label.into(), ..which.event_type() };
-                vec![(ty, Origin::Synthetic(which))]
-            }
-            Source::Tracepoint { system, name } => return self.tracepoints(spec, system, name),
-            Source::Watchpoint(watchpoint) => {
-                return Ok(vec![plan_watchpoint(request, spec, watchpoint, false)?]);
-            }
-            Source::Counter(name) => probes::sampled(request, spec, name)?,
-            _ => vec![
-                probes::probe(request, spec).with_context(|| format!("cannot probe {label}"))?,
-            ],
-        };
-        Ok(found.into_iter().map(|it| planned(request, spec, it)).collect())
-    }
-
-    fn tracepoints(
-        &mut self,
-        spec: &EventSpec,
-        system: &str,
-        name: &str,
-    ) -> Result<Vec<PlannedEvent>> {
-        ensure!(
-            system == "syscalls" || !spec.modifiers.user || spec.modifiers.kernel,
-            "{} would never fire: a tracepoint is in the kernel, so leave out :u",
-            spec.text
-        );
-        let tracefs = match &mut self.tracefs {
-            Some(tracefs) => tracefs,
-            missing => missing.insert(Tracefs::find()?),
-        };
-        let plan = |found: tracepoint::Resolved| {
-            let mut ty = found.event;
-            let mut optional = false;
-            if let Some(matched) = ty.kind.tracepoint() {
-                optional = matched.system != system || matched.name != name;
-                ty.name = spec.label_of_match(&matched.system, &matched.name);
-            }
-            let plain = Origin::Tracepoint { id: found.id, fixed_len: found.fixed_len };
-            let origin = found.syscall.map_or(plain, Origin::Syscall);
-            PlannedEvent { optional, ..planned(self.request, spec, (ty, origin)) }
-        };
-        Ok(tracepoint::resolve(tracefs, system, name)?.into_iter().map(plan).collect())
-    }
+    };
+    Ok(match resolver.resolve(spec)? {
+        Resolved::Tracepoints { layouts, system, is_glob } => {
+            ensure!(
+                system == "syscalls" || !spec.modifiers.user || spec.modifiers.kernel,
+                "{} would never fire: a tracepoint is in the kernel, so leave out :u",
+                spec.text
+            );
+            let plan = |(name, layout): (String, TracepointLayout)| {
+                let TracepointLayout { id, event, fixed_len, syscall } = layout;
+                let origin = syscall.map_or(Origin::Tracepoint { id, fixed_len }, Origin::Syscall);
+                PlannedEvent { optional: is_glob, ..planned(EventType { name, ..event }, origin) }
+            };
+            layouts.into_iter().map(plan).collect()
+        }
+        Resolved::Synthetic(which) => {
+            let ty = EventType { name: spec.label().into(), ..which.event_type() };
+            vec![planned(ty, Origin::Synthetic(which))]
+        }
+        Resolved::Watchpoint(watched) => {
+            let (ty, watchpoint) = watchpoint::plan(spec, watched, scope, selections, false)?;
+            vec![planned(ty, Origin::Watchpoint(watchpoint))]
+        }
+        Resolved::Probe(probe) => {
+            let (ty, probe) = probe.plan(spec, scope, selections);
+            vec![planned(ty, Origin::Probe(probe))]
+        }
+        Resolved::Counters(counters) => {
+            let rate = spec.rate.or(request.rate);
+            let sampled = counters.into_iter().map(|counter| counter.sampled(rate));
+            sampled.map(|(ty, sampled)| planned(ty, Origin::Sampled(sampled))).collect()
+        }
+    })
 }

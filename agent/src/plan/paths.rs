@@ -5,9 +5,11 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 use tripline_stream::model::catalog::{EventKind, Field, Place, Type};
 
-use super::event::{Detail, Origin, PlannedEvent, Syscall};
-use super::request::Request;
+use super::detail::Detail;
+use super::event::{Origin, PlannedEvent};
+use super::request::CaptureRequest;
 use super::resolve::tracepoint;
+use super::resolve::tracepoint::Syscall;
 use crate::host::tracefs::Tracefs;
 
 /// What `--path` traces without `-e`.
@@ -20,7 +22,7 @@ pub fn default_events() -> &'static str {
     }
 }
 
-pub(crate) fn adapt(request: &Request, events: &mut Vec<PlannedEvent>) -> Result<()> {
+pub(crate) fn adapt(request: &CaptureRequest, events: &mut Vec<PlannedEvent>) -> Result<()> {
     if request.details.contains(&Detail::Path) {
         let field = |(name, index): (&str, u16)| Field {
             name: name.into(),

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use super::event::Detail;
+use super::detail::Detail;
 use super::metrics::Wanted;
 use crate::host::path_pattern::PathPattern;
 use crate::spec::event::{CallGraph, Rate, Selection};
 use crate::spec::scope::Scope;
 
+pub const DEFAULT_QUEUE_SIZE: u64 = 32 << 20;
+
 /// Everything that decides what a capture emits.
 #[derive(Clone, Debug)]
-pub struct Request {
+pub struct CaptureRequest {
     pub selections: Vec<Selection>,
     /// Each applies to all events that have its fields.
     pub global_filters: Vec<String>,

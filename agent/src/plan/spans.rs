@@ -6,8 +6,8 @@ use tripline_stream::model::catalog::{Catalog, Narrowing};
 use tripline_stream::spans::{Kind, Pairing, Rule, Selecting};
 use tripline_stream::{filter, spans};
 
-use super::event::{Detail, PlannedEvent};
-use super::request::Request;
+use super::event::PlannedEvent;
+use super::request::CaptureRequest;
 use crate::spec::event::CallGraph;
 use crate::spec::scope::Tasks;
 
@@ -23,7 +23,12 @@ pub struct Spans {
 }
 
 /// The kernel can keep a start to itself if nothing else wants either end's hits.
-fn hold_if_possible(request: &Request, rule: &Rule, all: &[Rule], events: &mut [PlannedEvent]) {
+fn hold_if_possible(
+    request: &CaptureRequest,
+    rule: &Rule,
+    all: &[Rule],
+    events: &mut [PlannedEvent],
+) {
     let only_ends = events[usize::from(rule.end.event)].span.only_ends;
     let is_at_start =
         |other: &&Rule| [other.start.event, other.end.event].contains(&rule.start.event);
@@ -35,11 +40,11 @@ fn hold_if_possible(request: &Request, rule: &Rule, all: &[Rule], events: &mut [
         && start.call_graph != CallGraph::Dwarf
         && rule.kind != Kind::Exec;
     start.span.is_large = start.call_graph != CallGraph::Off
-        || request.details.iter().any(|detail| *detail != Detail::Uid);
+        || request.details.iter().any(|detail| detail.needs().feature != 0);
 }
 
 /// Tells each event its part.
-pub fn plan(request: &Request, events: &mut [PlannedEvent]) -> Result<Spans> {
+pub fn plan(request: &CaptureRequest, events: &mut [PlannedEvent]) -> Result<Spans> {
     if request.spans.is_empty() && !request.is_recorded {
         return Ok(Spans::default());
     }

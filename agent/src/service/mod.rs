@@ -25,7 +25,7 @@ use self::supervisor::pinned_ids::PinnedIds;
 use self::supervisor::reconfigure::SupervisorContext;
 use self::supervisor::{SupervisorHandle, arm, pinned_ids};
 use crate::capture;
-use crate::session::refusal;
+use crate::diagnose::error_chain;
 use crate::sys::heap;
 
 /// Arms each capture and lets it go again. Returns a line about each that can run here.
@@ -43,7 +43,7 @@ pub fn check(path: &Path, mut report: impl FnMut(String)) -> Result<()> {
         match arm::dry_run(name, &spec) {
             Ok(description) => report(format!("{name}: ok: {description}")),
             Err(error) => {
-                log::error!("{name}: {}", refusal::describe(&error));
+                log::error!("{name}: {}", error_chain::describe(&error));
                 failed += 1;
             }
         }

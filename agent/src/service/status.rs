@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::pipeline::stats::{Losses, PipelineStats};
-use crate::stat::cumulative::Counters;
+use crate::stat::cumulative::CumulativeCounters;
 
 #[derive(Clone, Copy, Default, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
@@ -26,7 +26,7 @@ pub struct CaptureStatus {
     pub reason: String,
     /// Of the current run, or of the last once it has ended.
     pub stats: Option<Arc<PipelineStats>>,
-    pub counters: Option<Arc<Counters>>,
+    pub counters: Option<Arc<CumulativeCounters>>,
     pub fails_on_loss: bool,
     /// Its watermark has stopped moving.
     pub stalled: bool,

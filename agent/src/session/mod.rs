@@ -1,16 +1,11 @@
 //! The life of one capture: plan, attach, open the gate, stream, and settle the books.
 
-mod blocked;
-pub mod ending;
-mod entry;
 mod gauges;
 pub mod import;
+mod in_progress;
+pub mod orphans;
 mod pump;
-pub mod refusal;
-mod signals;
 mod stacks;
-pub mod survivors;
-mod targets;
 
 use std::fs;
 use std::sync::Arc;
@@ -22,7 +17,7 @@ use tripline_stream::merge::Merger;
 use tripline_stream::model::catalog::{Catalog, Narrowing};
 use tripline_stream::model::stream::{Block, Mapped, Sink};
 
-use self::blocked::Blocked;
+use self::in_progress::Blocked;
 use crate::capture::{Capture, Collector};
 use crate::enrich::ended::Ended;
 use crate::enrich::paths::Paths;
@@ -30,17 +25,20 @@ use crate::enrich::pointees::Pointees;
 use crate::enrich::rate_limit::{Limiter, Shed};
 use crate::enrich::reread::Reread;
 use crate::enrich::{Filtered, held};
+use crate::host::launch::Child;
 use crate::plan;
 use crate::plan::aggregation::Budget;
-use crate::plan::event::{Detail, Origin, PlannedEvent};
+use crate::plan::detail::Detail;
+use crate::plan::event::{Origin, PlannedEvent};
 use crate::plan::metrics::Plan;
-use crate::plan::request::Request;
+use crate::plan::request::CaptureRequest;
 use crate::plan::resolve::tracepoint;
+use crate::plan::resolve::watchpoint::WatchedAddress;
 use crate::plan::{metrics, spans};
 use crate::spec::event::CallGraph;
+use crate::spec::scope::Tasks;
 use crate::stacks::{Sideband, Stacks};
-
-pub const DEFAULT_QUEUE_SIZE: u64 = 32 << 20;
+use crate::workload::entry::StoppedCommand;
 
 /// A capture whose gate is open. Its records wait in the kernel until it streams.
 pub struct Session {
@@ -54,11 +52,11 @@ pub struct Session {
     pointees: Option<Pointees>,
     /// The starts of the spans that were under way before the gate opened.
     in_progress: Vec<u8>,
-    request: Request,
+    request: CaptureRequest,
 }
 
 impl Session {
-    pub fn arm(mut request: Request) -> Result<Self> {
+    pub fn arm(mut request: CaptureRequest) -> Result<Self> {
         if !request.paths.is_empty() {
             request.details.push(Detail::Path);
         }
@@ -125,6 +123,27 @@ impl Session {
         })
     }
 
+    /// If a watchpoint needs it, runs the command as far as its entry point, with all other events
+    /// recording, and arms the watchpoints there.
+    pub fn run_to_entry(&mut self, child: &mut Child) -> Result<Option<StoppedCommand>> {
+        let (pid, events) = (child.pid(), self.capture.events());
+        let has_names = events.iter().any(PlannedEvent::is_pending);
+        // A watchpoint on a user address stops there only to read its first `old` value.
+        let has_addresses = (events.iter().filter_map(PlannedEvent::watched_address))
+            .any(|address| matches!(address, WatchedAddress::Address(at) if at >> 63 == 0));
+        if self.request.scope.tasks != Tasks::Command(pid) || !(has_names || has_addresses) {
+            return Ok(None);
+        }
+        let Some(mut command) = StoppedCommand::launch(child, has_names)? else { return Ok(None) };
+        command.run_to_entry()?;
+        let events = plan::complete(&self.request, events)?;
+        for (known, event) in self.catalog.events.iter_mut().zip(&events) {
+            known.fields.clone_from(&event.ty.fields);
+        }
+        self.capture.attach_at_entry(events, pid)?;
+        Ok(Some(command))
+    }
+
     /// Runs the capture into a sink, on threads of its own. The capture comes back, since
     /// dropping it is what detaches.
     pub fn stream(mut self, mut sink: Box<dyn Sink>) -> Result<(Stream, Capture)> {
@@ -136,7 +155,7 @@ impl Session {
         let sink = self.enriching(sink);
         self.collector.keep(&mut self.capture);
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
-        let Request { pace, heartbeat, .. } = self.request;
+        let CaptureRequest { pace, heartbeat, .. } = self.request;
         let backlog = if self.catalog.stacks { pump::BACKLOG_WITH_STACKS } else { pump::BACKLOG };
         let intervals =
             pump::PollIntervals { pace, heartbeat, backlog, gauges: self.gauges.clone() };
@@ -162,8 +181,7 @@ impl Session {
         if let Some(mut pointees) = self.pointees.take() {
             next = Box::new(Mapped { change: move |block| pointees.apply(block), next });
         }
-        let has_names = |it: &Detail| matches!(it, Detail::Exe | Detail::Cgroup | Detail::Path);
-        if self.request.details.iter().any(has_names) {
+        if self.request.details.iter().any(|detail| detail.needs().joins_path) {
             next = Box::new(Paths::new(events, self.request.paths.clone(), by_path, next));
         }
         if self.request.details.contains(&Detail::Path)
@@ -182,7 +200,11 @@ impl Session {
     }
 }
 
-fn catalog(capture: &mut Capture, request: &Request, narrowing: Narrowing) -> Result<Catalog> {
+fn catalog(
+    capture: &mut Capture,
+    request: &CaptureRequest,
+    narrowing: Narrowing,
+) -> Result<Catalog> {
     let mut events: Vec<_> = capture.events().iter().map(|event| event.ty.clone()).collect();
     tracepoint::define_constants(&mut events, capture.kernel_types()?);
     let system = rustix::system::uname();

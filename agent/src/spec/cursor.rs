@@ -3,8 +3,6 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::event::parse_number;
-
 /// Characters shown on each side of the bad part.
 const CONTEXT: usize = 60;
 
@@ -33,12 +31,12 @@ impl fmt::Display for SpecError {
 pub(super) type Parsed<T> = Result<T, SpecError>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Cursor<'a> {
+pub(super) struct SpecCursor<'a> {
     input: &'a str,
     pub at: usize,
 }
 
-impl<'a> Cursor<'a> {
+impl<'a> SpecCursor<'a> {
     pub fn new(input: &'a str) -> Self {
         Self { input, at: 0 }
     }
@@ -128,5 +126,13 @@ impl<'a> Cursor<'a> {
 
     pub fn error(&self, span: Range<usize>, message: impl Into<String>) -> SpecError {
         SpecError { message: message.into(), input: self.input.to_owned(), span }
+    }
+}
+
+/// A decimal or `0x` number, as events and sysfs spell them.
+pub fn parse_number(text: &str) -> Option<u64> {
+    match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
     }
 }

@@ -9,16 +9,21 @@ mod suffix;
 mod tests;
 
 pub use cursor::SpecError;
-use cursor::{Cursor, Parsed};
+use cursor::{Parsed, SpecCursor};
 
-use self::event::{EventSpec, Grouping, Modifiers};
+use self::event::{EventSpec, GroupRole, Modifiers};
+
+/// Bad usage that clap cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
 
 /// The most that one argument of a command can hold.
 const MAX_LENGTH: usize = 128 << 10;
 
 /// Parses the argument of one `-e`.
 pub fn parse(input: &str) -> Result<Vec<EventSpec>, SpecError> {
-    let cursor = &mut Cursor::new(input);
+    let cursor = &mut SpecCursor::new(input);
     if input.len() > MAX_LENGTH {
         return Err(cursor.error(0..0, "an event list can be at most 128 KiB long"));
     }
@@ -28,7 +33,7 @@ pub fn parse(input: &str) -> Result<Vec<EventSpec>, SpecError> {
         if cursor.eat("{") {
             events.extend(group(cursor)?);
         } else {
-            events.push(event(cursor, Grouping::Alone)?);
+            events.push(event(cursor, GroupRole::Alone)?);
         }
         cursor.skip_space();
         if cursor.rest().is_empty() {
@@ -38,11 +43,11 @@ pub fn parse(input: &str) -> Result<Vec<EventSpec>, SpecError> {
     }
 }
 
-fn group(cursor: &mut Cursor) -> Parsed<Vec<EventSpec>> {
+fn group(cursor: &mut SpecCursor) -> Parsed<Vec<EventSpec>> {
     let mut members = Vec::new();
     loop {
         cursor.skip_space();
-        let grouping = if members.is_empty() { Grouping::Leader } else { Grouping::Member };
+        let grouping = if members.is_empty() { GroupRole::Leader } else { GroupRole::Member };
         members.push(event(cursor, grouping)?);
         cursor.skip_space();
         if cursor.eat("}") {
@@ -60,7 +65,7 @@ fn group(cursor: &mut Cursor) -> Parsed<Vec<EventSpec>> {
     Ok(members)
 }
 
-fn event(cursor: &mut Cursor, grouping: Grouping) -> Parsed<EventSpec> {
+fn event(cursor: &mut SpecCursor, grouping: GroupRole) -> Parsed<EventSpec> {
     let start = cursor.at;
     let mut event = EventSpec {
         text: String::new(),

@@ -1,15 +1,11 @@
 //! What may follow any event: `:modifiers` and `/terms/`.
 
-use super::cursor::{Cursor, Parsed};
-use super::event::{EventSpec, Modifiers, Rate, Source, Term, parse_number};
+use super::cursor::{Parsed, SpecCursor};
+use super::event::{EventSpec, EventTerm, Modifiers, Rate, SourceSpec, parse_number};
 
 const MAX_TERMS: usize = 64;
 
-pub(super) fn is_modifier(c: char) -> bool {
-    "ukhGHIDep".contains(c)
-}
-
-pub(super) fn suffixes(cursor: &mut Cursor, event: &mut EventSpec) -> Parsed<()> {
+pub(super) fn suffixes(cursor: &mut SpecCursor, event: &mut EventSpec) -> Parsed<()> {
     optional_modifiers(cursor, &mut event.modifiers)?;
     if cursor.eat("/") {
         terms(cursor, event)?;
@@ -19,14 +15,14 @@ pub(super) fn suffixes(cursor: &mut Cursor, event: &mut EventSpec) -> Parsed<()>
 }
 
 /// The colon may be left out after an access or after terms: `mem:x:wu`, `msr/tsc/u`.
-fn optional_modifiers(cursor: &mut Cursor, into: &mut Modifiers) -> Parsed<()> {
+fn optional_modifiers(cursor: &mut SpecCursor, into: &mut Modifiers) -> Parsed<()> {
     if cursor.eat(":") || cursor.rest().starts_with(char::is_alphabetic) {
         modifiers(cursor, into)?;
     }
     Ok(())
 }
 
-pub(super) fn modifiers(cursor: &mut Cursor, into: &mut Modifiers) -> Parsed<()> {
+pub(super) fn modifiers(cursor: &mut SpecCursor, into: &mut Modifiers) -> Parsed<()> {
     let start = cursor.at;
     for (offset, letter) in cursor.word("a modifier: u or k", char::is_alphabetic)?.char_indices() {
         let span = start + offset..start + offset + letter.len_utf8();
@@ -47,7 +43,7 @@ pub(super) fn modifiers(cursor: &mut Cursor, into: &mut Modifiers) -> Parsed<()>
     Ok(())
 }
 
-fn terms(cursor: &mut Cursor, event: &mut EventSpec) -> Parsed<()> {
+fn terms(cursor: &mut SpecCursor, event: &mut EventSpec) -> Parsed<()> {
     let mut seen = Vec::new();
     cursor.skip_space();
     while !cursor.eat("/") {
@@ -70,7 +66,7 @@ fn terms(cursor: &mut Cursor, event: &mut EventSpec) -> Parsed<()> {
     Ok(())
 }
 
-fn term_value<'a>(cursor: &mut Cursor<'a>) -> Parsed<Option<&'a str>> {
+fn term_value<'a>(cursor: &mut SpecCursor<'a>) -> Parsed<Option<&'a str>> {
     cursor.skip_space();
     if !cursor.eat("=") {
         return Ok(None);
@@ -93,10 +89,10 @@ fn apply(event: &mut EventSpec, key: &str, value: Option<&str>) -> Result<(), &'
             let rate = if key == "freq" { Rate::Frequency } else { Rate::Period };
             event.rate = Some(rate(number.ok_or("this term takes a number above zero")?));
         }
-        _ if matches!(event.source, Source::Tracepoint { .. }) => {
+        _ if matches!(event.source, SourceSpec::Tracepoint { .. }) => {
             return Err("a tracepoint's terms are name and call-graph");
         }
-        _ => event.terms.push(Term { key: key.to_owned(), value: value.map(str::to_owned) }),
+        _ => event.terms.push(EventTerm { key: key.to_owned(), value: value.map(str::to_owned) }),
     }
     Ok(())
 }

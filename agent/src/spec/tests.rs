@@ -10,21 +10,26 @@ fn one(text: &str) -> EventSpec {
     events.remove(0)
 }
 
-fn watchpoint_of(name: &str, module: Option<&str>, len: Option<u64>, access: Access) -> Source {
+fn watchpoint_of(name: &str, module: Option<&str>, len: Option<u64>, access: Access) -> SourceSpec {
     let variable = Variable { name: name.into(), path: vec![], module: module.map(Into::into) };
-    Source::Watchpoint(Watchpoint { location: Location::Variable(variable), len, access })
+    SourceSpec::Watchpoint(WatchpointSpec { location: Location::Variable(variable), len, access })
 }
 
 #[test]
 fn every_kind_of_source_is_told_apart() {
-    let tracepoint =
-        |system: &str, name: &str| Source::Tracepoint { system: system.into(), name: name.into() };
+    let tracepoint = |system: &str, name: &str| SourceSpec::Tracepoint {
+        system: system.into(),
+        name: name.into(),
+    };
     let function = |symbol: &str, offset| Function { symbol: symbol.into(), offset };
     let address = |at, len, access| {
-        Source::Watchpoint(Watchpoint { location: Location::Address(at), len, access })
+        SourceSpec::Watchpoint(WatchpointSpec { location: Location::Address(at), len, access })
     };
-    let uprobe =
-        |path: &str, function, is_return| Source::Uprobe { path: path.into(), function, is_return };
+    let uprobe = |path: &str, function, is_return| SourceSpec::Uprobe {
+        path: path.into(),
+        function,
+        is_return,
+    };
     for (text, source) in [
         ("sched:*", tracepoint("sched", "*")),
         ("xhci-hcd:xhci_dbg_init:k", tracepoint("xhci-hcd", "xhci_dbg_init")),
@@ -39,11 +44,14 @@ fn every_kind_of_source_is_told_apart() {
         ("uretprobe:'/a:b':main.run", uprobe("/a:b", function("main.run", 0), true)),
         (
             "kretprobe:f.isra.0",
-            Source::Kprobe { function: function("f.isra.0", 0), is_return: true },
+            SourceSpec::Kprobe { function: function("f.isra.0", 0), is_return: true },
         ),
-        ("usdt:/p:a:b", Source::Usdt { path: "/p".into(), provider: "a".into(), name: "b".into() }),
-        ("cycles:upp", Source::Counter("cycles".into())),
-        ("msr/tsc/u", Source::Counter("msr".into())),
+        (
+            "usdt:/p:a:b",
+            SourceSpec::Usdt { path: "/p".into(), provider: "a".into(), name: "b".into() },
+        ),
+        ("cycles:upp", SourceSpec::Counter("cycles".into())),
+        ("msr/tsc/u", SourceSpec::Counter("msr".into())),
     ] {
         let event = one(text);
         assert_eq!((event.text.as_str(), event.source), (text, source));
@@ -64,7 +72,7 @@ fn common_terms_are_taken_and_the_others_kept() {
 fn a_group_shares_its_modifiers() {
     let events = parse("\u{feff} cs, { cycles:k , r101 }:u ,faults\r\n").unwrap();
     let seen: Vec<_> = events.iter().map(|e| (e.label(), e.grouping, e.modifiers.user)).collect();
-    use Grouping::*;
+    use GroupRole::*;
     let expected = [
         ("cs", Alone, false),
         ("cycles:k", Leader, true),
@@ -103,11 +111,11 @@ fn errors_point_at_the_bad_part() {
     assert!(shown.ends_with("\n  mem:0x12g4:w\n      ^^^^^^"), "{shown}");
 }
 
-fn step() -> impl Strategy<Value = Step> {
+fn step() -> impl Strategy<Value = PathStep> {
     prop_oneof![
-        "[a-z_0-9]{1,6}".prop_map(Step::Member),
-        "[a-z_]{1,6}".prop_map(Step::Arrow),
-        any::<u64>().prop_map(Step::Index),
+        "[a-z_0-9]{1,6}".prop_map(PathStep::Member),
+        "[a-z_]{1,6}".prop_map(PathStep::Arrow),
+        any::<u64>().prop_map(PathStep::Index),
     ]
 }
 
@@ -122,12 +130,12 @@ proptest! {
         len in prop::option::of(1..99u64),
         access in (1..=4u32).prop_map(|bits| Access::from_repr(bits).unwrap()),
     ) {
-        let steps: String = path.iter().map(Step::to_string).collect();
+        let steps: String = path.iter().map(PathStep::to_string).collect();
         let at = module.as_ref().map_or(String::new(), |module| format!("@{module}"));
         let slash = len.map_or(String::new(), |len| format!("/{len}"));
         let location = Location::Variable(Variable { name: name.clone(), path, module });
         let event = one(&format!("mem:{name}{steps}{at}{slash}:{access}"));
-        prop_assert_eq!(event.source, Source::Watchpoint(Watchpoint { location, len, access }));
+        prop_assert_eq!(event.source, SourceSpec::Watchpoint(WatchpointSpec { location, len, access }));
     }
 
     #[test]

@@ -17,14 +17,14 @@ use crate::spec::event::{EventSpec, Selection};
 use crate::spec::scope::{Scope, Tasks};
 use crate::sys::readiness::readable;
 
-pub struct Counters {
+pub struct CumulativeCounters {
     events: EventArgs,
     scope: Scope,
-    state: Mutex<State>,
+    state: Mutex<Totals>,
 }
 
 #[derive(Default)]
-struct State {
+struct Totals {
     open: Counting,
     /// The unit's cgroup that they count in.
     cgroup: Option<PathBuf>,
@@ -34,7 +34,7 @@ struct State {
     gaps: u64,
 }
 
-impl Counters {
+impl CumulativeCounters {
     pub fn open(lists: &[Vec<EventSpec>], scope: &Scope) -> Result<Self> {
         let selection = |list: &Vec<_>| Selection { events: list.clone(), ..Selection::default() };
         let events =
@@ -46,7 +46,7 @@ impl Counters {
         Ok(this)
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, Totals> {
         self.state.lock().expect("nothing panics while it reads counters")
     }
 
@@ -142,7 +142,7 @@ impl Counters {
     }
 }
 
-impl State {
+impl Totals {
     fn miss_cgroup(&mut self) {
         match self.open.counters.is_empty() {
             // Nothing is open that could carry the mark.

@@ -5,9 +5,8 @@ pub mod cumulative;
 pub mod derived;
 mod execs;
 mod monitor;
+mod orphans;
 pub mod print;
-mod resolve;
-mod survivors;
 pub mod tally;
 
 use std::collections::{BTreeMap, HashMap};
@@ -18,8 +17,7 @@ use tripline_stream::filter::Expression;
 
 use self::counters::{Counters, Member, Missed};
 pub use self::monitor::CounterMonitor;
-use self::resolve::{Resolved, Resolver};
-pub use self::survivors::Survivors;
+pub use self::orphans::Survivors;
 use self::tally::Row;
 use crate::host::launch::Child;
 use crate::host::pmu::{Pmu, Pmus};
@@ -28,9 +26,10 @@ use crate::host::{setuid, threads};
 use crate::options::EventArgs;
 use crate::perf;
 use crate::perf::{Request, abi};
+use crate::plan::counting::{CountPlanner, PlannedCount};
 use crate::plan::resolve::counter::Counter;
 use crate::plan::resolve::watchpoint;
-use crate::spec::event::{EventSpec, Grouping, Source, Watchpoint};
+use crate::spec::event::{EventSpec, GroupRole, SourceSpec, WatchpointSpec};
 use crate::spec::scope::{Scope, Tasks};
 use crate::sys::ptrace::Tracee;
 
@@ -41,7 +40,7 @@ pub struct Counting {
     /// By row: why it could not be resolved or opened.
     pub failures: BTreeMap<usize, anyhow::Error>,
     /// Watches that wait for the launched command's libraries to be loaded.
-    variables: Vec<(usize, EventSpec, Watchpoint)>,
+    variables: Vec<(usize, EventSpec, WatchpointSpec)>,
     /// The row of each open watch on a named variable, and the process that has it.
     variable_rows: Vec<(usize, u32)>,
     uses_of_name: HashMap<String, usize>,
@@ -51,17 +50,17 @@ impl Counting {
     /// Opens all that it can, disabled.
     pub fn open(events: &EventArgs, scope: &Scope, pmus: &Pmus) -> Result<Self> {
         let mut this = Self::default();
-        let mut resolver =
-            Resolver::new(scope, pmus, Expression::parse_all(&events.global_filters)?);
+        let mut planner =
+            CountPlanner::new(scope, pmus, Expression::parse_all(&events.global_filters)?);
         for selection in &events.selections {
             let filters = Expression::parse_all(&selection.filters)?;
-            for group in selection.events.chunk_by(|_, next| next.grouping == Grouping::Member) {
-                let resolved = group.iter().map(|spec| (spec, resolver.resolve(spec, &filters)));
+            for group in selection.events.chunk_by(|_, next| next.grouping == GroupRole::Member) {
+                let resolved = group.iter().map(|spec| (spec, planner.plan(spec, &filters)));
                 this.open_group(resolved.collect(), scope, pmus);
             }
         }
         if this.failures.is_empty() {
-            resolver.check_shared_filters()?;
+            planner.check_shared_filters()?;
         }
         Ok(this)
     }
@@ -122,11 +121,11 @@ impl Counting {
 
     fn open_group(
         &mut self,
-        group: Vec<(&EventSpec, Result<Vec<Resolved>>)>,
+        group: Vec<(&EventSpec, Result<Vec<PlannedCount>>)>,
         scope: &Scope,
         pmus: &Pmus,
     ) {
-        let is_alone = group[0].0.grouping == Grouping::Alone;
+        let is_alone = group[0].0.grouping == GroupRole::Alone;
         // A group cannot span kinds of core or uncore boxes, so it becomes one for each.
         let stands_apart =
             |pmu: &&Pmu| pmu.is_uncore() || (pmu.cpus().is_some() && pmus.cores().len() > 1);
@@ -137,13 +136,13 @@ impl Counting {
                 self.failures.insert(row, error);
                 Vec::new()
             });
-            for Resolved { name, counters, filter } in resolved {
+            for PlannedCount { name, counters, filter } in resolved {
                 let row = self.add_row(name, counters.first());
                 match (&spec.source, &counters[..], &scope.tasks) {
-                    (Source::Watchpoint(watchpoint), [], Tasks::Command(_)) => {
+                    (SourceSpec::Watchpoint(watchpoint), [], Tasks::Command(_)) => {
                         self.variables.push((row, spec.clone(), watchpoint.clone()))
                     }
-                    (Source::Watchpoint(watchpoint), [], _) => {
+                    (SourceSpec::Watchpoint(watchpoint), [], _) => {
                         self.open_variable(row, spec, watchpoint, scope)
                     }
                     _ => {}
@@ -189,7 +188,7 @@ impl Counting {
         &mut self,
         row: usize,
         spec: &EventSpec,
-        watchpoint: &Watchpoint,
+        watchpoint: &WatchpointSpec,
         scope: &Scope,
     ) {
         let ends_at_exec = |attr: &mut abi::perf_event_attr| attr.set_remove_on_exec(1);

@@ -14,9 +14,8 @@ use crate::host::hotplug::Arrivals;
 use crate::host::starts::Starts;
 use crate::perf::abi;
 use crate::perf::trap_rate::TrapRate;
-use crate::session::ending::or_never;
 use crate::spec::scope::{Scope, Tasks};
-use crate::sys::readiness::readable;
+use crate::sys::readiness::{or_never, readable};
 
 /// Reading a count interrupts the thread that it is on.
 const RATE_INTERVAL: u64 = 500_000_000;

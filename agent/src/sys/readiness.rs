@@ -20,3 +20,11 @@ pub async fn readable(fd: impl AsFd) {
         Err(error) => log::warn!("cannot wait for a descriptor: {error}"),
     }
 }
+
+/// Awaits a future if there is one, and otherwise never completes.
+pub async fn or_never<F: Future>(future: Option<F>) -> F::Output {
+    match future {
+        Some(future) => future.await,
+        None => std::future::pending().await,
+    }
+}

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use tripline::plan::resolve::probe;
 use tripline::plan::resolve::variable::Wanted;
 use tripline::spec;
-use tripline::spec::event::{Location, Source};
+use tripline::spec::event::{Location, SourceSpec};
 use tripline::stacks::{Change, History, KernelNames, Origin, Stacks};
 use tripline_common::record::{Header, section};
 use tripline_stream::model::catalog::{Catalog, EventKind, EventType};
@@ -30,7 +30,7 @@ pub fn elf(input: &[u8]) -> bool {
     }
     let routed = resolve(format!("uprobe:{path}:visit")).is_some_and(|probe| {
         let watch = spec::parse("mem:arg0->next->cells[1].bits").unwrap().remove(0);
-        let Source::Watchpoint(watch) = watch.source else { unreachable!() };
+        let SourceSpec::Watchpoint(watch) = watch.source else { unreachable!() };
         let Location::Variable(variable) = &watch.location else { unreachable!() };
         let route = |cast| probe.route(0, &Wanted { variable, cast, is_code: false }).is_ok();
         route(None) & route(Some("shape"))

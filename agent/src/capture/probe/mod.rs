@@ -19,7 +19,7 @@ use super::loss::SkipSource;
 use super::watchpoint::heap;
 use super::{Capture, Error};
 use crate::plan::event::{Origin, PlannedEvent};
-use crate::plan::sources::Probe;
+use crate::plan::resolve::probe::planned::PlannedProbe;
 
 /// How many calls can be between a tail call and its return.
 const MAX_TAIL_CALLS: u32 = 1 << 15;
@@ -66,7 +66,7 @@ impl Capture {
         &mut self,
         event: &PlannedEvent,
         number: u16,
-        probe: &Probe,
+        probe: &PlannedProbe,
         planned: &[PlannedEvent],
     ) -> Result<Option<Followed>, Error> {
         let name = &event.ty.name;

@@ -15,7 +15,7 @@ use crate::host::tracefs::dynamic::Definitions;
 use crate::host::{cpus, setuid};
 use crate::perf;
 use crate::perf::{Request, Target, abi};
-use crate::plan::sources::{KERNEL_RETURN, SEMAPHORE_SHIFT};
+use crate::plan::resolve::probe::planned::{KERNEL_RETURN, SEMAPHORE_SHIFT};
 use crate::spec::scope::{Scope, Tasks};
 use crate::sys::closer;
 

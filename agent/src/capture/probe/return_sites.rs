@@ -13,7 +13,7 @@ use super::placement::Placement;
 use crate::capture::loader::shared;
 use crate::capture::{Capture, Error};
 use crate::perf::Request;
-use crate::plan::sources;
+use crate::plan::resolve::probe::planned;
 use crate::sys::mapping::Mapping;
 
 /// No more return addresses are examined while a capture runs.
@@ -45,7 +45,7 @@ impl Landings {
     pub fn new(
         capture: &Capture,
         number: u16,
-        source: &sources::Landings,
+        source: &planned::Landings,
         sites: &[Request],
         program: OwnedFd,
         placement: Weak<Mutex<Placement>>,

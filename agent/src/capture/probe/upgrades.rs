@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use super::placement::Placement;
 use crate::capture::Clock;
 use crate::host::{mapped, threads};
-use crate::plan::sources::{Probe, Versions};
+use crate::plan::resolve::probe::planned::{PlannedProbe, Versions};
 use crate::spec::scope::{Scope, Tasks};
 
 const POLL: Duration = Duration::from_millis(250);
@@ -57,13 +57,13 @@ impl Stamp {
 /// One file that has the probe. It is held open, so no other gets its inode's number.
 struct Version {
     stamp: Stamp,
-    probe: Probe,
+    probe: PlannedProbe,
     placement: Weak<Mutex<Placement>>,
     /// The first version's belongs to the capture.
     _owned: Option<Arc<Mutex<Placement>>>,
 }
 
-fn is_removed(probe: &Probe) -> bool {
+fn is_removed(probe: &PlannedProbe) -> bool {
     probe.file.as_ref().is_some_and(|it| it.metadata().is_ok_and(|it| it.nlink() == 0))
 }
 
@@ -77,8 +77,8 @@ impl Version {
         is_removed(&self.probe) && threads::processes().is_ok_and(|mut all| !all.any(maps_it))
     }
 
-    fn has_sites_of(&self, other: &Probe) -> bool {
-        let sites = |probe: &Probe| {
+    fn has_sites_of(&self, other: &PlannedProbe) -> bool {
+        let sites = |probe: &PlannedProbe| {
             let sites = probe.sites.iter();
             Vec::from_iter(
                 sites.map(|(at, it)| (at.attr.config, at.attr.config2, it.as_bytes().to_vec())),
@@ -107,7 +107,7 @@ impl Followed {
     /// `None` for a probe in the kernel.
     pub fn new(
         name: &str,
-        probe: &Probe,
+        probe: &PlannedProbe,
         scope: &Scope,
         programs: Vec<(Settings, OwnedFd)>,
         placement: &Arc<Mutex<Placement>>,

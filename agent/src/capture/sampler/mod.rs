@@ -17,7 +17,7 @@ use crate::perf::{Event, Request, Target};
 use crate::spec::scope::{Scope, Tasks};
 
 #[derive(Clone, Debug)]
-pub enum Coverage {
+pub enum SamplerScope {
     /// All its threads.
     Process(Lineage),
     Thread(u32),
@@ -27,7 +27,7 @@ pub enum Coverage {
 
 type Place = (Target, Option<Life>);
 
-impl Coverage {
+impl SamplerScope {
     /// One for each process or thread in the scope.
     pub fn of_tasks(scope: &Scope) -> impl Iterator<Item = Self> {
         scope.ids().iter().map(|&id| match scope.tasks {
@@ -59,9 +59,9 @@ pub struct Sampler {
     program: OwnedFd,
     events: Vec<(Option<Life>, Event)>,
     /// What to open on a CPU that comes online.
-    on_cpus: Option<(Vec<Request>, Coverage)>,
+    on_cpus: Option<(Vec<Request>, SamplerScope)>,
     /// What to open instead once an exec has removed the events from a task.
-    fallback: Option<(Vec<Request>, Coverage)>,
+    fallback: Option<(Vec<Request>, SamplerScope)>,
     /// The count of events that have been closed, unless one could not be read.
     closed: Option<u64>,
 }
@@ -71,15 +71,15 @@ impl Sampler {
         Self { number, program, events: vec![], on_cpus: None, fallback: None, closed: Some(0) }
     }
 
-    pub fn fall_back_to(&mut self, requests: Vec<Request>, coverage: Coverage) {
-        self.fallback = Some((requests, coverage));
+    pub fn fall_back_to(&mut self, requests: Vec<Request>, scope: SamplerScope) {
+        self.fallback = Some((requests, scope));
     }
 
     /// Replaces its events by those of its fallback, and tells whether it had one.
     pub fn fall_back(&mut self) -> Result<bool, Error> {
-        let Some((requests, coverage)) = self.fallback.take() else { return Ok(false) };
+        let Some((requests, scope)) = self.fallback.take() else { return Ok(false) };
         let before = self.events.len();
-        self.open(&requests, coverage).inspect_err(|_| self.events.truncate(before))?;
+        self.open(&requests, scope).inspect_err(|_| self.events.truncate(before))?;
         let replacements = self.events.split_off(before);
         self.close_where(|_| true);
         self.events = replacements;
@@ -87,18 +87,18 @@ impl Sampler {
     }
 
     /// Opens each request in each place. Those that tasks inherit are enabled at once.
-    pub fn open(&mut self, requests: &[Request], coverage: Coverage) -> Result<(), Error> {
+    pub fn open(&mut self, requests: &[Request], scope: SamplerScope) -> Result<(), Error> {
         let before = self.events.len();
         let mut open = |places: &[Place]| {
             self.events.split_off(before).iter().for_each(|(_, event)| self.retire(event));
             self.open_in(requests, places)
         };
         match requests.iter().find(|it| it.attr.inherit() != 0) {
-            Some(request) => open_on_all(&request.event, || coverage.places(), |it| &it.0, open)?,
-            None => open(&coverage.places()?)?,
+            Some(request) => open_on_all(&request.event, || scope.places(), |it| &it.0, open)?,
+            None => open(&scope.places()?)?,
         }
-        if let Coverage::Cpus(_) = coverage {
-            self.on_cpus = Some((requests.into(), coverage));
+        if let SamplerScope::Cpus(_) = scope {
+            self.on_cpus = Some((requests.into(), scope));
         }
         Ok(())
     }
@@ -168,8 +168,8 @@ impl Sampler {
 
     /// Opens it on the CPUs that have come online since it was opened, and returns them.
     pub fn revive(&mut self) -> Vec<u32> {
-        let Some((requests, coverage)) = self.on_cpus.clone() else { return vec![] };
-        let mut places = coverage.places().unwrap_or_default();
+        let Some((requests, scope)) = self.on_cpus.clone() else { return vec![] };
+        let mut places = scope.places().unwrap_or_default();
         places.retain(|(_, life)| self.events.iter().all(|it| it.0 != *life));
         let cpus: Vec<_> = places.iter().filter_map(|(_, life)| life.map(|it| it.cpu)).collect();
         let is_there = |life: Option<Life>| life.is_some_and(|it| cpus.contains(&it.cpu));

@@ -17,7 +17,8 @@ use super::loss::SkipSource;
 use super::{Capture, Error, stack_features};
 use crate::host::tracefs::Tracefs;
 use crate::perf::Request;
-use crate::plan::event::{PlannedEvent, Syscall};
+use crate::plan::event::PlannedEvent;
+use crate::plan::resolve::tracepoint::Syscall;
 
 /// One program instance. It has one event for each call, so a call that is traced under two names
 /// needs two.

@@ -15,17 +15,17 @@ use crate::host::threads::Lineage;
 use crate::perf;
 use crate::perf::{Event, Request, abi};
 use crate::plan::event::{Origin, PlannedEvent};
-use crate::plan::sources::{Trigger, Watchpoint, Whereabouts};
-use crate::plan::variable::Route;
+use crate::plan::resolve::route::Route;
+use crate::plan::resolve::watchpoint::{ArmingProbe, PlannedWatchpoint, WatchedAddress};
 use crate::sys::mapping::Mapping;
 
 /// The name and triggers of each watch that probes arm, in the order of their [`Held`].
 pub fn triggers(
     planned: &[PlannedEvent],
-) -> impl Iterator<Item = (&str, &Trigger, Option<&Trigger>)> {
+) -> impl Iterator<Item = (&str, &ArmingProbe, Option<&ArmingProbe>)> {
     planned.iter().filter_map(|event| match &event.origin {
-        Origin::Watchpoint(Watchpoint {
-            whereabouts: Whereabouts::Heap { arm, disarm, .. },
+        Origin::Watchpoint(PlannedWatchpoint {
+            address: WatchedAddress::Heap { arm, disarm, .. },
             ..
         }) => Some((&*event.ty.name, arm, disarm.as_ref())),
         _ => None,
@@ -35,7 +35,7 @@ pub fn triggers(
 /// Tells a probe which watches it arms and disarms.
 pub fn assign_roles(planned: &[PlannedEvent], probe: &str, settings: &mut Probe) {
     let role =
-        |it: Option<&Trigger>| it.filter(|it| it.event == probe).map_or(0, |it| it.field + 1);
+        |it: Option<&ArmingProbe>| it.filter(|it| it.event == probe).map_or(0, |it| it.field + 1);
     for (index, (_, arm, disarm)) in triggers(planned).take(MAX_HEAP_WATCHPOINTS).enumerate() {
         (settings.arms[index], settings.disarms[index]) = (role(Some(arm)), role(disarm));
     }
@@ -60,7 +60,7 @@ impl HeapWatchpoint {
     pub fn new(
         capture: &Capture,
         index: usize,
-        watchpoint: &Watchpoint,
+        watchpoint: &PlannedWatchpoint,
         route: &Route,
     ) -> Result<Self, Error> {
         Ok(Self {

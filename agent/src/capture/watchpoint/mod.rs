@@ -17,7 +17,7 @@ use self::backoff::Backoff;
 use self::heap::HeapWatchpoint;
 use super::maintenance::MaintainedSampler;
 use super::sampler::withheld::Reach;
-use super::sampler::{Coverage, Sampler, exec_removal};
+use super::sampler::{Sampler, SamplerScope, exec_removal};
 use super::{Capture, Clock, Error};
 use crate::host::memory::Memory;
 use crate::host::threads;
@@ -25,8 +25,7 @@ use crate::host::threads::Lineage;
 use crate::perf::Request;
 use crate::perf::trap_rate::TrapRate;
 use crate::plan::event::{Origin, PlannedEvent};
-use crate::plan::sources::{Watchpoint, Whereabouts};
-use crate::plan::variable::slots;
+use crate::plan::resolve::watchpoint::{PlannedWatchpoint, WatchedAddress, slots};
 use crate::spec::event::Access;
 use crate::spec::scope::Tasks;
 use crate::sys::bpf;
@@ -60,7 +59,7 @@ impl Variables {
             attr.set_inherit(1);
             attr.set_remove_on_exec(self.ends_at_exec.into());
         });
-        sampler.open(&requests(&whole, address)?, Coverage::Process(lineage.clone()))?;
+        sampler.open(&requests(&whole, address)?, SamplerScope::Process(lineage.clone()))?;
         let variable = Variable { serial, ..read(&whole, lineage.pid, address)? };
         self.set(sampler.number, lineage.pid, variable, aya_obj::generated::BPF_ANY)?;
         // From here on, `tl_watch_fork` makes each child's entry.
@@ -114,28 +113,28 @@ fn requests(whole: &Request, address: u64) -> Result<Vec<Request>, Error> {
 
 /// Whether the program's read of the value is itself a hit that the kernel counts. x86 turns
 /// breakpoints off while it handles one from kernel mode, and arm64 while it handles any.
-fn counts_own_reads(watchpoint: &Watchpoint) -> bool {
+fn counts_own_reads(watchpoint: &PlannedWatchpoint) -> bool {
     let attr = &watchpoint.request.attr;
     cfg!(target_arch = "x86_64")
         && attr.bp_type == Access::ReadWrite as u32
         && attr.exclude_kernel() == 0
 }
 
-fn inherited(watchpoint: &Watchpoint) -> Request {
+fn inherited(watchpoint: &PlannedWatchpoint) -> Request {
     watchpoint.request.clone().with(|attr| attr.set_inherit(1))
 }
 
-fn addresses(watchpoint: &Watchpoint) -> Vec<u64> {
-    match &watchpoint.whereabouts {
-        &Whereabouts::Address(address) | &Whereabouts::Kernel(address) => vec![address],
-        Whereabouts::Processes(places) => places.iter().map(|&(_, address)| address).collect(),
-        Whereabouts::Pending | Whereabouts::Heap { .. } => vec![],
+fn addresses(watchpoint: &PlannedWatchpoint) -> Vec<u64> {
+    match &watchpoint.address {
+        &WatchedAddress::Address(address) | &WatchedAddress::Kernel(address) => vec![address],
+        WatchedAddress::Processes(places) => places.iter().map(|&(_, address)| address).collect(),
+        WatchedAddress::Pending | WatchedAddress::Heap { .. } => vec![],
     }
 }
 
 /// Another watch's program would then add to this one's count too.
-fn overlaps_another(watchpoint: &Watchpoint, planned: &[PlannedEvent]) -> bool {
-    let overlaps = |other: &Watchpoint| {
+fn overlaps_another(watchpoint: &PlannedWatchpoint, planned: &[PlannedEvent]) -> bool {
+    let overlaps = |other: &PlannedWatchpoint| {
         let (own, theirs) = (watchpoint.request.attr.bp_len, other.request.attr.bp_len);
         let meet = |a: u64, b: u64| a.wrapping_sub(b) < theirs || b.wrapping_sub(a) < own;
         addresses(watchpoint).iter().any(|&a| addresses(other).iter().any(|&b| meet(a, b)))
@@ -150,10 +149,10 @@ impl Capture {
         &mut self,
         event: &PlannedEvent,
         number: u16,
-        watchpoint: &Watchpoint,
+        watchpoint: &PlannedWatchpoint,
         planned: &[PlannedEvent],
     ) -> Result<(), Error> {
-        if let Whereabouts::Pending = watchpoint.whereabouts {
+        if let WatchedAddress::Pending = watchpoint.address {
             return Ok(());
         }
         self.check_stepping()?;
@@ -181,9 +180,9 @@ impl Capture {
 
         let (mut sampler, mut heap) = (Sampler::new(number, program), None);
         let is_on_cpus = in_kernel
-            || self.scope.is_per_cpu() && matches!(watchpoint.whereabouts, Whereabouts::Address(_));
-        match &watchpoint.whereabouts {
-            Whereabouts::Processes(places) => {
+            || self.scope.is_per_cpu() && matches!(watchpoint.address, WatchedAddress::Address(_));
+        match &watchpoint.address {
+            WatchedAddress::Processes(places) => {
                 for &(pid, address) in places {
                     let lineage = Lineage::of(pid, &self.scope).only_forks();
                     match self.variables()?.arm(
@@ -201,23 +200,24 @@ impl Capture {
                     }
                 }
             }
-            Whereabouts::Heap { route, .. } => {
+            WatchedAddress::Heap { route, .. } => {
                 heap = heap_index
                     .map(|index| HeapWatchpoint::new(self, index, watchpoint, route))
                     .transpose()?;
             }
             // Writes on every CPU, by any task, are the next hit's `old`.
-            &Whereabouts::Kernel(address) => {
-                sampler.open(&requests(&watchpoint.request, address)?, Coverage::Cpus(None))?;
+            &WatchedAddress::Kernel(address) => {
+                sampler.open(&requests(&watchpoint.request, address)?, SamplerScope::Cpus(None))?;
             }
             _ if is_on_cpus => {
-                sampler.open(std::slice::from_ref(&watchpoint.request), Coverage::Cpus(None))?;
+                sampler
+                    .open(std::slice::from_ref(&watchpoint.request), SamplerScope::Cpus(None))?;
             }
             _ => {
                 self.notice_dropped_events(number)?;
                 let request = [inherited(watchpoint)];
                 for pid in threads::processes_of(self.scope.ids()) {
-                    sampler.open(&request, Coverage::Process(Lineage::of(pid, &self.scope)))?;
+                    sampler.open(&request, SamplerScope::Process(Lineage::of(pid, &self.scope)))?;
                     if !matches!(self.scope.tasks, Tasks::Command(_)) {
                         self.seed(number, watchpoint, pid)?;
                     }
@@ -259,11 +259,11 @@ impl Capture {
             else {
                 continue;
             };
-            match before.whereabouts {
-                Whereabouts::Pending => {
+            match before.address {
+                WatchedAddress::Pending => {
                     self.attach_watchpoint(event, number, watchpoint, &planned)?
                 }
-                Whereabouts::Address(_) => {
+                WatchedAddress::Address(_) => {
                     self.seed(number, watchpoint, pid)?;
                     self.rearm_if_dropped(number, watchpoint, pid)?;
                 }
@@ -278,7 +278,7 @@ impl Capture {
     fn rearm_if_dropped(
         &mut self,
         number: u16,
-        watchpoint: &Watchpoint,
+        watchpoint: &PlannedWatchpoint,
         pid: u32,
     ) -> Result<(), Error> {
         if let Some(kept) = self.kept.iter_mut().find(|it| it.sampler.number == number)
@@ -286,14 +286,15 @@ impl Capture {
         {
             kept.blind_since = Some(since);
             kept.sampler.close();
-            kept.sampler.open(&[inherited(watchpoint)], Coverage::Process(Lineage::alone(pid)))?;
+            kept.sampler
+                .open(&[inherited(watchpoint)], SamplerScope::Process(Lineage::alone(pid)))?;
             kept.sampler.enable()?;
         }
         Ok(())
     }
 
     /// Gives a watch by address its first `old`, unless nothing is there yet or it has been hit.
-    fn seed(&self, number: u16, watchpoint: &Watchpoint, pid: u32) -> Result<(), Error> {
+    fn seed(&self, number: u16, watchpoint: &PlannedWatchpoint, pid: u32) -> Result<(), Error> {
         if let Ok(variable) = read(&watchpoint.request, pid, watchpoint.request.attr.bp_addr) {
             let _ = self.variables()?.set(number, pid, variable, aya_obj::generated::BPF_NOEXIST);
         }
@@ -308,16 +309,18 @@ impl Capture {
     }
 }
 
-fn describe(watchpoint: &Watchpoint, settings: &mut Settings) -> Result<(), Error> {
-    let mut is_spread = matches!(watchpoint.whereabouts, Whereabouts::Heap { .. });
-    if !matches!(watchpoint.whereabouts, Whereabouts::Address(_)) {
+fn describe(watchpoint: &PlannedWatchpoint, settings: &mut Settings) -> Result<(), Error> {
+    let mut is_spread = matches!(watchpoint.address, WatchedAddress::Heap { .. });
+    if !matches!(watchpoint.address, WatchedAddress::Address(_)) {
         for address in addresses(watchpoint) {
             is_spread |= requests(&watchpoint.request, address)?.len() > 1;
         }
     }
-    let (address, place) = match watchpoint.whereabouts {
-        Whereabouts::Address(address) if address >> 63 == 0 => (address, 0),
-        Whereabouts::Address(address) | Whereabouts::Kernel(address) => (address, is::IN_KERNEL),
+    let (address, place) = match watchpoint.address {
+        WatchedAddress::Address(address) if address >> 63 == 0 => (address, 0),
+        WatchedAddress::Address(address) | WatchedAddress::Kernel(address) => {
+            (address, is::IN_KERNEL)
+        }
         _ => (0, is::NAMED),
     };
     let flag = |flag, is_set: bool| flag * u16::from(is_set);

@@ -10,12 +10,12 @@ use serde::Serialize;
 
 use super::output;
 use super::output::Form;
+use crate::diagnose::error_chain;
 use crate::host::launch::{Child, Inherited};
 use crate::host::pmu::Pmus;
 use crate::options::{EventArgs, ScopeArgs, Usage};
 use crate::plan::resolve::watchpoint;
-use crate::session::refusal;
-use crate::spec::event::{Rate, Source};
+use crate::spec::event::{Rate, SourceSpec};
 use crate::spec::scope::{Scope, Tasks};
 use crate::stat::Counting;
 
@@ -72,7 +72,7 @@ impl Check {
     fn new(name: impl Into<String>, failure: Option<anyhow::Error>) -> Self {
         let check = Self { name: name.into(), ok: failure.is_none(), ..Default::default() };
         let Some(failure) = failure else { return check };
-        if let Some(it) = refusal::explain(&failure) {
+        if let Some(it) = error_chain::explain(&failure) {
             let [error, refused_by, cause, fix] =
                 [it.error, it.refused_by, it.cause, it.fix].map(Some);
             return Self { error, refused_by, cause, fix, ..check };
@@ -129,8 +129,10 @@ fn events(mut args: Args, inherited: &Inherited) -> Result<Vec<Check>> {
     let mut names_a_variable = false;
     for event in args.events.selections.iter_mut().flat_map(|it| &mut it.events) {
         match &event.source {
-            Source::Counter(_) => event.rate = event.rate.or(rate),
-            Source::Watchpoint(it) => names_a_variable |= watchpoint::names_a_process_variable(it),
+            SourceSpec::Counter(_) => event.rate = event.rate.or(rate),
+            SourceSpec::Watchpoint(it) => {
+                names_a_variable |= watchpoint::names_a_process_variable(it)
+            }
             _ => {}
         }
     }

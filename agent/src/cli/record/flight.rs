@@ -12,8 +12,8 @@ use tripline_stream::recording::{Coverage, Flight, FlightLimits, Snapshots, Time
 
 use super::destination::Destination;
 use crate::capture::{Clock, Stopper};
-use crate::options::CaptureArgs;
-use crate::options::flight::{FlightArgs, trigger};
+use crate::options::{CaptureArgs, FlightArgs};
+use crate::plan::flight::trigger;
 use crate::spec::event::Selection;
 
 pub struct FlightSetup {

@@ -19,8 +19,7 @@ use self::flight::FlightSetup;
 use super::capturing::{Delivery, Waiting};
 use super::{capturing, output_file};
 use crate::host::process::launch::Inherited;
-use crate::options::flight::FlightArgs;
-use crate::options::{AnalysisArgs, CaptureArgs};
+use crate::options::{AnalysisArgs, CaptureArgs, FlightArgs};
 
 /// Nobody is watching, so events may gather for a while.
 const PACE: Duration = Duration::from_millis(50);

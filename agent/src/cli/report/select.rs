@@ -17,7 +17,8 @@ use tripline_stream::spans::{Derivation, Pairing, Rule, Subject, Threads};
 use tripline_stream::{filter, spans, suggest};
 
 use super::Args;
-use crate::options::{Usage, selects};
+use crate::options::Usage;
+use crate::plan::selection::selects;
 use crate::spec::event::EventSpec;
 
 pub struct Selector<'a> {

@@ -20,13 +20,15 @@ use crate::host::cpus;
 use crate::host::launch::{Child, Exit, Inherited};
 use crate::host::pmu::Pmus;
 use crate::perf::abi;
-use crate::session::ending::{Ending, Signals, Targets};
 use crate::spec::scope::{Scope, Tasks};
 use crate::stat::counters::{Reading, Readings};
 use crate::stat::print::Style;
 use crate::stat::tally::{Mean, Row, Tally};
 use crate::stat::{CounterMonitor, Counting, Survivors, counters, print, tally};
 use crate::sys::closer::SlowToClose;
+use crate::workload::ending::Ending;
+use crate::workload::signals::Signals;
+use crate::workload::targets::Targets;
 
 /// How often to look for counters that the kernel has ended. On CPUs most are announced; on tasks
 /// a wakeup for each exec would add to the switches that are being counted.

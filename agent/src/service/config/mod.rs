@@ -21,8 +21,7 @@ use tripline_stream::filter::Expression;
 pub use self::outputs::{FileOptions, OtlpOptions, Outputs};
 use self::sandbox::Sandbox;
 use self::table::{CommandLine, Fault, TomlValue, as_table, check_keys, fault, items};
-use crate::options::flight::FlightArgs;
-use crate::options::{AnalysisArgs, CaptureArgs};
+use crate::options::{AnalysisArgs, CaptureArgs, FlightArgs};
 use crate::spec;
 use crate::spec::event::EventSpec;
 

@@ -91,7 +91,7 @@ fn no_key_takes_an_empty_value() {
 
 #[test]
 fn ordinary_spellings_mean_the_same() {
-    use crate::plan::event::Detail;
+    use crate::plan::detail::Detail;
     let text = "metrics.listen = 'LocalHost:9'\n[capture.a]\nevent = 'a:one'\nwith = 'UID, exe'\n\
                 pid = '1, 2'\nduration = '10S'\notlp.endpoint = ' HTTP://u:p@[::1]:1'";
     let config = Config::parse(text).unwrap();
@@ -130,7 +130,7 @@ fn the_packaged_file_records_no_arguments_and_stays_on_loopback() {
     let config = Config::parse(PACKAGED).unwrap();
     assert!(config.listen.unwrap().ip().is_loopback());
     for CaptureConfig { options, outputs, .. } in config.captures.values() {
-        assert!(!options.capture.with.contains(&crate::plan::event::Detail::Args));
+        assert!(!options.capture.with.contains(&crate::plan::detail::Detail::Args));
         assert!(outputs.otlp.is_none());
     }
 }

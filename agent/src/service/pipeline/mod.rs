@@ -21,9 +21,9 @@ use super::output::{
 use super::{config, output};
 use crate::capture::Links;
 use crate::host::cpus;
-use crate::options::flight;
+use crate::plan::flight;
 use crate::plan::metrics::MetricsRequest;
-use crate::plan::request::Request;
+use crate::plan::request::CaptureRequest;
 use crate::session::{Session, Stream};
 use crate::spec::scope::Scope;
 
@@ -53,7 +53,11 @@ pub struct RunningPipeline {
     slow_links: Vec<OwnedFd>,
 }
 
-fn request(config: &config::CaptureConfig, scope: Scope, heartbeat: Duration) -> Result<Request> {
+fn request(
+    config: &config::CaptureConfig,
+    scope: Scope,
+    heartbeat: Duration,
+) -> Result<CaptureRequest> {
     let CaptureOptions { capture, analysis, max_series, .. } = &config.options;
     let request = capture.request(None, PACE)?;
     let rings = DEFAULT_RINGS.min(ALL_DEFAULT_RINGS / config.streams.max(1));
@@ -65,7 +69,7 @@ fn request(config: &config::CaptureConfig, scope: Scope, heartbeat: Duration) ->
         max_series: *max_series,
         alone: config.outputs.is_empty(),
     };
-    Ok(Request {
+    Ok(CaptureRequest {
         scope,
         heartbeat,
         has_flight_recorder: config.outputs.flight.is_some(),

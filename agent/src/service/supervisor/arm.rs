@@ -12,10 +12,10 @@ use crate::host::cgroup;
 use crate::host::cgroup::unit;
 use crate::service::config;
 use crate::service::pipeline::ArmedPipeline;
-use crate::session::ending::Targets;
-use crate::spec::event::Source;
+use crate::spec::event::SourceSpec;
 use crate::spec::scope::{Scope, Tasks};
-use crate::stat::cumulative::Counters;
+use crate::stat::cumulative::CumulativeCounters;
+use crate::workload::targets::Targets;
 
 /// What a job is to run.
 #[derive(Clone)]
@@ -33,7 +33,7 @@ impl CaptureSpec {
     pub fn has_watchpoints(&self) -> bool {
         let options = &self.config.options;
         let mut events = options.capture.events.events().chain(options.counter.iter().flatten());
-        events.any(|it| matches!(it.source, Source::Watchpoint(_)))
+        events.any(|it| matches!(it.source, SourceSpec::Watchpoint(_)))
     }
 
     /// What [`ArmedCapture::new`] takes, or `None` while it has to wait for its unit.
@@ -47,7 +47,7 @@ impl CaptureSpec {
 /// A capture that is ready to run.
 pub struct ArmedCapture {
     pub armed: Option<ArmedPipeline>,
-    pub counters: Option<Arc<Counters>>,
+    pub counters: Option<Arc<CumulativeCounters>>,
     pub targets: Targets,
     pub owners: Vec<Image>,
     /// That of its unit.
@@ -67,8 +67,8 @@ impl ArmedCapture {
         let (config, options) = (&config, &config.options);
         let mut scope = scope(config)?;
         let cgroup_name = scope.unit.clone();
-        let counters =
-            (!options.counter.is_empty()).then(|| Counters::open(&options.counter, &scope));
+        let counters = (!options.counter.is_empty())
+            .then(|| CumulativeCounters::open(&options.counter, &scope));
         let counters = counters.transpose()?.map(Arc::new);
         let mut pids = options.capture.scope.pid.clone();
         if !owners.is_empty() {

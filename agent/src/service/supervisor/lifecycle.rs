@@ -15,12 +15,12 @@ use super::reconfigure::{Reconfiguration, Reconfigurations, SupervisorContext};
 use super::variable_owners::{Image, OwnerFinder};
 use super::{arm, variable_owners};
 use crate::capture::Clock;
+use crate::diagnose::error_chain;
 use crate::host::cgroup::unit;
 use crate::service::pipeline::RunningPipeline;
 use crate::service::status::{CaptureState, CaptureStatus};
-use crate::session::ending::or_never;
-use crate::session::refusal;
 use crate::sys::heap;
+use crate::sys::readiness::or_never;
 
 /// A module may be loaded, or a cgroup made, at any time.
 const RETRY: Duration = Duration::from_secs(60);
@@ -96,7 +96,7 @@ impl Supervisor {
                     None
                 }
                 Err(error) => {
-                    self.report(CaptureState::Disabled, refusal::describe(&error));
+                    self.report(CaptureState::Disabled, error_chain::describe(&error));
                     Some(RETRY)
                 }
             };
@@ -120,7 +120,7 @@ impl Supervisor {
             if due <= Instant::now() {
                 (due, pause) = (Instant::now() + pause, RETRY.min(2 * pause));
                 match finder.owners(&seen) {
-                    Err(error) => self.report(CaptureState::Waiting, refusal::describe(&error)),
+                    Err(error) => self.report(CaptureState::Waiting, error_chain::describe(&error)),
                     Ok(owners) if owners.is_empty() => {
                         let idle = || format!("{} has no process", finder.unit);
                         let reason = unit::absence(&finder.unit).unwrap_or_else(idle);
@@ -130,7 +130,7 @@ impl Supervisor {
                         Ok(Outcome::Over) => pause = FIRST_POLL,
                         Ok(end) => return end,
                         Err(error) => {
-                            self.report(CaptureState::Disabled, refusal::describe(&error))
+                            self.report(CaptureState::Disabled, error_chain::describe(&error))
                         }
                     },
                 }
@@ -194,7 +194,7 @@ impl Supervisor {
     async fn arm_and_run(&mut self, owners: &[Image]) -> Result<Outcome> {
         match (self.reconfigurations.arm(&self.spec, owners), self.fallback.take()) {
             (Err(error), Some(old)) => {
-                ((self.spec, self.ends), self.refusal) = (old, Some(refusal::describe(&error)));
+                ((self.spec, self.ends), self.refusal) = (old, Some(error_chain::describe(&error)));
                 Ok(Outcome::Changed)
             }
             (prepared, _) => self.run(prepared?).await,

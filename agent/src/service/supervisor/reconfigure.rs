@@ -11,9 +11,9 @@ use tokio::time::sleep;
 use super::arm::{ArmedCapture, CaptureSpec};
 use super::variable_owners::Image;
 use crate::capture;
+use crate::diagnose::error_chain;
 use crate::host::cgroup::unit;
 use crate::service::status::SharedStatus;
-use crate::session::refusal;
 use crate::stat::counters;
 
 /// What all jobs share.
@@ -78,7 +78,7 @@ impl Reconfigurations {
                 Err(error) if change.reply.is_none() || may_lack_slots(&error) => {
                     return change;
                 }
-                Err(error) => drop(change.reply.map(|it| it.send(refusal::describe(&error)))),
+                Err(error) => drop(change.reply.map(|it| it.send(error_chain::describe(&error)))),
             }
         }
     }

@@ -9,12 +9,12 @@ use anyhow::{Context, Result};
 use crate::host::cgroup::unit;
 use crate::plan::resolve::watchpoint;
 use crate::service::config;
-use crate::session::ending::or_never;
-use crate::spec::event::{EventSpec, Source, Watchpoint};
+use crate::spec::event::{EventSpec, SourceSpec, WatchpointSpec};
+use crate::sys::readiness::or_never;
 
 pub struct OwnerFinder {
     pub unit: String,
-    watchpoints: Vec<(EventSpec, Watchpoint)>,
+    watchpoints: Vec<(EventSpec, WatchpointSpec)>,
 }
 
 /// A process, and the inode of the program that it runs.
@@ -38,7 +38,7 @@ impl OwnerFinder {
     pub fn of(config: &config::CaptureConfig) -> Option<Self> {
         let capture = &config.options.capture;
         let named = |spec: &EventSpec| match &spec.source {
-            Source::Watchpoint(it) if watchpoint::names_a_process_variable(it) => {
+            SourceSpec::Watchpoint(it) if watchpoint::names_a_process_variable(it) => {
                 watchpoint::term(spec, "arm").is_none().then(|| (spec.clone(), it.clone()))
             }
             _ => None,

@@ -4,13 +4,15 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
+use tripline_stream::model::catalog::{EventKind, EventType, Field, Place, Type};
 use tripline_stream::perf_format::generic_events;
 use tripline_stream::suggest;
 
 use crate::host::pmu::{Pmu, Pmus};
+use crate::host::policy;
 use crate::host::tracefs::Tracefs;
 use crate::perf::{Request, abi};
-use crate::spec::event::{EventSpec, Term};
+use crate::spec::event::{EventSpec, EventTerm, Rate};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -57,6 +59,25 @@ impl Counter {
     pub fn cpus(&self) -> Option<Vec<u32>> {
         self.pmu.as_ref()?.cpus()
     }
+
+    /// Plans the counter for a capture, which samples it. The default rate is perf's.
+    pub fn sampled(self, rate: Option<Rate>) -> (EventType, Sampled) {
+        const DEFAULT_FREQUENCY: u64 = 4000;
+        let limit = policy::sysctl("perf_event_max_sample_rate").unwrap_or(u64::MAX);
+        let rate = rate.unwrap_or(Rate::Frequency(DEFAULT_FREQUENCY.min(limit)));
+        let (place, ty) = (Place::Fixed { offset: 0, size: 8 }, Type::Int { signed: false });
+        let fields = vec![Field { name: "period".into(), place, ty }];
+        let ty = EventType { name: self.request.event.clone(), kind: EventKind::Sampled, fields };
+        (ty, Sampled { cpus: self.cpus(), request: self.request.rate(rate) })
+    }
+}
+
+/// A counter as a capture samples it.
+#[derive(Clone, Debug)]
+pub struct Sampled {
+    pub request: Request,
+    /// The only CPUs that its PMU serves.
+    pub cpus: Option<Vec<u32>>,
 }
 
 /// One counter, or one for each kind of core of a hybrid CPU, or for each box of an uncore PMU.
@@ -134,7 +155,7 @@ fn on_named_pmus(pmus: &Pmus, name: &str, spec: &EventSpec) -> Result<Vec<Counte
     let mut chosen: Vec<_> = all.iter().filter(|pmu| is_instance(pmu, name)).collect();
     if chosen.is_empty() || !spec.text.contains('/') {
         chosen = all.iter().filter(|pmu| pmu.alias(name).is_some()).collect();
-        terms.insert(0, Term { key: name.into(), value: None });
+        terms.insert(0, EventTerm { key: name.into(), value: None });
     }
     if chosen.is_empty() && spec.terms.is_empty() {
         let aliases = all.iter().flat_map(Pmu::alias_names);
@@ -148,8 +169,8 @@ fn on_named_pmus(pmus: &Pmus, name: &str, spec: &EventSpec) -> Result<Vec<Counte
     chosen.into_iter().map(|pmu| on_pmu(pmus, pmu, &terms)).collect()
 }
 
-fn on_pmu(pmus: &Pmus, pmu: &Pmu, terms: &[Term]) -> Result<Counter, Error> {
-    if let [Term { key, value: None }] = terms
+fn on_pmu(pmus: &Pmus, pmu: &Pmu, terms: &[EventTerm]) -> Result<Counter, Error> {
+    if let [EventTerm { key, value: None }] = terms
         && pmu.alias(key).is_none()
         && let Some(counter) = generic_event(key)
     {

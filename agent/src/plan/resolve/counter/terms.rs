@@ -4,12 +4,12 @@ use tripline_stream::suggest;
 
 use super::{Counter, Error};
 use crate::host::pmu::{Format, Pmu};
-use crate::spec::event::{Term, parse_number};
+use crate::spec::event::{EventTerm, parse_number};
 
 /// Named events go first, so that the user's own terms override theirs.
-pub(super) fn apply(pmu: &Pmu, terms: &[Term], counter: &mut Counter) -> Result<(), Error> {
+pub(super) fn apply(pmu: &Pmu, terms: &[EventTerm], counter: &mut Counter) -> Result<(), Error> {
     let mut settings = Vec::new();
-    for Term { key, value } in terms {
+    for EventTerm { key, value } in terms {
         // `event=NAME` is perf's other spelling of a named event.
         let name = value.as_ref().filter(|it| key == "event" && !it.contains('/')).unwrap_or(key);
         let alias = pmu.alias(name).filter(|_| value.is_none() || name != key);

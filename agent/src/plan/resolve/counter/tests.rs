@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::host::pmu::Format;
-use crate::spec::event::Source;
+use crate::spec::event::SourceSpec;
 
 /// A hybrid CPU with two memory controllers.
 fn resolved(text: &str) -> Result<Vec<Counter>, String> {
@@ -34,7 +34,7 @@ fn resolved(text: &str) -> Result<Vec<Counter>, String> {
         fs::write(path, format!("{content}\n")).unwrap();
     }
     let spec = crate::spec::parse(text).unwrap().remove(0);
-    let Source::Counter(name) = &spec.source else { panic!("{text}") };
+    let SourceSpec::Counter(name) = &spec.source else { panic!("{text}") };
     resolve(&Pmus::at(root.path()), name, &spec).map_err(|error| error.to_string())
 }
 

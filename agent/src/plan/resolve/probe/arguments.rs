@@ -6,9 +6,9 @@ use tripline_stream::model::catalog::Type;
 
 use super::Error;
 use super::operand::{Arch, Operand};
+use crate::plan::resolve::route::ValueLayout;
 use crate::plan::resolve::variable::{Location, Passing, Returned};
-use crate::plan::variable::Value;
-use crate::spec::event::{EventSpec, Term};
+use crate::spec::event::{EventSpec, EventTerm};
 
 const RESULT: &str = "retval";
 pub const TYPES: &str = "u8, u16, u32, u64, s8, s16, s32, s64, bool, ptr and str";
@@ -26,7 +26,7 @@ pub struct Argument {
 }
 
 impl Argument {
-    fn new(number: Option<usize>, operand: Operand, value: Option<&Value>) -> Self {
+    fn new(number: Option<usize>, operand: Operand, value: Option<&ValueLayout>) -> Self {
         let typed = value.and_then(|it| Some((it.size as u8, it.ty.clone()?)));
         let (size, ty) = typed.unwrap_or((8, Type::Int { signed: true }));
         Self { number, operand: Some(operand), size, ty }
@@ -85,7 +85,7 @@ pub fn of_function(
 }
 
 /// Gives the type that a term names to the argument that it names.
-pub fn retype(term: &Term, arguments: &mut [Argument]) -> Result<(), Error> {
+pub fn retype(term: &EventTerm, arguments: &mut [Argument]) -> Result<(), Error> {
     let named = term.value.as_deref().and_then(named_type);
     let (size, ty) = named.ok_or_else(|| Error::NoSuchType(term.key.clone()))?;
     if let Some(argument) = arguments.iter_mut().find(|it| it.name() == term.key) {

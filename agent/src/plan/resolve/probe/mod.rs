@@ -8,6 +8,7 @@ mod instruction;
 mod locate;
 mod notices;
 pub mod operand;
+pub mod planned;
 mod returns;
 mod usdt;
 mod user;
@@ -23,7 +24,9 @@ use zerocopy::FromZeros;
 
 use self::arguments::{Argument, TYPES};
 use self::operand::Arch;
+use self::planned::KERNEL_RETURN;
 use self::user::Probed;
+use super::route::Route;
 use super::symbol::Listed;
 use super::variable;
 use super::variable::{DebugInfo, Signature, Wanted};
@@ -32,10 +35,7 @@ use crate::host::elf::symbols::Symbol;
 use crate::host::kallsyms::Kallsyms;
 use crate::host::pmu::Pmus;
 use crate::perf::Request;
-use crate::plan::sources;
-use crate::plan::sources::KERNEL_RETURN;
-use crate::plan::variable::Route;
-use crate::spec::event::{EventSpec, Function, Source};
+use crate::spec::event::{EventSpec, Function, SourceSpec};
 use crate::spec::scope::Scope;
 
 const BY_KERNEL: &str = "the term return=kernel uses the kernel's return probe, which aborts a program that unwinds through it";
@@ -166,15 +166,15 @@ impl Probe {
     }
 
     /// What a capture attaches.
-    pub fn source(&self) -> sources::Probe {
+    pub fn source(&self) -> planned::PlannedProbe {
         let site = |site: &Site| (site.request.clone(), self.settings(site));
-        let landings = self.landing.as_ref().map(site).map(|(like, settings)| sources::Landings {
+        let landings = self.landing.as_ref().map(site).map(|(like, settings)| planned::Landings {
             like,
             settings,
             find: function::landing_at,
         });
         let file = self.probed.as_ref().map(|it| it.file.clone());
-        sources::Probe {
+        planned::PlannedProbe {
             sites: self.sites.iter().map(site).collect(),
             landings,
             file,
@@ -210,7 +210,7 @@ impl Probe {
 
     fn apply_terms(&mut self, spec: &EventSpec) -> Result<(), Error> {
         let names = self.field_names();
-        let is_function = matches!(spec.source, Source::Uprobe { .. });
+        let is_function = matches!(spec.source, SourceSpec::Uprobe { .. });
         for term in spec.terms.iter().filter(|&it| !is_function || Some(it) != spec.return_term()) {
             if !names.contains(&term.key) {
                 let known = if names.is_empty() { "none".into() } else { names.join(", ") };
@@ -235,17 +235,17 @@ fn resolve_in(
     open: impl Fn(&str) -> Result<Probed, Error>,
 ) -> Result<Option<Probe>, Error> {
     let mut probe = match &spec.source {
-        Source::Uprobe { function, is_return: true, .. }
-        | Source::Kprobe { function, is_return: true }
+        SourceSpec::Uprobe { function, is_return: true, .. }
+        | SourceSpec::Kprobe { function, is_return: true }
             if function.offset > 0 =>
         {
             return Err(Error::ReturnOffset);
         }
-        Source::Uprobe { path, function, is_return } => {
+        SourceSpec::Uprobe { path, function, is_return } => {
             function::resolve(spec, scope, open(path)?, function, *is_return)?
         }
-        Source::Usdt { path, provider, name } => marker(spec, open(path)?, provider, name)?,
-        Source::Kprobe { function, is_return } => kprobe(spec, function, *is_return)?,
+        SourceSpec::Usdt { path, provider, name } => marker(spec, open(path)?, provider, name)?,
+        SourceSpec::Kprobe { function, is_return } => kprobe(spec, function, *is_return)?,
         _ => return Ok(None),
     };
     probe.apply_terms(spec)?;

@@ -10,6 +10,7 @@ use tripline_common::probe::Role;
 
 use super::function::is_clone;
 use super::locate::Located;
+use super::planned::SEMAPHORE_SHIFT;
 use super::{Error, Site, locate, request, usdt};
 use crate::host::elf::Elf;
 use crate::host::elf::debug::Binary;
@@ -19,7 +20,6 @@ use crate::perf::request::Request;
 use crate::plan::resolve::symbol;
 use crate::plan::resolve::symbol::Listed;
 use crate::plan::resolve::variable::{DebugInfo, Signature};
-use crate::plan::sources::SEMAPHORE_SHIFT;
 use crate::spec::event::{EventSpec, Function};
 use crate::spec::scope::Scope;
 

@@ -8,10 +8,9 @@ use tripline_stream::model::catalog::Field;
 
 use super::locate::Located;
 use super::user::Probed;
-use super::{Error, Probe, locate, resolve_in};
+use super::{Error, Probe, locate, planned, resolve_in};
 use crate::host::mapped::Root;
-use crate::plan::sources;
-use crate::spec::event::{EventSpec, Source};
+use crate::spec::event::{EventSpec, SourceSpec};
 use crate::spec::scope::Scope;
 
 #[derive(Debug)]
@@ -26,8 +25,9 @@ struct Versions {
 
 impl Probe {
     /// `None` in the kernel.
-    pub fn versions(&self, spec: &EventSpec, scope: &Scope) -> Option<Arc<dyn sources::Versions>> {
-        let (Source::Uprobe { path: typed, .. } | Source::Usdt { path: typed, .. }) = &spec.source
+    pub fn versions(&self, spec: &EventSpec, scope: &Scope) -> Option<Arc<dyn planned::Versions>> {
+        let (SourceSpec::Uprobe { path: typed, .. } | SourceSpec::Usdt { path: typed, .. }) =
+            &spec.source
         else {
             return None;
         };
@@ -51,7 +51,7 @@ impl Versions {
     }
 }
 
-impl sources::Versions for Versions {
+impl planned::Versions for Versions {
     fn path(&self) -> &Path {
         &self.path
     }
@@ -60,7 +60,7 @@ impl sources::Versions for Versions {
         self.locate(&self.typed).ok().map(|(file, _)| file)
     }
 
-    fn resolve(&self) -> Result<sources::Probe, String> {
+    fn resolve(&self) -> Result<planned::PlannedProbe, String> {
         let open = |typed: &str| {
             let (file, path) = self.locate(typed)?;
             Probed::new(Located { file, path, root: None, warning: None }, self.root.as_deref())

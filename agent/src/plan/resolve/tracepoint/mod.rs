@@ -14,9 +14,9 @@ use tripline_stream::model::catalog::{EventKind, EventType, TRACEPOINT_PREFIX, T
 use tripline_stream::suggest;
 
 pub use self::constants::define_constants;
+pub use self::syscall::Syscall;
 use crate::host::tracefs;
 use crate::host::tracefs::Tracefs;
-use crate::plan::event::Syscall;
 
 /// Holds the layouts of ftrace's own entries, which are not tracepoints.
 const FTRACE_SYSTEM: &str = "ftrace";
@@ -37,7 +37,7 @@ pub enum Error {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Resolved {
+pub struct TracepointLayout {
     /// The `config` of its perf event.
     pub id: u32,
     /// Named `system:name`.
@@ -49,7 +49,11 @@ pub struct Resolved {
 }
 
 /// The tracepoints that match, sorted; at least one. Either part may be a glob.
-pub fn resolve(tracefs: &Tracefs, system: &str, name: &str) -> Result<Vec<Resolved>, Error> {
+pub fn resolve(
+    tracefs: &Tracefs,
+    system: &str,
+    name: &str,
+) -> Result<Vec<TracepointLayout>, Error> {
     let mut found = Vec::new();
     for (system, name) in candidates(tracefs, system, name)? {
         found.extend(read(tracefs, &system, &name)?);
@@ -62,7 +66,11 @@ pub fn resolve(tracefs: &Tracefs, system: &str, name: &str) -> Result<Vec<Resolv
 }
 
 /// One tracepoint, if it exists.
-pub fn read(tracefs: &Tracefs, system: &str, name: &str) -> Result<Option<Resolved>, Error> {
+pub fn read(
+    tracefs: &Tracefs,
+    system: &str,
+    name: &str,
+) -> Result<Option<TracepointLayout>, Error> {
     let Some(text) = tracefs.format(system, name)? else { return Ok(None) };
     let bad = |cause| Error::Format { event: format!("{system}:{name}"), cause };
     let format = format::parse(&text).map_err(bad)?;
@@ -73,7 +81,7 @@ pub fn read(tracefs: &Tracefs, system: &str, name: &str) -> Result<Option<Resolv
 }
 
 /// A tracepoint whose payload is the kernel's whole entry, as in a `perf.data` file.
-pub fn from_format(system: &str, text: &str) -> Result<Resolved, format::Error> {
+pub fn from_format(system: &str, text: &str) -> Result<TracepointLayout, format::Error> {
     Ok(describe(system, &format::parse(text)?, text))
 }
 
@@ -129,7 +137,7 @@ fn glob(pattern: &str) -> Result<Option<GlobMatcher>, globset::Error> {
     is_glob(pattern).then(|| Ok(Glob::new(pattern)?.compile_matcher())).transpose()
 }
 
-fn describe(system: &str, format: &Format, text: &str) -> Resolved {
+fn describe(system: &str, format: &Format, text: &str) -> TracepointLayout {
     let end = format.fields.iter().map(|it| it.offset + it.size).max().unwrap_or_default();
     let tracepoint =
         Tracepoint { system: system.into(), name: format.name.into(), format: text.into() };
@@ -145,7 +153,7 @@ fn describe(system: &str, format: &Format, text: &str) -> Resolved {
         fields,
     };
     fields::find_binary_chars(&mut event, format.print);
-    Resolved {
+    TracepointLayout {
         id: format.id,
         event,
         fixed_len: end.saturating_sub(TRACEPOINT_PREFIX as u16),

@@ -1,16 +1,36 @@
 //! System calls, which are served from their registers rather than from their own tracepoints.
 
 use syscalls::Sysno;
+use tripline_common::lookup::FileArgument;
 use tripline_stream::decode::c_type;
 use tripline_stream::decode::format::{Declaration, Format, Shape};
 use tripline_stream::model::catalog::{EventKind, Field, Place, TRACEPOINT_PREFIX, Type};
 
-use super::{Resolved, fields, files};
-use crate::plan::event::Syscall;
+use super::{TracepointLayout, fields, files};
 
 const NUMBER_FIELD: &str = "__syscall_nr";
 
-pub fn describe(format: &Format, text: &str) -> Resolved {
+#[derive(Clone, Debug, PartialEq)]
+pub struct Syscall {
+    /// For this architecture's 64-bit tasks.
+    pub number: u32,
+    /// Zero for an exit.
+    pub arguments: u8,
+    /// The positions of its string arguments. Empty for an exit.
+    pub strings: Vec<u8>,
+    /// For an exit, these are known only under `--path`.
+    pub files: Vec<FileArgument>,
+    /// One of `lookup::proof`.
+    pub proof: u8,
+    /// Whether the kernel may filter a hit that names no file.
+    pub needs_file: bool,
+    /// For an exit under `--path`: its entry, if that is not an event.
+    pub hidden_entry: Option<Box<Syscall>>,
+    /// Whether a new task can begin by returning from it.
+    pub starts_tasks: bool,
+}
+
+pub fn describe(format: &Format, text: &str) -> TracepointLayout {
     // Newer kernels list copies of strings after the arguments, and give a program none of them.
     let given = format.fields.iter().copied().filter(|it| it.shape == Shape::Scalar).collect();
     let format = Format { fields: given, ..*format };

@@ -10,8 +10,8 @@ use super::{Error, Located, Wanted};
 use crate::host::btf::KernelTypes;
 use crate::host::elf::Elf;
 use crate::host::kallsyms::{Kallsyms, KernelSymbol};
+use crate::plan::resolve::route::Route;
 use crate::plan::resolve::symbol::Listed;
-use crate::plan::variable::Route;
 
 pub fn locate(wanted: &Wanted) -> Result<Located, Error> {
     let name = &wanted.variable.name;

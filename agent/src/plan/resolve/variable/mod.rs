@@ -15,9 +15,9 @@ pub use self::dwarf::DebugInfo;
 pub use self::kernel::locate as locate_in_kernel;
 pub use self::process::Process;
 pub use self::signature::{Passing, Returned, Signature};
+use super::route::{Unreachable, ValueLayout};
 use super::symbol::Listed;
 use crate::host::elf;
-use crate::plan::variable::{Unreachable, Value};
 use crate::spec::event::Variable;
 
 /// What `@` is followed by to name the kernel's variables.
@@ -83,5 +83,5 @@ pub struct Wanted<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Located {
     pub address: u64,
-    pub value: Value,
+    pub value: ValueLayout,
 }

@@ -10,9 +10,9 @@ use crate::host::elf::symbols::{Kind, Symbol, Symbols, binding_of};
 use crate::host::mapped::{MappedFile, Root};
 use crate::host::memory::Memory;
 use crate::host::{mapped, threads};
+use crate::plan::resolve::route::Route;
 use crate::plan::resolve::symbol;
 use crate::plan::resolve::symbol::Listed;
-use crate::plan::variable::Route;
 
 /// A loaded ELF file.
 struct Module {

@@ -3,9 +3,9 @@
 use tripline_stream::model::catalog::Type;
 
 use super::Error;
+use crate::plan::resolve::route::{Hop, Route, ValueLayout};
 use crate::plan::resolve::symbol::Listed;
-use crate::plan::variable::{Hop, Route, Value};
-use crate::spec::event::Step;
+use crate::spec::event::PathStep;
 
 /// How deep types may nest, so that a type that contains itself ends.
 pub const MAX_DEPTH: usize = 64;
@@ -62,13 +62,13 @@ pub fn route<T: Types>(
     name: &str,
     start: Start,
     mut ty: T::Id,
-    steps: &[Step],
+    steps: &[PathStep],
 ) -> Result<Route, Error> {
     let (mut name, mut hops) = (name.to_owned(), vec![]);
     let (mut bit_offset, mut bit_width) = (0u64, None);
     for (position, step) in steps.iter().enumerate() {
         let mut shape = match step {
-            Step::Member(_) => types.shape(ty)?,
+            PathStep::Member(_) => types.shape(ty)?,
             _ => unwrapped(types, ty)?,
         };
         if position == 0 && start == Start::Pointee {
@@ -77,12 +77,12 @@ pub fn route<T: Types>(
             hops.push(Hop { offset: bit_offset / 8, size, name: name.clone() });
             let element = target.ok_or_else(|| Error::VoidPointer(name.clone()))?;
             (ty, bit_offset, shape) = (element, 0, Shape::Array { element, len: None });
-        } else if let Step::Arrow(member) = step {
+        } else if let PathStep::Arrow(member) = step {
             return Err(Error::NotPointer { name, member: member.clone() });
         }
         let offset;
         (ty, offset, bit_width) = match (step, shape) {
-            (&Step::Index(index), Shape::Array { element, len }) => {
+            (&PathStep::Index(index), Shape::Array { element, len }) => {
                 if let Some(len) = len.filter(|&len| len > 0 && index >= len) {
                     return Err(Error::OutOfBounds { name, index, len });
                 }
@@ -90,8 +90,8 @@ pub fn route<T: Types>(
                     size(types, element)?.checked_mul(index).and_then(|it| it.checked_mul(8));
                 (element, bits.ok_or(Error::Overflow)?, None)
             }
-            (Step::Index(_), _) => return Err(Error::NotArray(name)),
-            (Step::Member(wanted) | Step::Arrow(wanted), _) => {
+            (PathStep::Index(_), _) => return Err(Error::NotArray(name)),
+            (PathStep::Member(wanted) | PathStep::Arrow(wanted), _) => {
                 let member = member(types, ty, &name, wanted)?;
                 (member.ty, member.bit_offset, member.bit_width)
             }
@@ -182,7 +182,7 @@ pub fn size<T: Types>(types: &T, mut ty: T::Id) -> Result<u64, Error> {
     Err(Error::Overflow)
 }
 
-pub fn value<T: Types>(types: &T, id: T::Id) -> Result<Value, Error> {
+pub fn value<T: Types>(types: &T, id: T::Id) -> Result<ValueLayout, Error> {
     let ty = match unwrapped(types, id)? {
         Shape::Scalar { size: 1 | 2 | 4 | 8, ty } => Some(ty),
         Shape::Pointer { .. } => Some(Type::Pointer),
@@ -194,5 +194,5 @@ pub fn value<T: Types>(types: &T, id: T::Id) -> Result<Value, Error> {
         },
         _ => None,
     };
-    Ok(Value { size: size(types, id)?, ty, bits: None })
+    Ok(ValueLayout { size: size(types, id)?, ty, bits: None })
 }

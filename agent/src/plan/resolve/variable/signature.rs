@@ -9,7 +9,7 @@ use super::{Error, Wanted, route};
 use crate::host::btf::KernelTypes;
 use crate::host::elf::debug::Binary;
 use crate::plan::resolve::probe::operand::Arch;
-use crate::plan::variable::{Route, Value};
+use crate::plan::resolve::route::{Route, ValueLayout};
 
 /// A function as debug information describes it.
 pub struct Declaration<Id> {
@@ -41,7 +41,7 @@ pub enum Tracked {
 #[derive(Clone, Default)]
 pub struct Passing {
     /// Each integer or pointer argument, or `None` if it cannot be read.
-    pub arguments: Vec<Option<(Location, Value)>>,
+    pub arguments: Vec<Option<(Location, ValueLayout)>>,
     pub is_known: bool,
     /// The register that a term for the argument after those reads, if there can be one.
     pub next_register: Option<u8>,
@@ -53,7 +53,7 @@ pub struct Passing {
 pub enum Returned {
     #[default]
     Undescribed,
-    Integer(Value),
+    Integer(ValueLayout),
     /// Part of a structure, or a result that the compiler may have removed.
     Doubtful,
     /// The function returns nothing, or a float.

@@ -1,42 +1,14 @@
-//! Watches, probes and sampled events, resolved.
+//! A probe as a capture attaches it.
 
 use std::fs::File;
 use std::sync::Arc;
 
 use tripline_common::probe::Probe as ProbeSettings;
+use tripline_stream::model::catalog::EventType;
 
-use super::variable::Route;
 use crate::perf::request::Request;
-
-#[derive(Clone, Debug)]
-pub struct Watchpoint {
-    /// For all of its bytes, wherever they turn out to be.
-    pub request: Request,
-    pub whereabouts: Whereabouts,
-}
-
-#[derive(Clone, Debug)]
-pub enum Whereabouts {
-    /// As typed: the same in every process, and one slot.
-    Address(u64),
-    Kernel(u64),
-    /// Each process, and where it has the variable.
-    Processes(Vec<(u32, u64)>),
-    /// In a launched command that has yet to reach its entry point.
-    Pending,
-    Heap {
-        route: Route,
-        arm: Trigger,
-        disarm: Option<Trigger>,
-    },
-}
-
-/// A probe, by name, and its field that points at an object.
-#[derive(Clone, Debug)]
-pub struct Trigger {
-    pub event: String,
-    pub field: u8,
-}
+use crate::spec::event::{EventSpec, Selection};
+use crate::spec::scope::Scope;
 
 /// In a probe's `config`: the bit that asks for the kernel's return probe, and where the offset of
 /// a USDT semaphore starts.
@@ -44,7 +16,7 @@ pub const KERNEL_RETURN: u64 = 1;
 pub const SEMAPHORE_SHIFT: u32 = 32;
 
 #[derive(Clone, Debug)]
-pub struct Probe {
+pub struct PlannedProbe {
     /// In the order in which they are placed.
     pub sites: Vec<(Request, ProbeSettings)>,
     /// For a function whose tail calls can be seen to return only in its callers.
@@ -62,7 +34,7 @@ pub trait Versions: std::fmt::Debug + Send + Sync {
     fn current(&self) -> Option<File>;
 
     /// The probe in that one, if it has the same fields there.
-    fn resolve(&self) -> Result<Probe, String>;
+    fn resolve(&self) -> Result<PlannedProbe, String>;
 }
 
 #[derive(Clone, Debug)]
@@ -73,9 +45,27 @@ pub struct Landings {
     pub find: fn(&Request, u32, u64) -> Option<Request>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Sampled {
-    pub request: Request,
-    /// The only CPUs that its PMU serves.
-    pub cpus: Option<Vec<u32>>,
+impl PlannedProbe {
+    pub fn uses_kernel_return(&self) -> bool {
+        self.sites.iter().any(|(request, _)| request.attr.config & KERNEL_RETURN != 0)
+    }
+}
+
+impl super::Probe {
+    /// Plans the probe for a capture of these selections.
+    pub fn plan(
+        &self,
+        spec: &EventSpec,
+        scope: &Scope,
+        selections: &[Selection],
+    ) -> (EventType, PlannedProbe) {
+        // If the function's entry is probed too, that probe gives the notices for both.
+        let entry = spec.source.at_return(false).filter(|_| spec.source.is_return_probe());
+        let mut others = selections.iter().flat_map(|selection| &selection.events);
+        if !others.any(|other| Some(&other.source) == entry.as_ref()) {
+            self.announce(spec.label());
+        }
+        let ty = EventType { name: spec.label().into(), kind: self.kind(), fields: self.fields() };
+        (ty, PlannedProbe { versions: self.versions(spec, scope), ..self.source() })
+    }
 }

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use anyhow::Result;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::ending::Survivor;
 use crate::capture::Capture;
 use crate::host::threads;
 use crate::sys::readiness::is_readable;
+use crate::workload::ending::Survivor;
 
 /// The search is repeated when these have ended, so a limit only saves descriptors.
 const MOST: usize = 8;

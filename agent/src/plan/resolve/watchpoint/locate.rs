@@ -1,11 +1,12 @@
-//! From `mem:…` to the hardware slots that cover it.
+//! Finds the address and the type of what a watchpoint covers.
 
-use super::variable;
-use super::variable::{KERNEL, Located, Process, Wanted};
+use super::slots::TooWide;
 use crate::host::{mapped, threads};
-use crate::perf::Request;
-use crate::plan::variable::{Route, TooWide, Value, slots};
-use crate::spec::event::{Access, EventSpec, Location, Watchpoint};
+use crate::plan::resolve::route::{Route, ValueLayout};
+use crate::plan::resolve::variable;
+use crate::plan::resolve::variable::{KERNEL, Located, Process, Wanted};
+use crate::spec::event::{Access, EventSpec, Location, WatchpointSpec};
+use crate::spec::scope::Scope;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -25,14 +26,14 @@ pub fn term<'a>(spec: &'a EventSpec, key: &str) -> Option<&'a str> {
 }
 
 /// Whether it can only be located in a process that has reached its entry point.
-pub fn names_a_process_variable(watchpoint: &Watchpoint) -> bool {
+pub fn names_a_process_variable(watchpoint: &WatchpointSpec) -> bool {
     matches!(&watchpoint.location, Location::Variable(it) if it.module.as_deref() != Some(KERNEL))
 }
 
 /// What a watch covers in a process. The term `type=` overrides a variable's type.
 pub fn locate(
     spec: &EventSpec,
-    watchpoint: &Watchpoint,
+    watchpoint: &WatchpointSpec,
     pid: Option<u32>,
 ) -> Result<Located, Error> {
     let variable = match &watchpoint.location {
@@ -56,7 +57,7 @@ pub fn locate(
 /// programs, so this fails only if none has it, with the first one's error.
 pub fn locate_in_each(
     spec: &EventSpec,
-    watchpoint: &Watchpoint,
+    watchpoint: &WatchpointSpec,
     pids: &[u32],
 ) -> Result<Vec<(u32, Located)>, Error> {
     let (label, mut found, mut failures) = (spec.label(), Vec::new(), Vec::new());
@@ -92,7 +93,7 @@ pub fn locate_in_each(
 }
 
 /// A value cut or stretched to the length that the watch gives.
-pub fn resized(value: Value, watchpoint: &Watchpoint) -> Result<Value, Error> {
+pub fn resized(value: ValueLayout, watchpoint: &WatchpointSpec) -> Result<ValueLayout, Error> {
     let is_code = watchpoint.access == Access::Execute;
     match watchpoint.len.or(is_code.then(|| watchpoint.access.default_len())) {
         Some(len) if len != value.size => Ok(Route::untyped(0, len).value),
@@ -101,19 +102,7 @@ pub fn resized(value: Value, watchpoint: &Watchpoint) -> Result<Value, Error> {
     }
 }
 
-/// A counting request for each slot. An address is passed on as typed, for the kernel to judge.
-pub fn requests(
-    spec: &EventSpec,
-    watchpoint: &Watchpoint,
-    at: &Located,
-) -> Result<Vec<Request>, Error> {
-    let (address, size) = (at.address, at.value.size);
-    let slots = match (&watchpoint.location, watchpoint.access) {
-        (Location::Address(_), _) | (_, Access::Execute) => vec![(address, size)],
-        _ => slots(address, size)?,
-    };
-    let request = |(address, len)| {
-        Request::breakpoint(spec.label(), address, len, watchpoint.access).modifiers(spec.modifiers)
-    };
-    Ok(slots.into_iter().map(request).collect())
+/// Whether it is on a user address, though the user has not said in which processes.
+pub fn lacks_scope(watchpoint: &WatchpointSpec, scope: &Scope) -> bool {
+    scope.is_default && matches!(watchpoint.location, Location::Address(at) if at >> 63 == 0)
 }

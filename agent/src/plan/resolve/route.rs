@@ -2,10 +2,6 @@
 
 use tripline_stream::model::catalog::Type;
 
-/// What x86-64 has, and most arm64 CPUs.
-const MAX_SLOTS: usize = 4;
-const MAX_SLOT_LEN: u64 = 8;
-
 #[derive(Debug, thiserror::Error)]
 pub enum Unreachable {
     #[error(
@@ -16,18 +12,9 @@ pub enum Unreachable {
     Unreadable { name: String, address: u64, cause: std::io::Error },
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "its {size} bytes need more than the CPU's {MAX_SLOTS} watch slots, of up to {MAX_SLOT_LEN} \
-     aligned bytes each: name a member or an element, or give a length"
-)]
-pub struct TooWide {
-    pub size: u64,
-}
-
 /// What is at the end of a path.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Value {
+pub struct ValueLayout {
     /// In bytes. For a bit-field, those that hold it.
     pub size: u64,
     /// `None` when its bytes have no single meaning, as in a structure.
@@ -42,7 +29,7 @@ pub struct Route {
     pub hops: Vec<Hop>,
     /// From where the last hop leads.
     pub offset: u64,
-    pub value: Value,
+    pub value: ValueLayout,
 }
 
 /// A pointer to follow.
@@ -58,7 +45,7 @@ impl Route {
     /// A whole object whose type is unknown. One that fits a register is taken for an integer.
     pub fn untyped(offset: u64, size: u64) -> Self {
         let ty = matches!(size, 1 | 2 | 4 | 8).then_some(Type::Int { signed: true });
-        Self { hops: vec![], offset, value: Value { size, ty, bits: None } }
+        Self { hops: vec![], offset, value: ValueLayout { size, ty, bits: None } }
     }
 
     pub fn follow(
@@ -77,37 +64,5 @@ impl Route {
             }
         }
         Ok(address.wrapping_add(self.offset))
-    }
-}
-
-/// The fewest aligned pieces that cover exactly these bytes.
-pub fn slots(mut address: u64, whole: u64) -> Result<Vec<(u64, u64)>, TooWide> {
-    let mut size = whole;
-    let mut slots = vec![];
-    while size > 0 && slots.len() < MAX_SLOTS {
-        let len = 1 << address.trailing_zeros().min(size.ilog2()).min(MAX_SLOT_LEN.ilog2());
-        slots.push((address, len));
-        (address, size) = (address.wrapping_add(len), size - len);
-    }
-    if size == 0 { Ok(slots) } else { Err(TooWide { size: whole }) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn slots_are_aligned_and_cover_exactly() {
-        for (start, size) in (64..80).flat_map(|start| (1..40).map(move |size| (start, size))) {
-            let Ok(slots) = slots(start, size) else {
-                assert!(size > 8, "every scalar fits, however it is aligned");
-                continue;
-            };
-            assert!(slots.iter().all(|&(address, len)| address % len == 0 && len <= 8));
-            let covered = slots.iter().flat_map(|&(address, len)| address..address + len);
-            assert!(covered.eq(start..start + size));
-        }
-        assert_eq!(slots(64, 32).unwrap().len(), 4);
-        assert!(slots(64, 33).is_err());
     }
 }

@@ -12,9 +12,10 @@ use tripline_stream::spans::{Kind, Rule};
 use zerocopy::IntoBytes;
 
 use crate::capture::{Capture, Clock, OpenSpans};
-use crate::host::threads::{self, Sleeper};
+use crate::host::threads;
+use crate::host::threads::Sleeper;
 use crate::plan::event::{Origin, PlannedEvent};
-use crate::plan::request::Request;
+use crate::plan::request::CaptureRequest;
 use crate::spec::scope::Tasks;
 
 const UNKNOWN_CPU: u32 = u32::MAX;
@@ -26,7 +27,7 @@ pub struct Blocked(Vec<(Sleeper, Vec<u8>)>);
 impl Blocked {
     /// Comes before the gate opens.
     pub fn survey(
-        request: &Request,
+        request: &CaptureRequest,
         rules: &[Rule],
         planned: &[PlannedEvent],
         capture: &Capture,

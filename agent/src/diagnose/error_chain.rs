@@ -1,10 +1,10 @@
 //! Hands the kernel's refusals to `diagnose`.
 
-use crate::capture;
-use crate::diagnose::capture::Step;
-use crate::diagnose::{self, Explanation};
+use super::Explanation;
+use super::capture::Step;
 use crate::host::features;
 use crate::plan::resolve::probe;
+use crate::{capture, diagnose};
 
 /// A refusal by the kernel with its cause and its fix, or any other error.
 pub fn describe(error: &anyhow::Error) -> String {

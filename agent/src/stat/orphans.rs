@@ -8,10 +8,10 @@ use rustix::io::Errno;
 use crate::host::{cpus, threads};
 use crate::perf;
 use crate::perf::{Event, Request, Target, abi};
-use crate::session::ending::Survivor;
 use crate::spec::scope::Scope;
 use crate::sys::mapping::Mapping;
 use crate::sys::readiness::is_readable;
+use crate::workload::ending::Survivor;
 
 /// An event on each thread, which counts nothing. It hangs up once that thread and all that
 /// inherited from it have exited (`is_event_hup`).

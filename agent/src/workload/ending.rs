@@ -1,6 +1,5 @@
 //! What ends a capture or a count, and what then becomes of a launched command.
 
-use std::future;
 use std::io::IsTerminal;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -10,12 +9,10 @@ use log::Level;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep_until, timeout};
 
-pub use super::signals::{Signals, Stop};
-pub use super::targets::Targets;
-use super::targets::process_ended;
-use crate::capture::KernelLog;
+use super::signals::{Signals, Stop};
+use super::targets::{Targets, process_ended};
 use crate::host::launch::{Child, Exit};
-use crate::sys::readiness::readable;
+use crate::sys::readiness::{or_never, readable};
 
 /// A process may have sent its interrupt to the whole group, which nothing shows. A second one
 /// could cut the command's clean-up short.
@@ -194,21 +191,5 @@ async fn end_command(child: &mut Child, cause: Option<Cause>, signals: &Signals)
                 notice = None;
             }
         }
-    }
-}
-
-/// Passes the programs' diagnostics to the logger for as long as it is polled.
-pub async fn relay(log: &mut Option<KernelLog>) -> std::convert::Infallible {
-    while let Some(log) = log {
-        readable(&*log).await;
-        log.flush();
-    }
-    future::pending().await
-}
-
-pub async fn or_never<F: Future>(future: Option<F>) -> F::Output {
-    match future {
-        Some(future) => future.await,
-        None => future::pending().await,
     }
 }
