@@ -9,6 +9,7 @@ mod names;
 pub mod plain;
 pub mod print;
 pub mod put;
+pub mod scrub;
 mod syscall_names;
 mod value;
 

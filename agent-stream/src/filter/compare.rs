@@ -4,7 +4,7 @@ use tripline_common::filter::{Test, kind};
 use tripline_common::record::HEADER_LEN;
 use zerocopy::FromZeros;
 
-use super::compile::Logic;
+use super::logic::Logic;
 use super::operand::Operand;
 use super::parse::Operator;
 use crate::decode::c_type;

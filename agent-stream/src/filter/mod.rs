@@ -6,6 +6,7 @@ mod compile;
 pub mod compiled;
 mod glob;
 mod kernel_syntax;
+mod logic;
 mod operand;
 mod parse;
 mod satisfy;

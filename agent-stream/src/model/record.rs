@@ -6,8 +6,7 @@ use tripline_common::record::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::scrub::scrub_text;
-use crate::loss::{Cause, Gap};
+use super::counts::{Cause, Gap};
 
 const ANY_CPU: u32 = u32::MAX;
 
@@ -42,6 +41,14 @@ pub fn known(number: u32) -> Option<u32> {
 #[inline]
 pub fn until_nul(bytes: &[u8]) -> &[u8] {
     &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
+}
+
+/// Zeroes all that follows the first NUL.
+#[inline]
+pub fn scrub_text(text: &mut [u8]) {
+    if let Some(end) = text.iter().position(|&byte| byte == 0) {
+        text[end..].fill(0);
+    }
 }
 
 impl<'a> Record<'a> {

@@ -1,9 +1,9 @@
 //! A pair of events, carried in a block as one record.
 
-use serde::Serialize;
 use tripline_common::record::{Header, flag, meta};
 use zerocopy::{FromBytes, IntoBytes};
 
+pub use super::counts::SpanCounts;
 use super::record::{Record, RecordWriter, Section};
 
 /// The event number of a span's record. Its header is the start's, with the end's time.
@@ -94,20 +94,6 @@ impl<'a> Record<'a> {
     }
 }
 
-/// What became of the starts of one `--span`: each is in exactly one of these counts.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct SpanCounts {
-    pub emitted: u64,
-    /// Shorter than `--min`, or with an end that its filter rejected.
-    pub filtered: u64,
-    /// Hits were, or may have been, lost while it was open.
-    pub discarded: u64,
-    /// Given up to keep the open spans within their memory.
-    pub evicted: u64,
-    /// Followed by another start with its key, by its thread's exit, or by the end of the stream.
-    pub unfinished: u64,
-}
-
 impl SpanCounts {
     fn counts(&self) -> [u64; 5] {
         [self.emitted, self.filtered, self.discarded, self.evicted, self.unfinished]
@@ -127,17 +113,5 @@ impl SpanCounts {
             FromBytes::read_from_bytes(record.payload()).ok()?;
         let name = record.section(NAME, 0)?.data;
         Some((name, Self { emitted, filtered, discarded, evicted, unfinished }))
-    }
-}
-
-impl std::iter::Sum for SpanCounts {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, it| Self {
-            emitted: sum.emitted + it.emitted,
-            filtered: sum.filtered + it.filtered,
-            discarded: sum.discarded + it.discarded,
-            evicted: sum.evicted + it.evicted,
-            unfinished: sum.unfinished + it.unfinished,
-        })
     }
 }

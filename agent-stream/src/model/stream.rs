@@ -6,8 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::counts::Summary;
 use super::record::Records;
-use crate::loss::Summary;
 
 /// Records in time order. A block needs only the catalog to be decoded, so blocks can be
 /// dropped, stored or formatted independently.

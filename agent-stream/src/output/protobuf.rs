@@ -1,6 +1,6 @@
 //! Writes protobuf straight into the output, and finds a field in a message.
 
-use crate::varint::{put_varint, take_varint};
+use crate::wire::{put_varint, take_varint};
 
 const VARINT: u64 = 0;
 const FIXED_64: u64 = 1;

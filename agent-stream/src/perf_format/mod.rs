@@ -1,6 +1,7 @@
 //! The numbers of the `perf.data` format that the kernel's own headers do not define.
 
 pub mod generic_events;
+pub mod task_record;
 
 pub const MAGIC: [u8; 8] = *b"PERFILE2";
 /// The second word of a stream that was written to a pipe, and so has no table of contents.

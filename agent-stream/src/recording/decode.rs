@@ -10,10 +10,10 @@ use zerocopy::IntoBytes;
 
 use super::chunk::MAX_LEN;
 use super::encode::{COLUMNS, MAX_DELTA_WORDS, STORED_META};
-use super::wire::{Cursor, unzigzag};
 use super::{chunk, frames};
 use crate::model::record::Record;
 use crate::model::stream::Block;
+use crate::wire::{ByteCursor, unzigzag};
 
 #[derive(Default)]
 pub struct Decoder {
@@ -35,9 +35,9 @@ impl Decoder {
     /// `events` is the size of the catalog.
     pub fn block(&mut self, header: &chunk::Header, body: &[u8], events: usize) -> Option<Block> {
         let mut out = Vec::with_capacity(self.block_len);
-        let mut content = Cursor(self.content(header, body)?);
+        let mut content = ByteCursor(self.content(header, body)?);
         let lengths = [(); COLUMNS].map(|()| content.varint());
-        let columns = lengths.map(|len| content.take(len? as usize).map(Cursor));
+        let columns = lengths.map(|len| content.take(len? as usize).map(ByteCursor));
         let [mut table, mut numbers, mut time_low, mut time_high, mut deltas, mut bytes, frames] =
             columns.iter().all(Option::is_some).then(|| columns.map(Option::unwrap))?;
         let frames = frames::read(frames)?;
@@ -84,7 +84,7 @@ struct Context {
 
 impl Context {
     /// Reads a context, and appends a record of it that is otherwise zero.
-    fn first_use(table: &mut Cursor, out: &mut Vec<u8>, events: usize) -> Option<Self> {
+    fn first_use(table: &mut ByteCursor, out: &mut Vec<u8>, events: usize) -> Option<Self> {
         let (event, flags) = (table.u16()?, table.u16()?);
         let (payload_len, sections) = (table.u16()?, table.u16()?);
         let (tid, pid, uid, cpu) = (table.u32()?, table.u32()?, table.u32()?, table.u32()?);
@@ -111,7 +111,7 @@ impl Context {
     /// The column holds the sections and then the rest of the payload.
     fn append_variable_part(
         &self,
-        column: &mut Cursor,
+        column: &mut ByteCursor,
         out: &mut Vec<u8>,
         frames: usize,
     ) -> Option<()> {
@@ -138,7 +138,7 @@ impl Context {
 }
 
 #[inline]
-fn apply(deltas: &mut Cursor, payload: &mut [u8]) -> Option<()> {
+fn apply(deltas: &mut ByteCursor, payload: &mut [u8]) -> Option<()> {
     let words = payload.as_chunks_mut().0;
     let mut changed = deltas.varint()?;
     while changed != 0 {

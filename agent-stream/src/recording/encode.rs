@@ -13,13 +13,12 @@ use tripline_common::record::{COMM_LEN, Header, MAX_RECORD_LEN, flag, meta, sect
 
 use super::chunk::{Chunk, Compressor, kind};
 use super::frames::{FrameTable, MAX_FRAMES};
-use super::wire::zigzag;
+use crate::decode::scrub::Scrubber;
 use crate::loss::tally::Tally;
 use crate::model::catalog::Catalog;
-use crate::model::record::{Record, Section};
-use crate::model::scrub::{Scrubber, scrub_text};
+use crate::model::record::{Record, Section, scrub_text};
 use crate::model::stream::{Block, Frame};
-use crate::varint::put_varint;
+use crate::wire::{put_varint, zigzag};
 
 pub const COLUMNS: usize = 7;
 /// A `u64` says which words changed.

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::wire::Cursor;
 use crate::model::stream::Frame;
-use crate::varint::put_varint;
+use crate::wire::{ByteCursor, put_varint};
 
 /// The most frames that one chunk may list.
 pub const MAX_FRAMES: usize = 1 << 16;
@@ -78,7 +77,7 @@ fn write(frame: &Frame, out: &mut Vec<u8>) {
     }
 }
 
-pub fn read(mut table: Cursor) -> Option<Vec<Arc<Frame>>> {
+pub fn read(mut table: ByteCursor) -> Option<Vec<Arc<Frame>>> {
     let mut frames = Vec::new();
     while !table.0.is_empty() && frames.len() < MAX_FRAMES {
         frames.push(Arc::new(read_frame(&mut table)?));
@@ -86,7 +85,7 @@ pub fn read(mut table: Cursor) -> Option<Vec<Arc<Frame>>> {
     table.0.is_empty().then_some(frames)
 }
 
-fn read_frame(table: &mut Cursor) -> Option<Frame> {
+fn read_frame(table: &mut ByteCursor) -> Option<Frame> {
     let flags = table.u8()?;
     let [kernel, inlined, has_line, has_file_offset] =
         [0, 1, 2, 3].map(|bit| flags >> bit & 1 == 1);

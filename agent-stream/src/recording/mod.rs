@@ -13,7 +13,6 @@ mod schema;
 #[cfg(test)]
 mod tests;
 mod timer;
-mod wire;
 mod writer;
 
 use std::fmt;

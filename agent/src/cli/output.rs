@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use clap::builder::ArgPredicate;
+use clap::builder::{ArgPredicate, PossibleValue, PossibleValuesParser, TypedValueParser};
+use strum::{EnumMessage, IntoEnumIterator};
 use tripline_stream::model::catalog::Catalog;
 use tripline_stream::model::stream::Sink;
-use tripline_stream::output;
+use tripline_stream::output::OutputFormat;
 
 use super::output_file;
 use super::output_file::{CANNOT_WRITE, Content, Output};
@@ -23,39 +24,20 @@ pub enum Form {
     Json,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-pub enum Format {
-    /// One aligned line for each event
-    #[default]
-    Text,
-    /// JSON Lines
-    Json,
-    /// Counts, rates and percentiles, at the end
-    Summary,
-    /// One line for each distinct stack, with its weight
-    Folded,
-    /// The stacks as an SVG file
-    Flamegraph,
-    /// A trace for the Perfetto viewer
-    Perfetto,
-    /// A file for perf script and perf report
-    PerfData,
-}
-
-impl Format {
-    /// Whether it is another tool's, and so has no place for the books.
-    pub fn is_export(self) -> bool {
-        !matches!(self, Self::Text | Self::Json | Self::Summary)
-    }
+/// Accepts the name of each format, and shows its doc comment as its help.
+fn format_parser() -> impl TypedValueParser<Value = OutputFormat> {
+    let values = OutputFormat::iter()
+        .map(|format| PossibleValue::new(<&str>::from(format)).help(format.get_documentation()));
+    PossibleValuesParser::new(values).try_map(|name| name.parse::<OutputFormat>())
 }
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Output")]
 pub struct OutputArgs {
     /// What to write
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_parser = format_parser(), default_value = "text")]
     #[arg(default_value_ifs = ["by", "hist"].map(|id| (id, ArgPredicate::IsPresent, "summary")))]
-    pub format: Format,
+    pub format: OutputFormat,
     /// Write to FILE rather than to standard output
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
@@ -66,7 +48,7 @@ pub struct OutputArgs {
 impl OutputArgs {
     /// Whether a launched command's own output would corrupt this one.
     pub fn takes_stdout(&self) -> bool {
-        self.file().is_none() && !matches!(self.format, Format::Text | Format::Summary)
+        self.file().is_none() && !matches!(self.format, OutputFormat::Text | OutputFormat::Summary)
     }
 
     /// `command` is what the run will launch.
@@ -77,7 +59,7 @@ impl OutputArgs {
     /// Writes the stream's opening to the output.
     pub fn sink(&self, catalog: &Catalog, output: &mut Output) -> Result<Box<dyn Sink>> {
         let pairing = self.analysis.pairing(catalog, self.format.is_export())?;
-        let sink = if self.format == Format::Summary {
+        let sink = if self.format == OutputFormat::Summary {
             Box::new(self.analysis.summarizer(catalog)?.into_sink(output.writer()?))
         } else if self.analysis.by.is_empty() && self.analysis.hist.is_empty() {
             self.stream(catalog, output)?
@@ -92,25 +74,12 @@ impl OutputArgs {
 
     fn stream(&self, catalog: &Catalog, output: &mut Output) -> Result<Box<dyn Sink>> {
         let out = output.writer()?;
-        if output.is_terminal() && matches!(self.format, Format::Perfetto | Format::PerfData) {
+        if output.is_terminal() && self.format.is_binary() {
             bail!(Usage("that format is binary: give -o FILE, or a pipe".into()));
         }
         let colour =
             output.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-        let boxed = || -> io::Result<Box<dyn Sink>> {
-            Ok(match self.format {
-                Format::Text | Format::Summary => {
-                    Box::new(output::text::new(catalog, out, colour)?)
-                }
-                Format::Json => Box::new(output::json::new(catalog, out)?),
-                Format::Folded => Box::new(output::folded::new(catalog, out)?),
-                Format::Flamegraph => Box::new(output::flamegraph::new(catalog, out)?),
-                Format::Perfetto => Box::new(output::perfetto::new(catalog, out)?),
-                Format::PerfData => Box::new(output::perf_data::new(catalog, out)?),
-            })
-        };
-        let sink = boxed().context(CANNOT_WRITE)?;
-        Ok(if self.format.is_export() { output::gaps::announced(sink) } else { sink })
+        self.format.sink(catalog, out, colour).context(CANNOT_WRITE)
     }
 
     fn file(&self) -> Option<&Path> {

@@ -8,8 +8,7 @@ use std::sync::Arc;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use tripline_stream::model::mapping::Mapping;
-use tripline_stream::model::record::until_nul;
-use zerocopy::FromBytes;
+use tripline_stream::perf_format::task_record::TaskRecord;
 
 use super::{Event, OpenError, Request, Target, abi};
 use crate::host::cpus;
@@ -154,13 +153,14 @@ impl TaskRecords {
                 if kind == abi::PERF_RECORD_LOST {
                     self.pending.push((*complete_until, Notice::LossUntil(ts)));
                 }
-                if let (abi::PERF_RECORD_FORK, Some(births)) = (kind, &mut self.births)
-                    && let Ok(([_, _, tid, parent], _)) = <[u32; 4]>::read_from_prefix(body)
+                let record = TaskRecord::parse(kind, misc.into(), body);
+                if let Some(TaskRecord::Fork { tid, parent_tid, .. }) = record
+                    && let Some(births) = &mut self.births
                 {
-                    births.push(Birth { ts, parent, tid });
+                    births.push(Birth { ts, parent: parent_tid, tid });
                 }
                 // Processes outside the agent's PID namespace all have the number 0.
-                let change = parse(kind, misc, body).filter(|&(pid, _)| pid != 0);
+                let change = record.and_then(process_change).filter(|&(pid, _)| pid != 0);
                 self.pending.extend(change.map(|(pid, it)| (ts, Notice::Change(pid, it))));
                 *complete_until = ts;
             });
@@ -211,46 +211,16 @@ impl TaskRecords {
     }
 }
 
-#[repr(C)]
-#[derive(FromBytes)]
-struct Mmap2 {
-    pid: u32,
-    tid: u32,
-    address: u64,
-    len: u64,
-    offset: u64,
-    major: u32,
-    minor: u32,
-    inode: u64,
-    _generation_protection_and_flags: [u64; 2],
-}
-
-fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u32, Change)> {
-    let task = || <[u32; 4]>::read_from_prefix(body).ok().map(|(it, _)| it);
-    match kind {
-        abi::PERF_RECORD_MMAP2 => {
-            let (it, name) = Mmap2::read_from_prefix(body).ok()?;
-            let mapping = Mapping {
-                range: it.address..it.address.checked_add(it.len)?,
-                offset: it.offset,
-                executable: true,
-                device: rustix::fs::makedev(it.major, it.minor),
-                inode: it.inode,
-                path: tripline_stream::model::mapping::path_of(until_nul(name)),
-            };
-            Some((it.pid, Change::Map { tid: it.tid, mapping }))
+/// The process that a record changes, and how. A new name or a thread's start or end changes none.
+fn process_change(record: TaskRecord) -> Option<(u32, Change)> {
+    match record {
+        TaskRecord::Mmap(mmap) => {
+            Some((mmap.pid, Change::Map { tid: mmap.tid, mapping: mmap.code()? }))
         }
-        abi::PERF_RECORD_COMM if u32::from(misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0 => {
-            Some((task()?[0], Change::Exec))
-        }
-        abi::PERF_RECORD_FORK => {
-            let [pid, parent, tid, _] = task()?;
+        TaskRecord::Comm { pid, is_exec, .. } => is_exec.then_some((pid, Change::Exec)),
+        TaskRecord::Fork { pid, tid, parent, .. } => {
             (pid == tid).then_some((pid, Change::Fork { parent }))
         }
-        abi::PERF_RECORD_EXIT => {
-            let [pid, _, tid, _] = task()?;
-            (pid == tid).then_some((pid, Change::Exit))
-        }
-        _ => None,
+        TaskRecord::Exit { pid, tid } => (pid == tid).then_some((pid, Change::Exit)),
     }
 }

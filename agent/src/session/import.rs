@@ -10,7 +10,7 @@ use tripline_stream::loss::{Cause, Summary};
 use tripline_stream::merge::{Flush, Merger};
 use tripline_stream::model::catalog::Catalog;
 use tripline_stream::model::stream::{Block, Frame};
-use tripline_stream::recording::perf::{Memory, PerfFile, Tasks, Until};
+use tripline_stream::recording::perf::{BatchEnd, MemoryChange, PerfFile, TaskNames};
 use tripline_stream::recording::{Error, Faults, Input, Replay};
 
 use crate::enrich::pointees::Pointees;
@@ -23,7 +23,7 @@ pub struct Import {
     batch: Vec<u8>,
     merger: Merger,
     merged: VecDeque<Bytes>,
-    tasks: Tasks,
+    tasks: TaskNames,
     stacks: Stacks<History>,
     /// Whether kernel addresses are from another boot, in which modules lay elsewhere.
     is_shifted: bool,
@@ -60,11 +60,11 @@ impl Import {
         self.merger.push(0, &self.batch);
         let mut emit = |records| self.merged.push_back(records);
         match until {
-            Until::Full => {}
-            Until::Round { watermark, held_by } => {
+            BatchEnd::Full => {}
+            BatchEnd::Round { watermark, held_by } => {
                 self.merger.flush(Flush::Round { watermark, held_by }, &mut emit);
             }
-            Until::End => {
+            BatchEnd::End => {
                 self.merger.flush(Flush::Final, &mut emit);
                 self.file.faults().for_each(|fault| self.faults.add(fault));
                 self.ended = true;
@@ -80,16 +80,16 @@ impl Import {
         let records = self.tasks.apply(merged, |ts, pid, memory| {
             let history = &mut self.stacks.layouts;
             let change = match memory {
-                Memory::Fork { parent } => Change::Fork { parent },
-                Memory::Exec => Change::Exec,
-                Memory::Exit => Change::Exit,
-                Memory::Map { mapping, build_id } => {
+                MemoryChange::Fork { parent } => Change::Fork { parent },
+                MemoryChange::Exec => Change::Exec,
+                MemoryChange::Exit => Change::Exit,
+                MemoryChange::Map { mapping, build_id } => {
                     if !matches!(history.at(pid, u64::MAX), Lookup::Known(_)) {
                         history.apply(ts, pid, Change::Exec);
                     }
                     Change::Map(mapping, Origin::Recorded { build_id })
                 }
-                Memory::Kernel { symbol, address, build_id } => {
+                MemoryChange::Kernel { symbol, address, build_id } => {
                     let catalog = &self.file.catalog;
                     let pointees = Pointees::new(catalog);
                     let has_frames = catalog.stacks

@@ -8,11 +8,11 @@ use tripline::enrich::paths::Paths;
 use tripline::enrich::reread::Reread;
 use tripline::stacks::{History, KernelNames, Stacks};
 use tripline_common::record::{Header, meta, section};
+use tripline_stream::decode::scrub::Scrubber;
 use tripline_stream::loss::Summary;
 use tripline_stream::merge::{Flush, Merger};
 use tripline_stream::model::catalog::{Place, TRACEPOINT_PREFIX};
 use tripline_stream::model::record::{Record, RecordWriter, Records};
-use tripline_stream::model::scrub::Scrubber;
 use tripline_stream::model::stream::{Block, Mapped, Sink};
 
 use super::files::SAMPLE;

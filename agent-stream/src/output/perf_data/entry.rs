@@ -3,10 +3,10 @@
 use std::fmt::Write;
 
 use crate::decode::format::Shape;
+use crate::decode::scrub::Scrubber;
 use crate::decode::{Value, format, plain, value};
 use crate::model::catalog::{EventKind, EventType, Field, Tracepoint, Type};
 use crate::model::record::Record;
-use crate::model::scrub::Scrubber;
 
 const COMMON_FIELDS: &str = "\
 \tfield:unsigned short common_type;\toffset:0;\tsize:2;\tsigned:0;

@@ -7,8 +7,8 @@ use super::records::Records;
 use super::sample::Attribute;
 use crate::model::record::until_nul;
 use crate::perf_format::{PIPE_HEADER_LEN, TRACING_MAGIC, UPDATE_NAME, feature, record};
-use crate::recording::wire::Cursor;
 use crate::recording::{Error, Input};
+use crate::wire::ByteCursor;
 
 const FILE_HEADER_LEN: usize = 104;
 /// The formats, with the kernel's symbols beside them in old files, are the largest.
@@ -40,7 +40,7 @@ fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(until_nul(bytes)).into()
 }
 
-fn sized_text(from: &mut Cursor) -> Option<String> {
+fn sized_text(from: &mut ByteCursor) -> Option<String> {
     let len = from.u32()?;
     from.take(len as usize).map(text)
 }
@@ -58,7 +58,8 @@ impl Contents {
     /// Leaves the records at the first that the kernel wrote.
     pub fn read(mut input: Input) -> Result<(Self, Records), Error> {
         let mut contents = Self::default();
-        let header_len = input.peek(16)?.get(8..).and_then(|it| Cursor(it).u64()).ok_or(DAMAGED)?;
+        let header_len =
+            input.peek(16)?.get(8..).and_then(|it| ByteCursor(it).u64()).ok_or(DAMAGED)?;
         let records = if header_len == PIPE_HEADER_LEN {
             input.skip(PIPE_HEADER_LEN)?;
             let mut records = Records::new(input, None)?;
@@ -75,7 +76,7 @@ impl Contents {
         // Until a record of the kernel's shows that the preamble is whole.
         self.is_cut_short = true;
         loop {
-            match Cursor(records.after()?.peek(4)?).u32() {
+            match ByteCursor(records.after()?.peek(4)?).u32() {
                 Some(record::COMPRESSED | record::COMPRESSED2 | ..record::ATTR) => {
                     self.is_cut_short = false;
                     return Ok(());
@@ -93,8 +94,8 @@ impl Contents {
                 record::TRACING_DATA => {
                     let len = u64::from(body.u32().ok_or(DAMAGED)?);
                     let input = records.after()?;
-                    let read =
-                        self.tracing(&mut Cursor(input.peek(len.min(MAX_SECTION_LEN) as usize)?));
+                    let read = self
+                        .tracing(&mut ByteCursor(input.peek(len.min(MAX_SECTION_LEN) as usize)?));
                     input.skip(len)?;
                     read
                 }
@@ -109,7 +110,7 @@ impl Contents {
         if input.size().is_none() {
             return Err(Error::Perf("it was not written for a pipe; name the file itself"));
         }
-        let mut header = Cursor(input.peek(FILE_HEADER_LEN)?);
+        let mut header = ByteCursor(input.peek(FILE_HEADER_LEN)?);
         let [_, _, entry_len, entries_at, entries_len, data_at, data_len, _, _, features, _, own] =
             header.words().ok_or(DAMAGED)?;
         // simpleperf numbers its own sections from 128, which perf's do not reach.
@@ -122,10 +123,10 @@ impl Contents {
         let entries = section(input, entries_at, entries_len)?.ok_or(DAMAGED)?;
         for entry in entries.chunks((entry_len as usize).max(1)) {
             let (attribute, ids) = entry.split_last_chunk::<16>().ok_or(DAMAGED)?;
-            let [ids_at, ids_len] = Cursor(ids).words().ok_or(DAMAGED)?;
+            let [ids_at, ids_len] = ByteCursor(ids).words().ok_or(DAMAGED)?;
             let known = self.ids.len();
             let ids = section(input, ids_at, ids_len)?.ok_or(DAMAGED)?;
-            self.add(Attribute::read(&mut Cursor(attribute)).ok_or(DAMAGED)?, &ids);
+            self.add(Attribute::read(&mut ByteCursor(attribute)).ok_or(DAMAGED)?, &ids);
             // Ids are unique, which also bounds how much of them is read.
             (self.ids.len() == known + ids.len() / 8).then_some(()).ok_or(DAMAGED)?;
         }
@@ -134,9 +135,9 @@ impl Contents {
         self.is_cut_short = features != 0 && table.is_empty();
         let present = (0..64).filter(|bit| features >> bit & 1 == 1);
         for (feature, place) in present.zip(table.chunks(16)) {
-            let [offset, len] = Cursor(place).words().ok_or(DAMAGED)?;
+            let [offset, len] = ByteCursor(place).words().ok_or(DAMAGED)?;
             match section(input, offset, len)? {
-                Some(bytes) => self.feature(feature, &mut Cursor(&bytes)).ok_or(DAMAGED)?,
+                Some(bytes) => self.feature(feature, &mut ByteCursor(&bytes)).ok_or(DAMAGED)?,
                 None => self.is_cut_short |= len <= MAX_SECTION_LEN,
             }
         }
@@ -150,14 +151,14 @@ impl Contents {
         self.attributes.push(attribute);
     }
 
-    fn update(&mut self, body: &mut Cursor) -> Option<()> {
+    fn update(&mut self, body: &mut ByteCursor) -> Option<()> {
         if let [UPDATE_NAME, id] = body.words()? {
             self.names.insert(*self.ids.get(&id)?, text(body.0));
         }
         Some(())
     }
 
-    fn feature(&mut self, feature: u64, body: &mut Cursor) -> Option<()> {
+    fn feature(&mut self, feature: u64, body: &mut ByteCursor) -> Option<()> {
         match feature {
             _ if body.0.is_empty() => {}
             feature::TRACING_DATA => self.tracing(body)?,
@@ -168,7 +169,7 @@ impl Contents {
                 while let Some((_, misc, size)) =
                     (|| Some((body.u32()?, body.u16()?, body.u16()?)))()
                 {
-                    self.build_id(misc, &mut Cursor(body.take(size.checked_sub(8)?.into())?))?;
+                    self.build_id(misc, &mut ByteCursor(body.take(size.checked_sub(8)?.into())?))?;
                 }
             }
             feature::EVENT_DESC => {
@@ -189,14 +190,14 @@ impl Contents {
         Some(())
     }
 
-    fn build_id(&mut self, misc: u16, body: &mut Cursor) -> Option<()> {
+    fn build_id(&mut self, misc: u16, body: &mut ByteCursor) -> Option<()> {
         let (_pid, id) = (body.u32()?, body.array::<24>()?);
         let len = if misc & HAS_LENGTH != 0 { id[20].min(20) } else { 20 };
         self.build_ids.insert(until_nul(body.0).to_vec(), id[..len.into()].to_vec());
         Some(())
     }
 
-    fn tracing(&mut self, body: &mut Cursor) -> Option<()> {
+    fn tracing(&mut self, body: &mut ByteCursor) -> Option<()> {
         (body.array()? == TRACING_MAGIC).then_some(())?;
         let (_version, _byte_order_and_sizes) = (body.string()?, body.take(6)?);
         for _ring_header in 0..2 {

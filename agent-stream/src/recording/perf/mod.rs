@@ -16,7 +16,7 @@ use self::contents::Contents;
 use self::events::Describe;
 use self::records::{Raw, Records};
 use self::sample::UNKNOWN;
-pub use self::tasks::{Memory, Tasks};
+pub use self::tasks::{MemoryChange, TaskNames};
 use super::{Error, Input};
 use crate::loss::{Cause, Gap};
 use crate::model::catalog::Catalog;
@@ -34,7 +34,7 @@ const MAX_STEPS_BACK: usize = 16;
 const FILTERED: u16 = 1 << 15;
 
 /// Why a batch ended.
-pub enum Until {
+pub enum BatchEnd {
     Full,
     /// perf had drained every ring. By its own rule, all that is older than the newest record of
     /// the round before has now been read; the merger marks what proves that wrong.
@@ -87,8 +87,8 @@ impl PerfFile {
         self.converter.contents.wall_offset
     }
 
-    pub fn tasks(&self) -> Tasks {
-        Tasks::new(self.converter.contents.build_ids.clone())
+    pub fn tasks(&self) -> TaskNames {
+        TaskNames::new(self.converter.contents.build_ids.clone())
     }
 
     pub fn copies_stacks(&self) -> bool {
@@ -112,18 +112,18 @@ impl PerfFile {
         malformed.into_iter().chain(self.records.fault.clone())
     }
 
-    pub fn read_batch(&mut self, out: &mut Vec<u8>) -> io::Result<Until> {
+    pub fn read_batch(&mut self, out: &mut Vec<u8>) -> io::Result<BatchEnd> {
         out.clear();
         let until = loop {
             match self.records.next()? {
                 None => {
                     self.converter.end_throttling(out);
-                    break Until::End;
+                    break BatchEnd::End;
                 }
                 Some(Raw { kind: record::FINISHED_ROUND, .. }) => {
                     let [newest, (watermark, held_by), _] = self.converter.newest;
                     self.converter.newest = [newest, newest, (watermark, held_by)];
-                    break Until::Round { watermark, held_by };
+                    break BatchEnd::Round { watermark, held_by };
                 }
                 Some(raw) => {
                     let converted = self.converter.convert(raw, self.catalog.events.len(), out);
@@ -131,7 +131,7 @@ impl PerfFile {
                 }
             }
             if out.len() >= BATCH_LEN {
-                break Until::Full;
+                break BatchEnd::Full;
             }
         };
         // `perf record --overwrite` writes each ring from its newest record to its oldest.

@@ -6,7 +6,7 @@ use zstd::stream::raw::{Decoder, InBuffer, Operation, OutBuffer};
 
 use crate::perf_format::record;
 use crate::recording::Input;
-use crate::recording::wire::Cursor;
+use crate::wire::ByteCursor;
 
 const HEADER_LEN: usize = 8;
 /// At a time, however much a compressed record stands for.
@@ -15,19 +15,19 @@ const UNPACK_LEN: usize = 256 << 10;
 pub struct Raw<'a> {
     pub kind: u32,
     pub misc: u16,
-    pub body: Cursor<'a>,
+    pub body: ByteCursor<'a>,
 }
 
 impl<'a> Raw<'a> {
     fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let mut body = Cursor(bytes);
+        let mut body = ByteCursor(bytes);
         let (kind, misc, _size) = (body.u32()?, body.u16()?, body.u16()?);
         Some(Self { kind, misc, body })
     }
 }
 
 fn size(bytes: &[u8]) -> Option<usize> {
-    Cursor(bytes.get(6..)?).u16().map(usize::from)
+    ByteCursor(bytes.get(6..)?).u16().map(usize::from)
 }
 
 pub struct Records {

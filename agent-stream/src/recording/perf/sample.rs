@@ -7,7 +7,7 @@ use super::records::Raw;
 use crate::model::catalog::TRACEPOINT_PREFIX;
 use crate::model::record::{RecordWriter, Section};
 use crate::perf_format::PERIOD_SECTION;
-use crate::recording::wire::Cursor;
+use crate::wire::ByteCursor;
 
 /// A CPU, task or user that the file does not give.
 pub const UNKNOWN: u32 = u32::MAX;
@@ -33,9 +33,9 @@ pub struct Attribute {
 
 impl Attribute {
     /// Every version of `perf_event_attr` extends the one before.
-    pub fn read(from: &mut Cursor) -> Option<Self> {
+    pub fn read(from: &mut ByteCursor) -> Option<Self> {
         let (kind, size) = (from.u32()?, from.u32()?.max(abi::PERF_ATTR_SIZE_VER0));
-        let mut rest = Cursor(from.take(size as usize - 8)?);
+        let mut rest = ByteCursor(from.take(size as usize - 8)?);
         let [config, period, sample_type, read_format, flags, watch, watchpoint_address] =
             rest.words()?;
         let [_, branch_type, registers] = [(); 3].map(|()| rest.u64().unwrap_or(0));
@@ -91,7 +91,7 @@ impl Attribute {
     }
 
     #[inline]
-    fn word(&self, from: &mut Cursor, part: u32, otherwise: u64) -> Option<u64> {
+    fn word(&self, from: &mut ByteCursor, part: u32, otherwise: u64) -> Option<u64> {
         if self.has(part) { from.u64() } else { Some(otherwise) }
     }
 
@@ -118,7 +118,7 @@ impl Attribute {
         (self.flags & SAMPLE_ID_ALL != 0).then_some(())?;
         let ids = abi::PERF_SAMPLE_ID | abi::PERF_SAMPLE_STREAM_ID;
         let all = abi::PERF_SAMPLE_TIME | ids | abi::PERF_SAMPLE_CPU | abi::PERF_SAMPLE_IDENTIFIER;
-        let from = &mut Cursor(&body[body.len().checked_sub(8 * self.words(all))?..]);
+        let from = &mut ByteCursor(&body[body.len().checked_sub(8 * self.words(all))?..]);
         let ts = self.word(from, abi::PERF_SAMPLE_TIME, 0)?;
         from.take(8 * self.words(ids))?;
         Some((ts, self.word(from, abi::PERF_SAMPLE_CPU, u64::MAX)? as u32))
@@ -182,7 +182,7 @@ impl Attribute {
         Some((ts, cpu))
     }
 
-    fn skip_counts(&self, from: &mut Cursor) -> Option<()> {
+    fn skip_counts(&self, from: &mut ByteCursor) -> Option<()> {
         let words = |parts: u32| u64::from((self.read_format & u64::from(parts)).count_ones());
         let times = abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING;
         let members = if words(abi::PERF_FORMAT_GROUP) == 1 { from.u64()? } else { 1 };
@@ -190,7 +190,7 @@ impl Attribute {
         from.take(8 * (words(times) + each * members.min(1 << 16)) as usize).map(drop)
     }
 
-    fn copied_stack<'a>(&self, from: &mut Cursor<'a>) -> Option<([[u8; 8]; 4], &'a [u8])> {
+    fn copied_stack<'a>(&self, from: &mut ByteCursor<'a>) -> Option<([[u8; 8]; 4], &'a [u8])> {
         if self.has(abi::PERF_SAMPLE_BRANCH_STACK) {
             let words = |part: u32| usize::from(self.branch_type & u64::from(part) != 0);
             let (branches, each) =

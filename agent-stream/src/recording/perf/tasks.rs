@@ -3,19 +3,18 @@
 use std::mem::offset_of;
 
 use foldhash::HashMap;
-use perf_event_open_sys::bindings as abi;
 use tripline_common::record::{COMM_LEN, Header};
 
 use super::SIDE_BAND;
 use super::sample::UNKNOWN;
-use crate::model::mapping::{Mapping, path_of};
-use crate::model::record::{Record, Records, until_nul};
-use crate::recording::wire::Cursor;
+use crate::model::mapping::Mapping;
+use crate::model::record::{Record, Records};
+use crate::perf_format::task_record::TaskRecord;
 
 const KERNEL_IMAGE: &[u8] = b"[kernel.kallsyms]";
 
 /// Something that changes what addresses mean.
-pub enum Memory {
+pub enum MemoryChange {
     Fork {
         parent: u32,
     },
@@ -33,7 +32,7 @@ pub enum Memory {
     },
 }
 
-pub struct Tasks {
+pub struct TaskNames {
     names: HashMap<u32, [u8; COMM_LEN]>,
     build_ids: HashMap<Vec<u8>, Vec<u8>>,
 }
@@ -42,13 +41,17 @@ fn comm(name: &[u8]) -> [u8; COMM_LEN] {
     std::array::from_fn(|at| name.get(at).copied().unwrap_or(0))
 }
 
-impl Tasks {
+impl TaskNames {
     pub(super) fn new(build_ids: HashMap<Vec<u8>, Vec<u8>>) -> Self {
         Self { names: HashMap::from_iter([(0, comm(b"swapper"))]), build_ids }
     }
 
     /// The records, named and without the side band. `changed` gets a time, a pid and a change.
-    pub fn apply(&mut self, merged: &[u8], mut changed: impl FnMut(u64, u32, Memory)) -> Vec<u8> {
+    pub fn apply(
+        &mut self,
+        merged: &[u8],
+        mut changed: impl FnMut(u64, u32, MemoryChange),
+    ) -> Vec<u8> {
         let mut out = Vec::with_capacity(merged.len());
         for record in Records::new(merged) {
             if record.header.event >= SIDE_BAND {
@@ -72,59 +75,35 @@ impl Tasks {
         out
     }
 
-    fn side_band(&mut self, record: &Record) -> Option<(u32, Memory)> {
+    fn side_band(&mut self, record: &Record) -> Option<(u32, MemoryChange)> {
         let (kind, misc) = (u32::from(record.header.event - SIDE_BAND), record.header.uid);
-        let body = &mut Cursor(record.payload());
-        let (pid, second) = (body.u32()?, body.u32()?);
-        let change = match kind {
-            abi::PERF_RECORD_COMM => {
-                self.names.insert(second, comm(until_nul(body.0)));
-                (misc & abi::PERF_RECORD_MISC_COMM_EXEC != 0).then_some(Memory::Exec)
+        match TaskRecord::parse(kind, misc, record.payload())? {
+            TaskRecord::Comm { pid, tid, name, is_exec } => {
+                self.names.insert(tid, comm(name));
+                is_exec.then_some((pid, MemoryChange::Exec))
             }
-            abi::PERF_RECORD_FORK => {
-                let (tid, parent_tid) = (body.u32()?, body.u32()?);
-                // perf makes up a fork for each task that was already there, and marks it so.
-                let is_real = misc & abi::PERF_RECORD_MISC_FORK_EXEC == 0;
+            TaskRecord::Fork { pid, tid, parent, parent_tid, is_synthesized } => {
                 match self.names.get(&parent_tid).copied() {
                     Some(name) => self.names.insert(tid, name),
                     None => self.names.remove(&tid),
                 };
-                (is_real && pid != second).then_some(Memory::Fork { parent: second })
+                (!is_synthesized && pid != parent).then_some((pid, MemoryChange::Fork { parent }))
             }
-            abi::PERF_RECORD_EXIT => (body.u32()? == pid).then_some(Memory::Exit),
-            _ => self.mapping(kind, misc, pid, body),
-        };
-        Some((pid, change?))
-    }
-
-    fn mapping(&self, kind: u32, misc: u32, pid: u32, body: &mut Cursor) -> Option<Memory> {
-        let [start, len, offset] = body.words()?;
-        let (mut device, mut inode, mut own_id) = (0, 0, None);
-        if kind == abi::PERF_RECORD_MMAP2 {
-            let mut identity = Cursor(body.take(32)?);
-            if misc & abi::PERF_RECORD_MISC_MMAP_BUILD_ID != 0 {
-                let len = identity.u32()? as u8;
-                own_id = identity.take(len.min(20).into());
-            } else {
-                device = rustix::fs::makedev(identity.u32()?, identity.u32()?);
-                inode = identity.u64()?;
+            TaskRecord::Exit { pid, tid } => (pid == tid).then_some((pid, MemoryChange::Exit)),
+            TaskRecord::Mmap(mmap) => {
+                let build_id = |name| {
+                    let listed = self.build_ids.get(name).map(Vec::as_slice);
+                    mmap.build_id.or(listed).unwrap_or_default().to_vec()
+                };
+                let change = if mmap.pid == UNKNOWN {
+                    let symbol = String::from_utf8_lossy(mmap.name.strip_prefix(KERNEL_IMAGE)?);
+                    let build_id = build_id(KERNEL_IMAGE);
+                    MemoryChange::Kernel { symbol: symbol.into(), address: mmap.offset, build_id }
+                } else {
+                    MemoryChange::Map { mapping: mmap.code()?, build_id: build_id(mmap.name) }
+                };
+                Some((mmap.pid, change))
             }
         }
-        let name = until_nul(body.0);
-        let build_id = |name| {
-            own_id.or(self.build_ids.get(name).map(|id| &id[..])).unwrap_or_default().to_vec()
-        };
-        if pid == UNKNOWN {
-            let symbol = String::from_utf8_lossy(name.strip_prefix(KERNEL_IMAGE)?).into();
-            return Some(Memory::Kernel {
-                symbol,
-                address: offset,
-                build_id: build_id(KERNEL_IMAGE),
-            });
-        }
-        let (range, path) = (start..start.checked_add(len)?, path_of(name));
-        let mapping = Mapping { range, offset, executable: true, device, inode, path };
-        (misc & abi::PERF_RECORD_MISC_MMAP_DATA == 0 && len > 0)
-            .then(|| Memory::Map { mapping, build_id: build_id(name) })
     }
 }

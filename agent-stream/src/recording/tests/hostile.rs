@@ -11,7 +11,7 @@ use crate::recording::chunk::{Compressor, MAX_LEN, kind};
 use crate::recording::decode::Decoder;
 use crate::recording::encode::Encoder;
 use crate::recording::writer::ChunkFile;
-use crate::varint::put_varint;
+use crate::wire::put_varint;
 
 fn forge(content: &[u8], records: u32) -> Replayed {
     let mut chunk = Compressor::new().chunk(kind::RECORDS, &[content]).unwrap();

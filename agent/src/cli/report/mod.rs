@@ -2,7 +2,6 @@
 
 mod progress;
 mod range;
-mod select;
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
@@ -14,16 +13,18 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use tripline_stream::loss::{EventCounts, Summary};
 use tripline_stream::merge::Merger;
+use tripline_stream::output::OutputFormat;
 use tripline_stream::recording::{Input, Reader, Replay};
+use tripline_stream::select::{Criteria, EventChoice, Selector};
 use tripline_stream::{perf_format, recording};
 
-use self::progress::Progress;
-use self::range::{Origin, TimeRange};
-use self::select::Selector;
-use super::output::{Format, OutputArgs};
+use self::progress::ProgressLine;
+use self::range::{StreamStart, TimeRange};
+use super::output::OutputArgs;
 use super::output_file::CANNOT_WRITE;
 use crate::host::cpus;
 use crate::options::{CpuList, EventArgs, Usage, values};
+use crate::plan::selection::selects;
 use crate::session::import::Import;
 
 const EXAMPLES: &str = "\
@@ -74,7 +75,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let name = if args.file == Path::new("-") { Path::new("standard input") } else { &args.file };
     let cannot_read = || format!("cannot read {}", name.display());
     let mut replay = open(&args).with_context(cannot_read)?;
-    let mut selector = Selector::new(&args, replay.catalog().clone())?;
+    let mut selector = Selector::new(criteria(&args), replay.catalog().clone())
+        .map_err(|error| Usage(error.to_string()))?;
     let summary = match play(&args, &mut *replay, &mut selector) {
         Ok(summary) => summary,
         Err(error) if error.is::<recording::Error>() => return Err(error.context(cannot_read())),
@@ -96,6 +98,26 @@ pub fn run(args: Args) -> Result<ExitCode> {
         bail!("the stream has gaps, and --fail-on-loss was given");
     }
     Ok(if faults.listed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn criteria(args: &Args) -> Criteria<'_> {
+    let choices = args.events.selections.iter().flat_map(|selection| {
+        selection.events.iter().map(|spec| EventChoice {
+            label: spec.label(),
+            matches: Box::new(move |event| selects(spec, event)),
+            filters: &selection.filters,
+        })
+    });
+    Criteria {
+        events: choices.collect(),
+        filters: &args.events.global_filters,
+        spans: &args.output.analysis.span,
+        pids: &args.pid,
+        tids: &args.tid,
+        cpus: args.cpus.as_deref(),
+        // `play` sets the range when it knows the time of the first record.
+        time: args.time.map(|_| 0..=u64::MAX),
+    }
 }
 
 fn open(args: &Args) -> Result<Box<dyn Replay>> {
@@ -123,23 +145,23 @@ fn open(args: &Args) -> Result<Box<dyn Replay>> {
 fn play(args: &Args, replay: &mut dyn Replay, selector: &mut Selector) -> Result<Summary> {
     let mut output = args.output.open(&[])?;
     let mut sink = args.output.sink(&selector.catalog, &mut output)?;
-    let scrolls = matches!(args.output.format, Format::Text | Format::Json)
+    let scrolls = matches!(args.output.format, OutputFormat::Text | OutputFormat::Json)
         && args.output.output.is_none()
         && io::stdout().is_terminal();
-    let mut progress = Progress::new(scrolls || args.queue_debug.is_some());
-    let time = args.time.unwrap_or_default();
+    let mut progress = ProgressLine::new(scrolls || args.queue_debug.is_some());
     let mut origin = None;
-    if let Some(range) = time.resolve(origin) {
+    if let Some(range) = args.time.unwrap_or_default().resolve(origin) {
         replay.skip_outside(range);
     }
     while let Some(block) = replay.next_block()? {
-        if let (None, Some(first)) = (origin, block.records().next()) {
+        if let (Some(time), None, Some(first)) = (args.time, origin, block.records().next()) {
             if time.needs_wall_clock() && block.wall_offset == 0 {
                 bail!(Usage("the file has no dates, so give --time in seconds".into()));
             }
-            origin = Some(Origin { ts: first.header.ts, wall_offset: block.wall_offset });
-            selector.time = time.resolve(origin).expect("the origin is known");
-            replay.skip_outside(selector.time.clone());
+            origin = Some(StreamStart { ts: first.header.ts, wall_offset: block.wall_offset });
+            let range = time.resolve(origin).expect("the origin is known");
+            selector.set_time(range.clone());
+            replay.skip_outside(range);
         }
         output.begin().context(CANNOT_WRITE)?;
         sink.write(&selector.apply(block)).context(CANNOT_WRITE)?;

@@ -8,13 +8,13 @@ use tripline_stream::recording::Input;
 const INTERVAL: Duration = Duration::from_millis(250);
 const CLEAR_LINE: &str = "\r\x1b[K";
 
-pub struct Progress {
+pub struct ProgressLine {
     /// `None` when it is not shown.
     due: Option<Instant>,
     is_drawn: bool,
 }
 
-impl Progress {
+impl ProgressLine {
     /// Events that scroll by show progress by themselves, and the line would tear them.
     pub fn new(events_are_on_screen: bool) -> Self {
         let is_shown = !events_are_on_screen
@@ -40,7 +40,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         if self.is_drawn {
             let _ = write!(io::stderr(), "{CLEAR_LINE}");

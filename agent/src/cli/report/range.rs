@@ -21,7 +21,7 @@ pub struct TimeRange(Option<Moment>, Option<Moment>);
 
 /// The time of a stream's first record, and what makes it Unix time.
 #[derive(Clone, Copy)]
-pub struct Origin {
+pub struct StreamStart {
     pub ts: u64,
     pub wall_offset: i64,
 }
@@ -73,7 +73,7 @@ impl TimeRange {
     }
 
     /// `None` when it depends on an origin that is not known yet.
-    pub fn resolve(&self, origin: Option<Origin>) -> Option<RangeInclusive<u64>> {
+    pub fn resolve(&self, origin: Option<StreamStart>) -> Option<RangeInclusive<u64>> {
         let stamp = |moment, open: u64| match moment {
             None => Some(open),
             Some(Moment::Stamp(ts)) => Some(ts),
@@ -94,7 +94,7 @@ mod tests {
     use super::*;
 
     fn resolve(text: &str) -> Result<RangeInclusive<u64>, String> {
-        let origin = Origin { ts: 1000, wall_offset: 1_000_000_000 };
+        let origin = StreamStart { ts: 1000, wall_offset: 1_000_000_000 };
         Ok(text.parse::<TimeRange>()?.resolve(Some(origin)).unwrap())
     }
 

@@ -1,33 +1,61 @@
-//! Narrows a replayed stream, and keeps its books balanced.
+//! Narrows a replayed stream by event, filter, task, CPU and time, and keeps its counts balanced.
 
 use std::mem::offset_of;
 use std::ops::RangeInclusive;
 
-use anyhow::Result;
 use tripline_common::record::{GapPayload, HEADER_LEN, Header, flag, meta};
-use tripline_stream::decode::escape;
-use tripline_stream::filter::Expression;
-use tripline_stream::filter::compiled::{Filter, Verdict};
-use tripline_stream::loss::tally::Tally;
-use tripline_stream::loss::{Cause, Summary};
-use tripline_stream::model::catalog::Catalog;
-use tripline_stream::model::record::{Record, known};
-use tripline_stream::model::stream::Block;
-use tripline_stream::spans::{Derivation, Pairing, Rule, Subject, Threads};
-use tripline_stream::{filter, spans, suggest};
 
-use super::Args;
-use crate::options::Usage;
-use crate::plan::selection::selects;
-use crate::spec::event::EventSpec;
+use crate::decode::escape;
+use crate::filter::Expression;
+use crate::filter::compiled::{Filter, Verdict};
+use crate::loss::tally::Tally;
+use crate::loss::{Cause, Summary};
+use crate::model::catalog::{Catalog, EventType};
+use crate::model::record::{Record, known};
+use crate::model::stream::Block;
+use crate::spans::{Derivation, Pairing, Rule, Subject, Threads};
+use crate::{filter, spans, suggest};
 
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the file has no event {label}; it has {known}")]
+    NoSuchEvent { label: String, known: String },
+    #[error(transparent)]
+    Filter(#[from] filter::Error),
+    #[error(transparent)]
+    Span(#[from] spans::Error),
+}
+
+/// What to keep of a stream. The default keeps everything.
+#[derive(Default)]
+pub struct Criteria<'a> {
+    /// The first choice that matches an event gives it its filters.
+    pub events: Vec<EventChoice<'a>>,
+    /// Each of these applies to all events that have its fields.
+    pub filters: &'a [String],
+    /// The events that start and end these spans are kept too.
+    pub spans: &'a [spans::Spec],
+    pub pids: &'a [u32],
+    pub tids: &'a [u32],
+    pub cpus: Option<&'a [u32]>,
+    pub time: Option<RangeInclusive<u64>>,
+}
+
+/// Some events to keep, and the filters that their hits must pass.
+pub struct EventChoice<'a> {
+    /// What the error calls the choice if it matches no event.
+    pub label: &'a str,
+    pub matches: Box<dyn Fn(&EventType) -> bool + 'a>,
+    pub filters: &'a [String],
+}
+
+/// Applies [`Criteria`] to each block of a stream.
 pub struct Selector<'a> {
-    args: &'a Args,
+    criteria: Criteria<'a>,
     /// Only the selected events, as if no others had been captured.
     pub catalog: Catalog,
     /// By an event's number in the file.
     kept: Vec<Option<Kept>>,
-    pub time: RangeInclusive<u64>,
     keeps_all: bool,
     derivation: Option<Derivation>,
     threads: Threads,
@@ -43,66 +71,66 @@ struct Kept {
     subject: Option<Subject>,
 }
 
-fn unknown_event(spec: &EventSpec, catalog: &Catalog) -> Usage {
+fn unknown_event(label: &str, catalog: &Catalog) -> Error {
     let mut names: Vec<_> =
         catalog.events.iter().map(|it| escape::to_text(it.name.as_bytes())).collect();
-    names.sort_by_cached_key(|name| suggest::edits(spec.label(), name));
+    names.sort_by_cached_key(|name| suggest::edits(label, name));
     let more =
         if names.len() > 8 { format!(" and {} more", names.len() - 8) } else { String::new() };
     names.truncate(8);
-    Usage(format!("the file has no event {}; it has {}{more}", spec.label(), names.join(", ")))
+    Error::NoSuchEvent { label: label.into(), known: names.join(", ") + &more }
 }
 
 impl<'a> Selector<'a> {
-    pub fn new(args: &'a Args, mut whole: Catalog) -> Result<Self> {
-        let derivation = Derivation::new(&args.output.analysis.span, &mut whole);
-        let whole = &whole;
-        let selections = &args.events.selections;
-        let is_known = |spec: &&EventSpec| whole.events.iter().any(|event| selects(spec, event));
-        if let Some(spec) = args.events.events().find(|spec| !is_known(spec)) {
-            return Err(unknown_event(spec, whole).into());
+    /// `whole` is the catalog of the stream that will be narrowed.
+    pub fn new(criteria: Criteria<'a>, mut whole: Catalog) -> Result<Self, Error> {
+        let derivation = Derivation::new(criteria.spans, &mut whole);
+        let (whole, choices) = (&whole, &criteria.events);
+        let unknown = choices.iter().find(|choice| !whole.events.iter().any(&choice.matches));
+        if let Some(choice) = unknown {
+            return Err(unknown_event(choice.label, whole));
         }
-        let rules = args.output.analysis.pairing(whole, false)?.map(Pairing::into_rules);
-        let rules = rules.unwrap_or_default();
+        let options = spans::Options { min_duration: 0, keep_ends: false };
+        let rules = match criteria.spans {
+            [] => Vec::new(),
+            specs => Pairing::new(specs, options, whole)?.into_rules(),
+        };
 
-        let usage = |error: filter::Error| Usage(error.to_string());
-        let shared = Expression::parse_all(&args.events.global_filters).map_err(usage)?;
+        let shared = Expression::parse_all(criteria.filters)?;
         let mut catalog = Catalog { events: Vec::new(), ..whole.clone() };
         let mut kept = Vec::new();
         for (old_number, event) in (0..).zip(&whole.events) {
-            let selection =
-                selections.iter().find(|it| it.events.iter().any(|it| selects(it, event)));
-            let is_default = selections.is_empty() && rules.is_empty();
+            let selection = choices.iter().find(|choice| (choice.matches)(event));
+            let is_default = choices.is_empty() && rules.is_empty();
             let is_paired =
                 rules.iter().any(|it| [it.start.event, it.end.event].contains(&old_number));
             if selection.is_none() && !is_default && !is_paired {
                 kept.push(None);
                 continue;
             }
-            let own =
-                Expression::parse_all(selection.map_or(&[], |it| &it.filters)).map_err(usage)?;
+            let own = Expression::parse_all(selection.map_or(&[], |choice| choice.filters))?;
             // As in a live trace, a filter for all events speaks of a span's start if it can.
             let starts = spans::starts_ended_by(&rules, old_number).filter(|_| selection.is_none());
-            let mut shared = Expression::parse_all(&args.events.global_filters).map_err(usage)?;
+            let mut shared = Expression::parse_all(criteria.filters)?;
             shared
                 .retain(|it| !starts.iter().flatten().any(|&at| it.applies_to(&whole.events[at])));
-            let filter = filter::compile(event, &own, &shared).map_err(usage)?;
+            let filter = filter::compile(event, &own, &shared)?;
             let is_of_subject = |rule: &&Rule| rule.start.event == old_number;
             let subject = rules.iter().filter(is_of_subject).find_map(|it| it.subject.clone());
             let number = catalog.events.len() as u16;
             kept.push(Some(Kept { number, filter, is_paired, subject }));
             catalog.events.push(event.clone());
         }
-        shared.iter().try_for_each(|it| it.check_applies(catalog.events.iter())).map_err(usage)?;
+        shared.iter().try_for_each(|it| it.check_applies(catalog.events.iter()))?;
         let is_whole = |kept: &Option<Kept>| kept.as_ref().is_some_and(|it| it.filter.is_none());
-        let narrows = !args.pid.is_empty() || !args.tid.is_empty() || args.cpus.is_some();
-        let keeps_all = !narrows && args.time.is_none() && kept.iter().all(is_whole);
+        let Criteria { pids, tids, cpus, time, .. } = &criteria;
+        let narrows = !pids.is_empty() || !tids.is_empty() || cpus.is_some() || time.is_some();
+        let keeps_all = !narrows && kept.iter().all(is_whole);
         let tally = Tally::new(catalog.events.len());
         Ok(Self {
-            args,
+            criteria,
             catalog,
             kept,
-            time: 0..=u64::MAX,
             keeps_all,
             derivation,
             threads: Threads::default(),
@@ -110,6 +138,12 @@ impl<'a> Selector<'a> {
         })
     }
 
+    /// Replaces the time range, which may be relative to the first record and so not known at first.
+    pub fn set_time(&mut self, time: RangeInclusive<u64>) {
+        (self.criteria.time, self.keeps_all) = (Some(time), false);
+    }
+
+    /// What is left of the block, with the event numbers of [`Self::catalog`].
     pub fn apply(&mut self, mut block: Block) -> Block {
         if let Some(derivation) = &mut self.derivation {
             block = derivation.apply(block);
@@ -125,7 +159,8 @@ impl<'a> Selector<'a> {
 
     #[inline]
     fn select(&mut self, record: &Record, out: &mut Vec<u8>) {
-        let (header, Args { pid, tid, cpus, .. }) = (&record.header, self.args);
+        let (header, Criteria { pids, tids, cpus, .. }) = (&record.header, &self.criteria);
+        let time = self.criteria.time.clone().unwrap_or(0..=u64::MAX);
         let on_cpu = |cpu| cpus.as_ref().zip(known(cpu)).is_none_or(|(all, it)| all.contains(&it));
         let mut keep = |changes: &[(usize, u16)]| {
             let start = out.len();
@@ -138,18 +173,18 @@ impl<'a> Selector<'a> {
             // Nobody knows whose hits a gap held, so no task or filter can rule it out.
             if let Some(kept) = &self.kept[usize::from(gap.event)]
                 && gap.cpu.is_none_or(on_cpu)
-                && gap.from <= *self.time.end()
-                && gap.ts >= *self.time.start()
+                && gap.from <= *time.end()
+                && gap.ts >= *time.start()
             {
                 keep(&[(HEADER_LEN + offset_of!(GapPayload, event), kept.number)]);
             }
-        } else if !self.time.contains(&header.ts) {
+        } else if !time.contains(&header.ts) {
         } else if header.event == meta::DEPARTURE {
             keep(&[]);
         } else if let Some(Some(kept)) = self.kept.get(meta::catalog_index(header.event)) {
-            let any_task = pid.is_empty() && tid.is_empty();
+            let any_task = pids.is_empty() && tids.is_empty();
             let has =
-                |task: &Header| any_task || pid.contains(&task.pid) || tid.contains(&task.tid);
+                |task: &Header| any_task || pids.contains(&task.pid) || tids.contains(&task.tid);
             let is_chosen = has(header) && on_cpu(header.cpu);
             let mut flags = header.flags | if is_chosen { 0 } else { flag::OUTSIDE };
             if cpus.is_some() && known(header.cpu).is_none() {
@@ -187,8 +222,9 @@ impl<'a> Selector<'a> {
     /// gets books of its own, like a file that has none.
     pub fn summary(&self, stored: Option<&Summary>) -> Summary {
         let mut summary = self.tally.summary();
-        summary.ended = stored.and_then(|it| it.ended).map(|ended| ended.min(*self.time.end()));
-        let Some(stored) = stored.filter(|_| self.args.time.is_none()) else { return summary };
+        let end = self.criteria.time.as_ref().map_or(u64::MAX, |time| *time.end());
+        summary.ended = stored.and_then(|it| it.ended).map(|ended| ended.min(end));
+        let Some(stored) = stored.filter(|_| self.criteria.time.is_none()) else { return summary };
         let stored = stored.events.iter().zip(&self.kept).filter(|(_, kept)| kept.is_some());
         for (counts, (stored, _)) in summary.events.iter_mut().zip(stored) {
             let damaged = stored.emitted.saturating_sub(counts.emitted + counts.filtered);

@@ -5,15 +5,8 @@
 
 use std::ops::Range;
 
-use super::catalog::{EventKind, EventType, Place, TRACEPOINT_PREFIX, Type};
-
-/// Zeroes all that follows the first NUL.
-#[inline]
-pub fn scrub_text(text: &mut [u8]) {
-    if let Some(end) = text.iter().position(|&byte| byte == 0) {
-        text[end..].fill(0);
-    }
-}
+use crate::model::catalog::{EventKind, EventType, Place, TRACEPOINT_PREFIX, Type};
+use crate::model::record::scrub_text;
 
 /// Knows which bytes of one event's payload belong to a field.
 #[derive(Clone, Debug, Default)]

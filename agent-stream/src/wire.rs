@@ -1,4 +1,27 @@
-//! The integers and strings that chunks are made of.
+//! The integers and strings that recordings, `perf.data` files and protobuf messages are made of.
+
+/// Unsigned LEB128.
+#[inline]
+pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+#[inline]
+pub fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = *bytes.split_off_first()?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
+}
 
 /// Maps differences near zero, of either sign, to small numbers.
 #[inline]
@@ -13,9 +36,9 @@ pub fn unzigzag(value: u64) -> u64 {
 
 /// Reads from the front of a slice. `None` means that the bytes ran out.
 #[derive(Clone, Copy)]
-pub struct Cursor<'a>(pub &'a [u8]);
+pub struct ByteCursor<'a>(pub &'a [u8]);
 
-impl<'a> Cursor<'a> {
+impl<'a> ByteCursor<'a> {
     #[inline]
     pub fn take(&mut self, len: usize) -> Option<&'a [u8]> {
         self.0.split_off(..len)
@@ -63,6 +86,6 @@ impl<'a> Cursor<'a> {
 
     #[inline]
     pub fn varint(&mut self) -> Option<u64> {
-        crate::varint::take_varint(&mut self.0)
+        take_varint(&mut self.0)
     }
 }

@@ -1,0 +1,123 @@
+//! Gaps, and the counts that end a stream. [`crate::loss`] keeps them, and exports these types.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Why hits are missing from the stream. Recordings store these numbers.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::FromRepr,
+    strum::IntoStaticStr,
+    strum::EnumIter,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[repr(u32)]
+pub enum Cause {
+    /// The CPU's ring had no room.
+    RingFull = 0,
+    /// More writers were nested on one CPU than it has buffers.
+    Nesting = 1,
+    /// The event was over its rate limit.
+    RateLimit = 2,
+    /// A watch fired and the kernel did not run its program.
+    Withheld = 3,
+    /// The kernel did not run a program. The count precedes scoping, so it is an upper bound,
+    /// and the books keep it in `skipped` rather than `lost`.
+    Skipped = 4,
+    /// A watch was not armed.
+    Disarmed = 5,
+    /// The CPU had no working ring.
+    CpuOffline = 6,
+    /// An output could not keep up or could not be written.
+    Output = 7,
+    /// Part of a recording is damaged.
+    Damaged = 8,
+    /// The kernel throttled a sampled event.
+    Throttled = 9,
+    /// A task in scope did something that this kernel gives no way to see.
+    Unobservable = 10,
+}
+
+/// An interval in which an event's hits are, or may be, missing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gap {
+    pub from: u64,
+    pub ts: u64,
+    /// `None` when it may be any CPU.
+    pub cpu: Option<u32>,
+    pub event: u16,
+    /// `None` when nobody counted.
+    pub count: Option<u64>,
+    pub cause: Cause,
+}
+
+/// One event's account: `hits = filtered + emitted + the sum of lost`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EventCounts {
+    pub hits: u64,
+    pub filtered: u64,
+    pub emitted: u64,
+    pub lost: BTreeMap<Cause, u64>,
+    pub skipped: Option<u64>,
+}
+
+impl EventCounts {
+    pub fn total_lost(&self) -> u64 {
+        self.lost.values().sum()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub late: u64,
+    /// When the capture stopped, if that is known.
+    pub ended: Option<u64>,
+    /// How many gaps were marked, counted or not.
+    #[serde(skip)]
+    pub gaps: u64,
+    /// In the catalog's order.
+    pub events: Vec<EventCounts>,
+    /// One for each `--span`. Pairing follows recording, so these are never stored.
+    #[serde(skip)]
+    pub spans: Vec<(String, SpanCounts)>,
+    /// By event, if the kernel followed spans: those that it settled without the stream.
+    #[serde(skip)]
+    pub kernel_spans: Vec<SpanCounts>,
+}
+
+/// What became of the starts of one `--span`: each is in exactly one of these counts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct SpanCounts {
+    pub emitted: u64,
+    /// Shorter than `--min`, or with an end that its filter rejected.
+    pub filtered: u64,
+    /// Hits were, or may have been, lost while it was open.
+    pub discarded: u64,
+    /// Given up to keep the open spans within their memory.
+    pub evicted: u64,
+    /// Followed by another start with its key, by its thread's exit, or by the end of the stream.
+    pub unfinished: u64,
+}
+
+impl std::iter::Sum for SpanCounts {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, it| Self {
+            emitted: sum.emitted + it.emitted,
+            filtered: sum.filtered + it.filtered,
+            discarded: sum.discarded + it.discarded,
+            evicted: sum.evicted + it.evicted,
+            unfinished: sum.unfinished + it.unfinished,
+        })
+    }
+}
