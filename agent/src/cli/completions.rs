@@ -1,4 +1,4 @@
-//! `tripline completions`
+//! `tripline completions`: a shell's completion script.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `tripline list`
+//! `tripline list`: the events that this host offers.
 
 use std::process::ExitCode;
 
@@ -95,7 +95,7 @@ impl ListedEvent {
 
 enum Pattern {
     Category(Category),
-    /// In lower case.
+    /// A part of a name, in lower case.
     Part(String),
     Glob(GlobMatcher),
 }
@@ -160,13 +160,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     output::print(&out)
 }
 
-/// Those that Tripline makes its own events for, with the fields of both ends.
+/// The spans that Tripline makes its own events for, with the fields of both ends.
 fn spans(with_fields: bool) -> impl Iterator<Item = ListedEvent> {
     let entry = move |start: Synthetic| {
         let name = start.name().strip_suffix("_entry")?;
         let (mut fields, end) =
             (start.event_type().fields, Synthetic::named(&format!("{name}_exit"))?);
-        fields.extend(end.event_type().fields.into_iter().filter(|it| it.name != REQUEST));
+        fields.extend(end.event_type().fields.into_iter().filter(|field| field.name != REQUEST));
         let fields = with_fields.then(|| fields.into_iter().map(ListedField::of).collect());
         Some(ListedEvent { fields, ..ListedEvent::new(Category::Span, name.into()) })
     };
@@ -197,7 +197,7 @@ fn counters(pattern: &Pattern) -> Vec<ListedEvent> {
         let named = pmu.alias_names().into_iter();
         let named = named
             .map(|alias| ListedEvent::new(Category::PmuEvent, format!("{}/{alias}/", pmu.name)));
-        entries.extend([itself].into_iter().chain(named).filter(|it| pattern.matches(it)));
+        entries.extend([itself].into_iter().chain(named).filter(|entry| pattern.matches(entry)));
     }
     entries
 }

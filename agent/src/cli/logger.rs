@@ -18,8 +18,9 @@ pub struct Verbosity {
 /// The journal takes a line's syslog priority from its start. Children inherit the variable, so it
 /// names the stream that it is about.
 fn is_stderr_the_journal() -> bool {
-    let stream =
-        || rustix::fs::fstat(std::io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
+    let stream = || {
+        rustix::fs::fstat(std::io::stderr()).map(|file| format!("{}:{}", file.st_dev, file.st_ino))
+    };
     std::env::var("JOURNAL_STREAM").is_ok_and(|named| stream() == Ok(named))
 }
 
@@ -39,8 +40,9 @@ pub fn init(verbosity: &Verbosity) {
             let message = printable(record.args());
             match record.level() {
                 level if to_journal => {
+                    // These are syslog's priorities for error, warn, info, debug and trace.
                     let priority = [3, 4, 6, 7, 7][level as usize - 1];
-                    message.lines().try_for_each(|it| writeln!(out, "<{priority}>{it}"))
+                    message.lines().try_for_each(|line| writeln!(out, "<{priority}>{line}"))
                 }
                 Level::Error => writeln!(out, "error: {message}"),
                 Level::Warn => writeln!(out, "warning: {message}"),
@@ -53,7 +55,10 @@ pub fn init(verbosity: &Verbosity) {
         .init();
 }
 
-/// A message can quote a name from a recording or a traced program's file.
+/// Replaces control characters, since a message can quote a name from a recording or from a traced
+/// program's file.
 fn printable(message: impl ToString) -> String {
-    message.to_string().replace(|it: char| it.is_control() && !"\n\t".contains(it), "\u{fffd}")
+    message
+        .to_string()
+        .replace(|symbol: char| symbol.is_control() && !"\n\t".contains(symbol), "\u{fffd}")
 }

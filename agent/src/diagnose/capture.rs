@@ -17,10 +17,10 @@ use crate::sys::bpf;
 
 pub enum FailedStep<'a> {
     CreateMap,
-    /// With the end of the verifier's log.
+    /// Loading a program, with the end of the verifier's log.
     LoadProgram(&'a str),
     Attach,
-    /// With each ring's size.
+    /// Mapping the rings, with the size of each.
     MapRing(usize),
 }
 
@@ -69,13 +69,20 @@ pub fn explain(what: impl Display, step: FailedStep, error: &io::Error) -> Optio
 
 fn denied(policy: &Policy) -> Finding {
     let needed = [(CapabilitySet::BPF, "CAP_BPF"), (CapabilitySet::PERFMON, "CAP_PERFMON")];
-    let missing: Vec<_> = needed.iter().filter(|it| !policy.grants(it.0)).map(|it| it.1).collect();
+    let missing: Vec<_> = needed
+        .iter()
+        .filter(|(capability, _)| !policy.grants(*capability))
+        .map(|&(_, name)| name)
+        .collect();
     if !missing.is_empty() {
         let cause =
             format!("tracing needs {}, {}", missing.join(" and "), privilege::lacking(policy));
         // At Debian's level, those two would only lead to the next refusal.
-        let enough: &[_] =
-            if policy.paranoid >= Some(3) { &["CAP_SYS_ADMIN"] } else { &needed.map(|it| it.1) };
+        let enough: &[_] = if policy.paranoid >= Some(3) {
+            &["CAP_SYS_ADMIN"]
+        } else {
+            &needed.map(|(_, name)| name)
+        };
         return Finding::shown(cause, privilege::grant(enough, policy));
     }
     // Standard error is no map, which the kernel says only if the call gets that far.

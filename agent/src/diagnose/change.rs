@@ -6,12 +6,12 @@ use crate::perf::{Request, Target, abi};
 
 struct Remedy {
     apply: fn(&Experiment, &mut Request),
-    /// `PMU` stands for its name.
+    /// In this text, `PMU` stands for the PMU's name.
     cause: &'static str,
     fix: &'static str,
 }
 
-/// Those that give up least come first.
+/// The remedies that give up least come first.
 const REMEDIES: &[Remedy] = &[
     Remedy {
         apply: |_, request| request.attr.set_precise_ip(0),
@@ -97,7 +97,10 @@ pub(super) fn smallest(experiment: &Experiment, refuser: &Refuser) -> Option<Fin
     let join = |part: fn(&&Remedy) -> &'static str| {
         remedies.iter().map(part).collect::<Vec<_>>().join(", and ")
     };
-    Some(Finding::shown(join(|it| it.cause).replace("PMU", &pmu), join(|it| it.fix)))
+    Some(Finding::shown(
+        join(|remedy| remedy.cause).replace("PMU", &pmu),
+        join(|remedy| remedy.fix),
+    ))
 }
 
 /// Shows that the event's number is at fault, when the PMU takes another with all else equal.

@@ -66,7 +66,8 @@ impl Experiment<'_> {
         !self.opens(|_| {}) && self.opens(|request| self.on_a_cpu(request, Target::Everything))
     }
 
-    /// The kernel refuses such an event after its driver has accepted it.
+    /// Whether it is an uncore event for a task, which the kernel refuses after the driver has
+    /// accepted it.
     pub fn is_uncore_for_a_task(&self) -> bool {
         self.pmu().is_some_and(|pmu| pmu.is_uncore()) && self.opens_only_on_a_cpu()
     }
@@ -106,8 +107,8 @@ impl Experiment<'_> {
         }
     }
 
-    /// Only the driver hands out slots, or reads a watch's address, length and access. This spares
-    /// the cgroup experiment, which needs a slot that no task on the machine is using.
+    /// Only the driver hands out slots, or reads a watchpoint's address, length and access. This
+    /// spares the cgroup experiment, which needs a slot that no task on the machine is using.
     fn is_about_the_watchpoint(&self) -> bool {
         let plain = |Request { attr, .. }: &mut Request| {
             (attr.bp_addr, attr.bp_len, attr.bp_type) = (0x1000, 1, abi::HW_BREAKPOINT_W);
@@ -123,7 +124,7 @@ impl Experiment<'_> {
     }
 }
 
-/// The least that anyone can ask for.
+/// A request that needs the fewest privileges of all.
 pub(super) fn harmless_request() -> Request {
     Request::software("dummy:u", abi::PERF_COUNT_SW_DUMMY).with(|attr| attr.set_exclude_kernel(1))
 }

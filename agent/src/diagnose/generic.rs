@@ -58,7 +58,8 @@ fn no_pmu(experiment: &Experiment) -> Option<Finding> {
 
 fn cgroup_without_controller(experiment: &Experiment) -> Option<Finding> {
     let Target::Cgroup(path) = &experiment.request().target else { return None };
-    let root = path.ancestors().take_while(|it| it.join("cgroup.procs").exists()).last()?;
+    let root =
+        path.ancestors().take_while(|directory| directory.join("cgroup.procs").exists()).last()?;
     let root = root.display();
     experiment.opens(|request| request.target = Target::Everything).then(|| {
         Finding::shown(
@@ -118,8 +119,9 @@ fn too_new(experiment: &Experiment) -> Option<Finding> {
         ("config3", "6.3", |attr| attr.config3 = 0),
         ("config4", "6.19", |attr| attr.config4 = 0),
     ];
-    let (field, release, _) =
-        additions.iter().find(|(_, _, clear)| experiment.opens(|it| clear(&mut it.attr)))?;
+    let (field, release, _) = additions
+        .iter()
+        .find(|(_, _, clear)| experiment.opens(|request| clear(&mut request.attr)))?;
     (!experiment.opens(|_| {})).then(|| {
         Finding::shown(
             format!("the attribute is too new for this kernel, which does not know {field}"),

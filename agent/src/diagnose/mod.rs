@@ -24,10 +24,10 @@ use crate::perf::{OpenError, Request, Target};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Explanation {
-    /// `cannot open EVENT (ERRNO)`
+    /// The failure itself, such as `cannot open EVENT (ERRNO)`.
     pub error: String,
     pub refused_by: String,
-    /// Starts with "probably" unless an experiment or the host's state showed it.
+    /// The cause starts with "probably" unless an experiment or the host's state showed it.
     pub cause: String,
     pub fix: String,
 }
@@ -41,7 +41,7 @@ impl fmt::Display for Explanation {
 
 #[derive(Clone, Debug, PartialEq)]
 enum Refuser {
-    /// With its PMU's name.
+    /// The driver of the PMU with this name.
     Driver(String),
     Generic,
     Unknown,
@@ -71,7 +71,7 @@ impl Finding {
     }
 }
 
-/// `pmu` is `kprobe` or `uprobe`.
+/// Explains that the kernel lacks a kind of probe. `pmu` is `kprobe` or `uprobe`.
 pub fn missing_probes(error: impl ToString, pmu: &str) -> Explanation {
     let cause = format!("this kernel has no {pmu}s: sysfs lists no {pmu} PMU");
     let fix =
@@ -79,7 +79,8 @@ pub fn missing_probes(error: impl ToString, pmu: &str) -> Explanation {
     Finding::shown(cause, fix).explains(error, Refuser::Generic)
 }
 
-/// Call it once the command's other watches are closed, to tell them from other processes'.
+/// Explains why an event was refused. Close the command's other watchpoints first, or they would
+/// pass for another process's.
 pub fn event(error: &OpenError) -> Explanation {
     log::trace!("finding out why {} was refused", error.request.event);
     let mut error = error.clone();

@@ -26,7 +26,7 @@ pub(super) fn lacking(policy: &Policy) -> &'static str {
     }
 }
 
-/// The call failed before it checked its arguments.
+/// Explains a system call that failed before it checked its arguments.
 pub(super) fn unreachable_call(call: &str, policy: &Policy) -> Finding {
     if policy.has_seccomp_filter {
         return Finding::shown(

@@ -9,7 +9,8 @@ pub fn on_machine() -> Option<u64> {
     Meminfo::current().ok()?.mem_available
 }
 
-/// What the machine has to spare, or the least limit of the agent's cgroups.
+/// The bytes that the machine has to spare, or the lowest limit of the agent's cgroups if that is
+/// less.
 pub fn memory() -> u64 {
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();

@@ -85,7 +85,9 @@ pub fn render(overview: &ServiceStatus) -> Result<String> {
                 put_series(&mut out, &capture, plan, stats.rows()?);
             }
         }
-        for (row, value) in status.counters.as_ref().map_or(Ok(Vec::new()), |it| it.read())? {
+        for (row, value) in
+            status.counters.as_ref().map_or(Ok(Vec::new()), |counters| counters.read())?
+        {
             let labels = capture.with("event", &row.name).with("unit", &row.unit);
             out.add(if row.is_snapshot { LEVEL } else { COUNTER }, &labels, value);
         }
@@ -160,7 +162,7 @@ fn put_outputs(out: &mut Exposition, capture: &Labels, stats: &PipelineStats) {
 fn label_names(by: &[String]) -> Vec<String> {
     let mut names = Vec::new();
     for field in by {
-        let mut name = field.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+        let mut name = field.replace(|symbol: char| !symbol.is_ascii_alphanumeric(), "_");
         while RESERVED.contains(&name.as_str())
             || names.contains(&name)
             || !name.starts_with(char::is_alphabetic)
@@ -189,7 +191,7 @@ fn put_series(out: &mut Exposition, capture: &Labels, plan: &MetricsPlan, rows: 
             Some(values) => (series.labels.iter().zip(values))
                 .fold(own, |labels, (label, value)| labels.with(&names[label.column], &value)),
             None if series.labels.is_empty() => own,
-            None if series.is_count() || words.iter().any(|&it| it != 0) => {
+            None if series.is_count() || words.iter().any(|&word| word != 0) => {
                 own.with("overflow", "true")
             }
             None => continue,
@@ -208,6 +210,7 @@ fn put_series(out: &mut Exposition, capture: &Labels, plan: &MetricsPlan, rows: 
             SeriesKind::Span(_) => (SPANS, SPAN_BUCKETS, SECOND),
         };
         let (first, last, counts) = (*shown.start(), *shown.end(), &words[1..]);
+        // The first bucket that is shown also takes all those below it.
         let count = |index| counts[if index == first { 0 } else { index }..=index].iter().sum();
         let buckets = shown.map(|index| ((1u64 << index) as f64 / unit, count(index)));
         let sum = if series.is_signed() { words[0] as i64 as f64 } else { words[0] as f64 };

@@ -1,4 +1,6 @@
-//! The service: runs the captures of a configuration file until it is told to stop.
+//! The service: runs the captures of a configuration file until it is told to stop. Each capture in
+//! the `config` has a `supervisor`, which arms a `pipeline` that feeds each `output`. Supervisors
+//! publish their `status`, which `metrics`, `http` and the `watchdog` read.
 
 mod config;
 mod http;
@@ -108,7 +110,7 @@ impl Service {
         watchdog::notify(&Vec::from_iter([NotifyState::Reloading].into_iter().chain(now)));
         let result = self.apply(path).await;
         let is_whole =
-            result.inspect_err(|it| log::error!("not reloading: {it:#}")).unwrap_or(false);
+            result.inspect_err(|error| log::error!("not reloading: {error:#}")).unwrap_or(false);
         {
             let mut overview = self.context.shared.lock();
             (overview.reloads, overview.refused) = (overview.reloads + 1, !is_whole);
@@ -116,18 +118,19 @@ impl Service {
         self.announce(if is_whole { "reloaded" } else { "carrying on" });
     }
 
-    /// A capture that has not changed is not touched. Returns whether every change was made.
+    /// Brings the captures in line with the file, and leaves the unchanged ones alone. Returns
+    /// whether every change was made.
     async fn apply(&mut self, path: &Path) -> Result<bool> {
         let (config, written) = (Config::load(path)?, pinned_ids::last_change(path)?);
         let shared = self.context.shared.clone();
-        if config.listen != self.server.as_ref().map(|it| it.address) {
+        if config.listen != self.server.as_ref().map(|server| server.address) {
             Server::replace(&mut self.server, config.listen, &shared).await?;
         }
         let spec = |(name, config): (String, _)| {
             let known = self
                 .supervisors
                 .get(&name)
-                .map(|it| it.spec.pinned_ids.clone())
+                .map(|supervisor| supervisor.spec.pinned_ids.clone())
                 .unwrap_or_default();
             (name, CaptureSpec { pinned_ids: known.updated(&config, written), config })
         };
@@ -135,7 +138,8 @@ impl Service {
         let states = shared.overview().captures;
         self.stop_captures(|name, _| {
             let is_alive = |state| matches!(state, CaptureState::Running | CaptureState::Waiting);
-            !specs.contains_key(name) || !states.get(name).is_some_and(|it| is_alive(it.state))
+            !specs.contains_key(name)
+                || !states.get(name).is_some_and(|status| is_alive(status.state))
         })
         .await;
         for name in states.into_keys().filter(|name| !self.supervisors.contains_key(name)) {
@@ -163,7 +167,7 @@ impl Service {
         Ok(is_whole)
     }
 
-    /// They drain side by side.
+    /// Stops the chosen captures, which drain side by side.
     async fn stop_captures(&mut self, mut which: impl FnMut(&String, &SupervisorHandle) -> bool) {
         let chosen = self.supervisors.extract_if(.., |name, supervisor| which(name, supervisor));
         for stopped in Vec::from_iter(chosen.map(|(_, supervisor)| supervisor.stop())) {
@@ -172,7 +176,8 @@ impl Service {
     }
 
     fn take_snapshots(&self) {
-        for stats in self.context.shared.overview().captures.values().filter_map(|it| it.running())
+        for stats in
+            self.context.shared.overview().captures.values().filter_map(|status| status.running())
         {
             stats.queues.iter().for_each(|queue| queue.append(QueueItem::Trigger));
         }

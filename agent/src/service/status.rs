@@ -10,7 +10,7 @@ use crate::stat::cumulative::CumulativeCounters;
 #[strum(serialize_all = "lowercase")]
 pub enum CaptureState {
     Running,
-    /// For its unit's process.
+    /// It waits for a process of its unit.
     #[default]
     Waiting,
     /// It cannot run on this host as it is now.
@@ -24,11 +24,11 @@ pub struct CaptureStatus {
     pub state: CaptureState,
     /// Why it is not running.
     pub reason: String,
-    /// Of the current run, or of the last once it has ended.
+    /// The statistics of the current run, or of the last once it has ended.
     pub stats: Option<Arc<PipelineStats>>,
     pub counters: Option<Arc<CumulativeCounters>>,
     pub fails_on_loss: bool,
-    /// Its watermark has stopped moving.
+    /// Whether its watermark has stopped moving.
     pub stalled: bool,
 }
 
@@ -37,10 +37,10 @@ impl CaptureStatus {
         self.stats.as_ref().filter(|_| self.state == CaptureState::Running)
     }
 
-    /// Those in its stream, and the times that its counters have missed something.
+    /// Counts the gaps in its stream, and the times that its counters have missed something.
     pub fn gaps(&self) -> u64 {
         let in_stream = self.stats.as_ref().map_or(0, |stats| stats.counts().gaps);
-        in_stream + self.counters.as_ref().map_or(0, |it| it.gaps())
+        in_stream + self.counters.as_ref().map_or(0, |counters| counters.gaps())
     }
 }
 
@@ -50,15 +50,15 @@ pub struct ServiceStatus {
     pub reloads: u64,
     /// Whether the last reload was refused.
     pub refused: bool,
-    /// Of the runs that no capture shows any longer.
+    /// The losses of the runs that no capture shows any longer.
     retired: Losses,
 }
 
 impl ServiceStatus {
-    /// Since the service started.
+    /// The losses since the service started.
     pub fn losses(&self) -> Losses {
-        let all_stats = self.captures.values().filter_map(|it| it.stats.as_ref());
-        all_stats.map(|it| it.losses()).fold(self.retired, Losses::plus)
+        let all_stats = self.captures.values().filter_map(|status| status.stats.as_ref());
+        all_stats.map(|stats| stats.losses()).fold(self.retired, Losses::plus)
     }
 
     /// Shows another run of a capture, or none, once the last has ended.
@@ -83,7 +83,7 @@ impl SharedStatus {
         self.0.lock().expect("nothing panics while it holds the overview")
     }
 
-    /// A copy, which can be read at leisure.
+    /// Takes a copy, which can be read without holding the lock.
     pub fn overview(&self) -> ServiceStatus {
         self.lock().clone()
     }

@@ -27,7 +27,7 @@ pub fn notify(states: &[NotifyState]) {
     }
 }
 
-/// One run, at the last tick.
+/// What one run of a capture looked like at the last tick.
 struct Observation {
     stats: Weak<PipelineStats>,
     advances: u64,
@@ -44,9 +44,10 @@ pub async fn watch(shared: SharedStatus) -> Infallible {
         let (mut before, mut matched) = (std::mem::take(&mut seen), 0);
         for (name, status) in shared.overview().captures {
             let Some(stats) = status.running() else { continue };
-            let earlier = before.remove(&name).filter(|it| it.stats.as_ptr() == Arc::as_ptr(stats));
+            let earlier =
+                before.remove(&name).filter(|earlier| earlier.stats.as_ptr() == Arc::as_ptr(stats));
             let advances = stats.gauges.pulse.advances.load(Relaxed);
-            let still = earlier.as_ref().filter(|it| it.advances == advances);
+            let still = earlier.as_ref().filter(|earlier| earlier.advances == advances);
             if let Err(error) = stats.gauges.open_spans.iter().try_for_each(OpenSpans::make_room) {
                 log::warn!("{name}: cannot read the open spans: {error}");
             }
@@ -54,10 +55,10 @@ pub async fn watch(shared: SharedStatus) -> Infallible {
             let now = Observation {
                 stats: Arc::downgrade(stats),
                 advances,
-                still_for: still.map_or(0, |it| it.still_for + 1),
-                matched: counts.iter().map(|it| it.hits.saturating_sub(it.filtered)).sum(),
+                still_for: still.map_or(0, |earlier| earlier.still_for + 1),
+                matched: counts.iter().map(|event| event.hits.saturating_sub(event.filtered)).sum(),
             };
-            matched += now.matched.saturating_sub(earlier.map_or(0, |it| it.matched));
+            matched += now.matched.saturating_sub(earlier.map_or(0, |earlier| earlier.matched));
             if now.still_for == STALL_TICKS {
                 log::error!("{name}: the pipeline has stalled");
             }
@@ -67,8 +68,8 @@ pub async fn watch(shared: SharedStatus) -> Infallible {
             seen.insert(name, now);
         }
         let line = status_line(&shared.overview(), Some(matched as f64 / elapsed.as_secs_f64()));
-        // An idle capture beats at the same pace as this, so it may miss one tick.
-        match seen.values().all(|it| it.still_for <= 1) {
+        // An idle capture's heartbeat has the same period as this loop, so it may miss one tick.
+        match seen.values().all(|run| run.still_for <= 1) {
             true => notify(&[NotifyState::Status(&line), NotifyState::Watchdog]),
             false => notify(&[NotifyState::Status(&line)]),
         }
@@ -81,7 +82,8 @@ pub fn losses(overview: &ServiceStatus) -> String {
 }
 
 pub fn status_line(overview: &ServiceStatus, rate: Option<f64>) -> String {
-    let running = overview.captures.values().filter(|it| it.state == CaptureState::Running).count();
+    let running =
+        overview.captures.values().filter(|status| status.state == CaptureState::Running).count();
     let rate = rate.map(|rate| format!("{rate:.0} events/s, ")).unwrap_or_default();
     let refused = if overview.refused { "; the last reload was refused" } else { "" };
     let (all, losses) = (overview.captures.len(), losses(overview));

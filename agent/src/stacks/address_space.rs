@@ -1,4 +1,4 @@
-//! The code that a process has mapped at one moment.
+//! A process's address space: the code that it has mapped at one moment.
 
 use std::sync::{Arc, OnceLock};
 
@@ -9,6 +9,7 @@ use super::files::{Backing, HeldFile, HeldFiles, MappingOrigin};
 /// Code mapped beyond this many regions gets no names.
 const MAX_REGIONS: usize = 4096;
 
+/// One mapping of code, with the file behind it.
 pub struct Region {
     pub mapping: Mapping,
     pub(super) origin: MappingOrigin,
@@ -32,11 +33,11 @@ impl Region {
         self.backing.get_or_init(|| files.hold(&self.mapping, &self.origin));
     }
 
-    /// Its file: the one held since it was mapped, or else whatever can still be reached.
+    /// The file that has been held since it was mapped, or else whatever can still be reached.
     pub(super) fn file(&self) -> Backing {
         match self.backing.get().cloned() {
             Some(Backing::Unopened) | None => HeldFile::open(&self.mapping, &self.origin)
-                .map_or_else(Backing::Lost, |it| Backing::Local(it.into())),
+                .map_or_else(Backing::Lost, |file| Backing::Local(file.into())),
             Some(backing) => backing,
         }
     }
@@ -50,12 +51,13 @@ struct RegionPart {
     region: Arc<Region>,
 }
 
-/// Never changed once it is shared, so that a fork copies nothing and its `id` can key a cache.
+/// An address space never changes once it is shared, so a fork copies nothing and its `id` can key
+/// a cache.
 #[derive(Clone, Default)]
 pub struct AddressSpace {
     pub id: u64,
     parts: Vec<RegionPart>,
-    /// A region has been left out for lack of room.
+    /// Whether a region has been left out for lack of room.
     pub(super) is_cut: bool,
 }
 
@@ -65,7 +67,7 @@ impl AddressSpace {
     }
 
     pub fn region_at(&self, address: u64) -> Option<&Region> {
-        let part = self.parts.get(self.parts.partition_point(|it| it.end <= address))?;
+        let part = self.parts.get(self.parts.partition_point(|part| part.end <= address))?;
         (part.start <= address).then_some(&*part.region)
     }
 
@@ -74,23 +76,25 @@ impl AddressSpace {
         region.has_name() || !self.overlap(region).is_empty()
     }
 
+    /// Maps a region over whatever is there, as `MAP_FIXED` does.
     pub fn map(&mut self, region: Region) {
         let overlap = self.overlap(&region);
         let std::ops::Range { start, end } = region.mapping.range;
         let covered = &self.parts[overlap.clone()];
-        let before = covered.first().map(|it| RegionPart { end: start, ..it.clone() });
-        let after = covered.last().map(|it| RegionPart { start: end, ..it.clone() });
+        let before = covered.first().map(|part| RegionPart { end: start, ..part.clone() });
+        let after = covered.last().map(|part| RegionPart { start: end, ..part.clone() });
         let new = region.has_name().then(|| RegionPart { start, end, region: region.into() });
         let room = MAX_REGIONS - (self.parts.len() - covered.len());
-        let parts = [before, new, after].into_iter().flatten().filter(|it| it.start < it.end);
+        let parts = [before, new, after].into_iter().flatten().filter(|part| part.start < part.end);
         self.is_cut |= parts.clone().count() > room;
         self.parts.splice(overlap, parts.take(room));
     }
 
+    /// The indexes of the parts that a region would cover, wholly or partly.
     fn overlap(&self, region: &Region) -> std::ops::Range<usize> {
         let range = &region.mapping.range;
-        let first = self.parts.partition_point(|it| it.end <= range.start);
-        first..self.parts.partition_point(|it| it.start < range.end).max(first)
+        let first = self.parts.partition_point(|part| part.end <= range.start);
+        first..self.parts.partition_point(|part| part.start < range.end).max(first)
     }
 }
 
@@ -120,7 +124,7 @@ pub mod tests {
                 }
                 expected[start as usize..][..len as usize].fill(inode);
             }
-            let inode_at = |at| space.region_at(at).map_or(0, |it| it.mapping.inode);
+            let inode_at = |at| space.region_at(at).map_or(0, |region| region.mapping.inode);
             prop_assert_eq!((0..60).map(inode_at).collect::<Vec<_>>(), expected);
         }
     }

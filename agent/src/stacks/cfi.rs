@@ -41,15 +41,16 @@ pub mod arch {
 /// How to find the caller from one instruction.
 #[derive(Clone)]
 pub struct UnwindRule {
+    /// The canonical frame address, which is the stack pointer that the caller had.
     pub cfa: CfaRule<usize>,
     pub fp: Option<RegisterRule<usize>>,
     pub ra: Option<RegisterRule<usize>>,
-    /// The "caller" was interrupted by a signal, rather than having made a call.
+    /// Whether the "caller" was interrupted by a signal, rather than having made a call.
     pub is_signal: bool,
 }
 
-/// For code without tables: both architectures keep the caller's frame pointer and the return
-/// address where the frame pointer points.
+/// The rule for code without tables. Both architectures keep the caller's frame pointer and the
+/// return address where the frame pointer points.
 pub const BY_FRAME_POINTER: UnwindRule = UnwindRule {
     cfa: CfaRule::RegisterAndOffset { register: arch::FP, offset: 16 },
     fp: Some(RegisterRule::Offset(-16)),
@@ -74,7 +75,7 @@ pub struct CallFrameInfo {
 
 impl CallFrameInfo {
     pub fn load(elf: &Elf, meter: &Arc<ReadMeter>) -> Result<Self, Error> {
-        let address = |name| elf.section(name).map_or(0, |it| it.address);
+        let address = |name| elf.section(name).map_or(0, |section| section.address);
         let bases = BaseAddresses::default()
             .set_eh_frame(address(".eh_frame"))
             .set_eh_frame_hdr(address(".eh_frame_hdr"));
@@ -111,6 +112,7 @@ impl CallFrameInfo {
         Ok(UnwindRule { cfa: row.cfa().clone(), fp, ra, is_signal: entry.is_signal_trampoline() })
     }
 
+    /// Runs one of the table's DWARF expressions. `cfa` is pushed on its stack first.
     pub fn evaluate(
         &self,
         code: &UnwindExpression<usize>,

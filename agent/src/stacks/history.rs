@@ -1,7 +1,7 @@
-//! Each process's layouts over time.
+//! Each process's address spaces over time.
 //!
 //! Changes are applied as they happen, while their files can still be opened; hits arrive later,
-//! and ask for the layout of their own moment.
+//! and ask for the address space of their own moment.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,9 +15,10 @@ use super::AddressSpaces;
 use super::address_space::{AddressSpace, Region};
 use super::files::{HeldFiles, MappingOrigin};
 
-/// The most pieces kept in layouts that are over. Past it the oldest go, and hits that still
-/// needed them get addresses without names.
+/// The most region parts that are kept in past address spaces. Beyond it the oldest go, and hits
+/// that still needed them get addresses without names.
 const MAX_PAST_WEIGHT: usize = 1 << 20;
+/// An address space itself counts as this many parts.
 const SPACE_WEIGHT: usize = 16;
 /// A process's last hits come after the kernel reports its exit.
 const EXIT_GRACE: u64 = 1_000_000_000;
@@ -29,7 +30,7 @@ pub enum SpaceChange {
     },
     Exec,
     Map(Mapping, MappingOrigin),
-    /// Of the main thread.
+    /// The main thread has exited.
     Exit,
 }
 
@@ -40,10 +41,10 @@ pub enum SpaceLookup {
     Forgotten,
 }
 
-/// A layout and when it began; `None` for a process that is not being followed.
+/// An address space, and the time when it began. It is `None` while a process is not followed.
 type Epoch = (u64, Option<Arc<AddressSpace>>);
 
-/// The time after which a process's earlier eras are not needed.
+/// The time after which a process's earlier epochs are not needed.
 struct Expiry {
     ts: u64,
     pid: u32,
@@ -56,7 +57,7 @@ pub struct History {
     changes: VecDeque<Expiry>,
     exits: VecDeque<Expiry>,
     past_weight: usize,
-    /// Before this time, a process with no era may have had one that is gone.
+    /// Before this time, a process with no epoch may have had one that is gone.
     horizon: u64,
     files: HeldFiles,
     last_id: u64,
@@ -90,10 +91,10 @@ impl History {
         }
     }
 
-    /// Takes what `/proc` said of a process as its layout since its last change.
+    /// Takes what `/proc` said of a process as its address space since its last change.
     pub fn adopt(&mut self, pid: u32, tid: u32, mappings: Vec<Mapping>) {
         let mut space = AddressSpace::default();
-        for mapping in mappings.into_iter().filter(|it| it.executable) {
+        for mapping in mappings.into_iter().filter(|mapping| mapping.executable) {
             let region = Region::new(mapping, MappingOrigin::Live { tid, at: SystemTime::now() });
             region.hold(&mut self.files);
             space.map(region);
@@ -131,7 +132,7 @@ impl History {
         self.begin_epoch(ts, pid, space);
     }
 
-    /// Changes between these times were lost, so no layout can be trusted after the first.
+    /// Changes between these times were lost, so no address space can be trusted after the first.
     pub fn lose(&mut self, from: u64, to: u64) {
         self.horizon = to;
         for pid in Vec::from_iter(self.processes.keys().copied()) {
@@ -143,7 +144,8 @@ impl History {
     /// Drops what no hit at or after `ts` can need, and the oldest of what is over the limit.
     pub fn expire(&mut self, ts: u64) {
         loop {
-            let first = |queue: &VecDeque<Expiry>, grace| queue.front().map(|it| it.ts + grace);
+            let first =
+                |queue: &VecDeque<Expiry>, grace| queue.front().map(|expiry| expiry.ts + grace);
             let (change, exit) = (first(&self.changes, 0), first(&self.exits, EXIT_GRACE));
             let Some(due) = change.into_iter().chain(exit).min() else { return };
             if due > ts && self.past_weight <= MAX_PAST_WEIGHT {
@@ -177,7 +179,7 @@ impl History {
     }
 
     fn count_as_past(&mut self, pid: u32) -> usize {
-        let weight = SPACE_WEIGHT + self.current(pid).map_or(0, |it| it.len());
+        let weight = SPACE_WEIGHT + self.current(pid).map_or(0, |space| space.len());
         self.past_weight += weight;
         weight
     }
@@ -193,7 +195,7 @@ impl History {
     }
 }
 
-/// For a recorded stream, whose changes are given to [`History::apply`] ahead of its hits.
+/// This serves a recorded stream, whose changes are given to [`History::apply`] ahead of its hits.
 impl AddressSpaces for History {
     fn advance(&mut self, ts: u64) {
         self.expire(ts);
@@ -232,7 +234,7 @@ mod tests {
     fn seen(history: &History, pid: u32, ts: u64) -> String {
         match history.at(pid, ts) {
             SpaceLookup::Known(space) => {
-                space.region_at(0).map_or(0, |it| it.mapping.inode).to_string()
+                space.region_at(0).map_or(0, |region| region.mapping.inode).to_string()
             }
             SpaceLookup::Unread => "unread".into(),
             SpaceLookup::Forgotten => "forgotten".into(),

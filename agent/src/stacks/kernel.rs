@@ -1,4 +1,4 @@
-//! Names for the kernel's addresses.
+//! Symbolizes the kernel's addresses.
 
 use std::time::{Duration, Instant};
 
@@ -10,11 +10,11 @@ use crate::host::kernel::kallsyms::{Kallsyms, KernelSymbol};
 const TABLE_LIFE: Duration = Duration::from_secs(10);
 
 pub enum KernelSymbolizer {
-    /// Has the running kernel print an address with `%pS`.
+    /// The running kernel is asked to print each address with `%pS`.
     Asked(Box<dyn Fn(u64) -> Option<String> + Send>),
     /// The running kernel's table, which is read when a frame first needs it.
     Listed(Option<(Kallsyms, Instant)>),
-    /// Another boot's, whose addresses are those of the table once `shift` is added, wrapping.
+    /// The table of another boot. Adding `shift` to an address, with wrapping, gives the table's.
     Recorded { table: Kallsyms, shift: u64 },
 }
 
@@ -31,7 +31,9 @@ impl KernelSymbolizer {
             Self::Listed(listed) => {
                 listed.take_if(|(table, read_at)| {
                     read_at.elapsed() > TABLE_LIFE
-                        && table.at(address).is_none_or(|it| it.module.is_some() || !it.is_code)
+                        && table
+                            .at(address)
+                            .is_none_or(|symbol| symbol.module.is_some() || !symbol.is_code)
                 });
                 let read =
                     || (Kallsyms::load("/proc".as_ref()).unwrap_or_default(), Instant::now());
@@ -42,14 +44,17 @@ impl KernelSymbolizer {
                 table.at(address)
             }
         };
-        let symbol = symbol.filter(|it| it.is_code);
+        let symbol = symbol.filter(|symbol| symbol.is_code);
         Frame {
             ip,
             kernel: true,
-            symbol: symbol.map(|it| it.name.into()),
-            offset: symbol.map_or(ip, |it| address - it.address + past),
-            module: Some(format!("[{}]", symbol.and_then(|it| it.module).unwrap_or("kernel"))),
-            symbol_size: symbol.map_or(0, |it| it.room.try_into().unwrap_or(0)),
+            symbol: symbol.map(|symbol| symbol.name.into()),
+            offset: symbol.map_or(ip, |symbol| address - symbol.address + past),
+            module: Some(format!(
+                "[{}]",
+                symbol.and_then(|symbol| symbol.module).unwrap_or("kernel")
+            )),
+            symbol_size: symbol.map_or(0, |symbol| symbol.room.try_into().unwrap_or(0)),
             ..Frame::default()
         }
     }

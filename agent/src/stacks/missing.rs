@@ -1,4 +1,4 @@
-//! Why frames lack names that their program has.
+//! The reasons why a frame cannot be symbolized although its program has symbols.
 
 use std::fmt::Debug;
 
@@ -28,7 +28,7 @@ pub enum NoSymbols {
     TooManyInlined,
 }
 
-/// Warns of each cause at the first frame that it costs its name.
+/// Warns once of each cause, at the first frame that it leaves without a name.
 #[derive(Default)]
 pub struct Warnings(Vec<NoSymbols>);
 

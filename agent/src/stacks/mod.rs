@@ -1,4 +1,7 @@
-//! Replaces the raw stacks in a block's records by frames with names.
+//! Unwinds and symbolizes stacks: replaces the raw stacks in a block's records by named frames.
+//! `sideband` keeps a `history` of each process's `address_space`, and has `files` open what is
+//! mapped. For each hit, `unwind` walks a copied stack by `cfi`, and `symbolize` names the
+//! addresses from a `module` or from the `kernel`.
 
 mod address_space;
 mod cfi;
@@ -32,7 +35,7 @@ const EXACT: u64 = 1 << 63;
 const RAW_SECTIONS: [u16; 4] =
     [section::KERNEL_STACK, section::USER_STACK, section::USER_REGS, section::STACK_COPY];
 
-/// What processes had mapped.
+/// A source of what each process had mapped, at the moment of any hit.
 pub trait AddressSpaces {
     /// Prepares for hits that have already happened, none of them before `ts`.
     fn advance(&mut self, ts: u64);
@@ -40,12 +43,14 @@ pub trait AddressSpaces {
     fn of(&mut self, hit: &Header) -> Option<Arc<AddressSpace>>;
 }
 
+/// The stage of the pipeline that unwinds and symbolizes each hit's stacks.
 pub struct StackResolver<L> {
     pub layouts: L,
     symbolizer: Symbolizer,
-    /// For each event, whether it is reported after the instruction that caused it.
+    /// Whether each event is reported after the instruction that caused it.
     fires_after: Vec<bool>,
     unwound: Vec<u8>,
+    /// The current hit's frames, as indexes into those of its block.
     indexes: Vec<u32>,
 }
 
@@ -61,12 +66,12 @@ impl<L: AddressSpaces> StackResolver<L> {
     }
 
     pub fn apply(&mut self, block: Block) -> Block {
-        let is_raw = |it: &Section| RAW_SECTIONS.contains(&it.kind);
-        let has_stack = |record: &Record| record.sections().any(|it| is_raw(&it));
+        let is_raw = |section: &Section| RAW_SECTIONS.contains(&section.kind);
+        let has_stack = |record: &Record| record.sections().any(|section| is_raw(&section));
         let Some(first) = block.records().next() else { return block };
         self.layouts.advance(first.header.ts);
         self.symbolizer.now = first.header.ts;
-        if !block.records().any(|it| has_stack(&it)) {
+        if !block.records().any(|record| has_stack(&record)) {
             return block;
         }
         let mut out = Vec::with_capacity(block.records.len());
@@ -83,7 +88,7 @@ impl<L: AddressSpaces> StackResolver<L> {
                 state,
                 data: self.indexes.as_bytes(),
             });
-            for section in record.sections().filter(|it| !is_raw(it)) {
+            for section in record.sections().filter(|section| !is_raw(section)) {
                 writer.section(section);
             }
         }
@@ -98,23 +103,27 @@ impl<L: AddressSpaces> StackResolver<L> {
         if let Some(kernel) = kernel {
             self.symbolizer.symbolize(StackDomain::Kernel, kernel.data, exact, &mut self.indexes);
         }
-        let mut is_whole = [kernel, user].iter().flatten().all(|it| it.data.len() < MAX_FRAMES * 8);
+        let mut is_whole =
+            [kernel, user].iter().flatten().all(|stack| stack.data.len() < MAX_FRAMES * 8);
         if user.or(registers).is_none() {
             return is_whole;
         }
         let space = self.layouts.of(&record.header);
         let (pid, unknown) = (record.header.pid, AddressSpace::default());
         // A process outside the agent's PID namespace has no number, and nothing is known of it.
-        let cause = space.as_ref().map_or((pid != 0).then_some(NoSymbols::NoMappings), |it| {
-            it.is_cut.then_some(NoSymbols::TooManyMappings)
+        let cause = space.as_ref().map_or((pid != 0).then_some(NoSymbols::NoMappings), |space| {
+            space.is_cut.then_some(NoSymbols::TooManyMappings)
         });
         if let Some(cause) = cause {
             self.symbolizer.modules.warnings.note(format_args!("process {pid}"), cause);
         }
         let space = space.as_deref().unwrap_or(&unknown);
-        let (mut stack, copy) =
-            (user.map_or(&[][..], |it| it.data), copy.map_or(&[][..], |it| it.data));
-        if let Some(unwinder) = registers.and_then(|it| Unwinder::new(it.data, copy)) {
+        let (mut stack, copy) = (
+            user.map_or(&[][..], |section| section.data),
+            copy.map_or(&[][..], |section| section.data),
+        );
+        if let Some(unwinder) = registers.and_then(|registers| Unwinder::new(registers.data, copy))
+        {
             let modules = &mut self.symbolizer.modules;
             self.unwound.clear();
             if stack.is_empty() {

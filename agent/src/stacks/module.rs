@@ -1,4 +1,4 @@
-//! Names and lines for the addresses in one ELF file.
+//! Modules: the symbols, source lines and call-frame information of each mapped ELF file.
 
 use std::sync::Arc;
 
@@ -35,21 +35,21 @@ pub struct Module {
 impl Module {
     fn load(binary: &Binary, unwinds: bool) -> Result<Self, Error> {
         let mut symbols = binary.symbols()?;
-        symbols.all.retain(|it| {
-            matches!(it.kind, SymbolKind::Function | SymbolKind::Resolver) && it.size > 0
+        symbols.all.retain(|symbol| {
+            matches!(symbol.kind, SymbolKind::Function | SymbolKind::Resolver) && symbol.size > 0
         });
         // Of a function's aliases, the one that callers write is exported and least decorated.
         let mut all = std::mem::take(&mut symbols.all);
-        all.sort_by_cached_key(|it| {
-            let name = symbols.name(it);
+        all.sort_by_cached_key(|symbol| {
+            let name = symbols.name(symbol);
             (
-                it.address,
-                !it.global,
+                symbol.address,
+                !symbol.global,
                 name.iter().take_while(|&&byte| byte == b'_').count(),
                 name.len(),
             )
         });
-        all.dedup_by_key(|it| it.address);
+        all.dedup_by_key(|symbol| symbol.address);
         symbols.all = all;
         let meter = Arc::<ReadMeter>::default();
         let lines = binary
@@ -97,24 +97,27 @@ impl Module {
     }
 
     fn symbol_at(&self, address: u64) -> Option<&Symbol> {
-        let after = self.symbols.all.partition_point(|it| it.address <= address);
-        Some(&self.symbols.all[after.checked_sub(1)?]).filter(|it| address - it.address < it.size)
+        let after = self.symbols.all.partition_point(|symbol| symbol.address <= address);
+        Some(&self.symbols.all[after.checked_sub(1)?])
+            .filter(|symbol| address - symbol.address < symbol.size)
     }
 
     fn source_frames(&self, address: u64, unnamed: &Frame) -> Vec<Frame> {
         self.meter.refuel();
-        let found = self.lines.as_ref().map(|it| it.find_frames(address).skip_all_loads());
+        let found = self.lines.as_ref().map(|lines| lines.find_frames(address).skip_all_loads());
         let Some(Ok(mut found)) = found else { return vec![] };
         let frame = |source: addr2line::Frame<DwarfReader>| {
             let location = source.location.as_ref();
-            let file = location.and_then(|it| it.file).filter(|it| it.len() <= MAX_NAME_LEN);
+            let file = location
+                .and_then(|location| location.file)
+                .filter(|file| file.len() <= MAX_NAME_LEN);
             Frame {
                 inlined: true,
-                symbol: source
-                    .function
-                    .and_then(|it| Some(demangle(&it.name.to_slice().ok()?).into_owned())),
+                symbol: source.function.and_then(|function| {
+                    Some(demangle(&function.name.to_slice().ok()?).into_owned())
+                }),
                 file: file.map(str::to_owned),
-                line: location.and_then(|it| it.line),
+                line: location.and_then(|location| location.line),
                 ..unnamed.clone()
             }
         };
@@ -128,8 +131,9 @@ impl Module {
 }
 
 struct CachedModule {
-    /// `None` for a file that cannot be read, so that it is tried once.
+    /// The module is `None` if its file cannot be read, so that the file is tried only once.
     module: Option<Module>,
+    /// The value of [`Modules::clock`] at its last use.
     used: u64,
 }
 
@@ -138,6 +142,7 @@ pub struct Modules {
     entries: HashMap<FileVersion, CachedModule>,
     memory: usize,
     limit: usize,
+    /// It ticks at each use of a module.
     clock: u64,
     unwinds: bool,
     pub warnings: Warnings,
@@ -169,8 +174,8 @@ impl Modules {
         entry.module.as_mut()
     }
 
-    /// Gives the region's file an entry, if it has a file. Another mapping may yet lead to one that
-    /// this cannot reach, so only what is wrong with the file itself is remembered.
+    /// Gives the region's file an entry, if it has a file. Another mapping may yet lead to a file
+    /// that this one cannot reach, so only what is wrong with the file itself is remembered.
     fn load(&mut self, region: &Region) -> Result<Option<FileVersion>, NoSymbols> {
         let (backing, unwinds) = (region.file(), self.unwinds);
         let version = match &backing {
@@ -183,7 +188,7 @@ impl Modules {
             return Ok(Some(version));
         }
         let load = |binary: Result<Binary, Error>| match binary
-            .and_then(|it| Module::load(&it, unwinds))
+            .and_then(|binary| Module::load(&binary, unwinds))
         {
             Ok(module) => Ok(Some(module)),
             Err(error) => {
@@ -197,7 +202,9 @@ impl Modules {
         };
         let loaded = match backing {
             Backing::Local(file) => file.read(&region.mapping.path, load).flatten(),
-            Backing::Remote(file) => file.copies().and_then(|it| load(Binary::of_files(it))),
+            Backing::Remote(file) => {
+                file.copies().and_then(|copies| load(Binary::of_files(copies)))
+            }
             _ => Ok(None),
         };
         let cause = loaded.as_ref().err().copied();
@@ -216,9 +223,9 @@ impl Modules {
         let largest =
             self.entries.values().map(CachedModule::memory).max().unwrap_or(0).max(needed);
         while self.memory > self.limit.max(largest + self.limit / 4)
-            && let Some((&version, _)) = self.entries.iter().min_by_key(|(_, it)| it.used)
+            && let Some((&version, _)) = self.entries.iter().min_by_key(|(_, entry)| entry.used)
         {
-            self.memory -= self.entries.remove(&version).map_or(0, |it| it.memory());
+            self.memory -= self.entries.remove(&version).map_or(0, |entry| entry.memory());
         }
     }
 }

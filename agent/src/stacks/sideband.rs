@@ -1,4 +1,4 @@
-//! Follows forks, execs and mappings through the kernel's own records, on rings of their own.
+//! Follows forks, execs and mappings through perf's sideband records, on rings of their own.
 //!
 //! A thread takes each record as it comes, so that a file is opened while its process still runs.
 
@@ -18,7 +18,7 @@ use crate::perf::task_records;
 use crate::perf::task_records::{Error, Notice, TaskRecords, Wake};
 use crate::sys::task;
 
-/// The wakeup that is not a ring's.
+/// The epoll token that tells the thread to stop.
 const STOPPED: u64 = 1;
 /// How often to look whether processes without a main thread have ended, while there are records.
 const LEADERLESS_CHECK_INTERVAL: u64 = 250_000_000;
@@ -50,10 +50,12 @@ impl Sideband {
         let mut state =
             SidebandState { records, history, leaderless: HashSet::new(), leaderless_checked: 0 };
         for pid in
-            pids.map_or_else(|| threads::processes().map(Vec::from_iter), |it| Ok(it.into()))?
+            pids.map_or_else(|| threads::processes().map(Vec::from_iter), |pids| Ok(pids.into()))?
         {
             let tid = threads::live(pid);
-            if let Some(mappings) = mapped::mappings(tid).ok().filter(|it| !it.is_empty()) {
+            if let Some(mappings) =
+                mapped::mappings(tid).ok().filter(|mappings| !mappings.is_empty())
+            {
                 state.history.adopt(pid, tid, mappings);
                 state.leaderless.extend((tid != pid).then_some(pid));
             }
@@ -79,7 +81,8 @@ impl AddressSpaces for Sideband {
         match state.history.at(pid, ts) {
             SpaceLookup::Known(space) => Some(space),
             SpaceLookup::Unread if pid != 0 => {
-                let mappings = mapped::mappings(tid).ok().filter(|it| !it.is_empty())?;
+                let mappings =
+                    mapped::mappings(tid).ok().filter(|mappings| !mappings.is_empty())?;
                 state.catch_up();
                 if matches!(state.history.at(pid, ts), SpaceLookup::Unread) {
                     state.history.adopt(pid, tid, mappings);
@@ -98,7 +101,7 @@ fn lock(shared: &Mutex<SidebandState>) -> MutexGuard<'_, SidebandState> {
 fn follow(shared: &Mutex<SidebandState>, wakeups: &OwnedFd, stopped: &io::PipeReader) {
     let _ = epoll::add(wakeups, stopped, epoll::EventData::new_u64(STOPPED), epoll::EventFlags::IN);
     let mut events = Vec::with_capacity(8);
-    while !events.drain(..).any(|it: epoll::Event| it.data.u64() == STOPPED) {
+    while !events.drain(..).any(|event: epoll::Event| event.data.u64() == STOPPED) {
         if lock(shared).catch_up() {
             let _ = epoll::wait(wakeups, rustix::buffer::spare_capacity(&mut events), None);
         }

@@ -1,4 +1,4 @@
-//! Turns stacks of addresses into frames, and remembers both.
+//! Symbolizes stacks of addresses into frames, and caches the result for each stack and address.
 
 use std::sync::Arc;
 
@@ -14,10 +14,11 @@ use super::module::{MAX_INLINED, Modules};
 
 /// Past this many bytes the caches start again.
 const MAX_MEMORY: usize = 16 << 20;
-/// And past this many nanoseconds, or short-lived processes would fill them in any long capture.
+/// They also start again after this many nanoseconds, or short-lived processes would fill them in
+/// any long capture.
 const MAX_AGE: u64 = 30_000_000_000;
 const ENTRY_MEMORY: usize = 64;
-/// How the functions that lead from an event to its program begin.
+/// These prefixes mark the kernel's functions between an event and its program, which are left out.
 const TRACING_FUNCTIONS: [&str; 4] = ["bpf_prog_", "bpf_trace_run", "__bpf_trace_", "__traceiter_"];
 
 /// Whose addresses a stack holds.
@@ -47,14 +48,16 @@ pub struct Symbolizer {
     pub modules: Modules,
     kernel: KernelSymbolizer,
     slots: Vec<CachedFrame>,
-    /// A space, an address and whether it is exact, to slots.
+    /// Maps a domain, an address and whether that is exact to indexes into `slots`. An address has
+    /// several frames where calls were inlined.
     addresses: HashMap<(u64, u64, bool), SmallVec<[u32; 4]>>,
-    /// A space and a whole stack, to slots.
+    /// Maps a domain and a whole stack to indexes into `slots`.
     stacks: HashMap<Box<[u8]>, Box<[u32]>>,
     key: Vec<u8>,
     memory: usize,
-    /// When the caches started, and when the current block does.
+    /// The time at which the caches were last emptied.
     since: u64,
+    /// The time at which the current block starts.
     pub now: u64,
     block: u64,
     block_frames: Vec<Arc<Frame>>,
@@ -136,7 +139,7 @@ impl Symbolizer {
         let is_tracing = |&&slot: &&u32| {
             let frame = &self.slots[slot as usize].frame;
             let name = frame.symbol.as_deref().unwrap_or_default();
-            frame.kernel && TRACING_FUNCTIONS.iter().any(|it| name.starts_with(it))
+            frame.kernel && TRACING_FUNCTIONS.iter().any(|prefix| name.starts_with(prefix))
         };
         let leading = slots.iter().take(5).rposition(|slot| is_tracing(&slot));
         slots[leading.map_or(0, |last| last + 1)..].into()
@@ -152,7 +155,8 @@ impl Symbolizer {
         if let Some(slots) = self.addresses.get(&key) {
             return slots.clone();
         }
-        // A return address can be the first of another line or function.
+        // A return address can be the first of another line or function, so the byte before it is
+        // looked up.
         let past = u64::from(!exact && ip > 0);
         let frames = match domain {
             StackDomain::Kernel => vec![self.kernel.frame(ip, past)],

@@ -88,6 +88,7 @@ impl<'a> Unwinder<'a> {
         out.extend_from_slice(rest);
     }
 
+    /// Moves to the caller's frame.
     fn step(&mut self, rule: &UnwindRule, cfi: Option<&CallFrameInfo>) -> Option<()> {
         let cfa = match &rule.cfa {
             CfaRule::RegisterAndOffset { register, offset } => {
@@ -106,6 +107,7 @@ impl<'a> Unwinder<'a> {
         // In an epilogue the rule still names the slot that the frame pointer was popped from.
         let fp = recover(&rule.fp, self.fp).unwrap_or(self.fp);
         let ra = recover(&rule.ra, self.ra)? & arch::ADDRESS_MASK;
+        // A step that goes down the stack, or nowhere, would never end.
         if cfa < self.sp || (cfa, ra) == (self.sp, self.pc) {
             return None;
         }

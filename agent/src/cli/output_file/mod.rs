@@ -26,13 +26,14 @@ const MAX_BACKLOG: usize = 64 << 20;
 /// What the output holds, which decides how it treats an old file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OutputContent {
-    /// It keeps an old file's inode if that is private, so that `tail -f` goes on following it.
+    /// A report keeps an old file's inode if that is private, so that `tail -f` goes on following
+    /// it.
     Report,
-    /// It always gets a new inode, since `report` may be reading the old one.
+    /// A recording always gets a new inode, since `report` may be reading the old one.
     Recording,
 }
 
-/// Dropping it before [`Self::begin`] leaves the file system as it was found.
+/// Dropping an output before [`Self::begin`] leaves the file system as it was found.
 pub struct OutputFile {
     name: String,
     pending: Option<Pending>,
@@ -49,7 +50,7 @@ enum Pending {
     Replace(DirectoryEntry),
 }
 
-/// Until the output has begun, it keeps in memory whatever it cannot write.
+/// Until the output has begun, its writer keeps in memory whatever it cannot write.
 #[derive(Clone, Default)]
 pub struct OutputWriter(Arc<(Mutex<WriterState>, Condvar)>);
 
@@ -63,7 +64,7 @@ struct WriterState {
 impl OutputFile {
     /// `None` and `-` are standard output. `command` is what the run will launch.
     pub fn open(path: Option<&Path>, content: OutputContent, command: &[OsString]) -> Result<Self> {
-        let Some(path) = path.filter(|it| *it != Path::new("-")) else {
+        let Some(path) = path.filter(|path| *path != Path::new("-")) else {
             return Ok(Self::new("standard output".into(), Pending::Stream, Some(stdout()?)));
         };
         let name = path.display().to_string();
@@ -103,7 +104,7 @@ impl OutputFile {
 
     /// Creates the file if its name is free, so that a failure comes before a command runs.
     pub fn writer(&mut self) -> Result<OutputWriter> {
-        let is_new = |it: &mut Pending| matches!(it, Pending::Create(_));
+        let is_new = |pending: &mut Pending| matches!(pending, Pending::Create(_));
         if let Some(Pending::Create(entry)) = self.pending.take_if(is_new) {
             let file = entry.create().with_context(|| format!("cannot create {}", self.name))?;
             self.writer.lock().file = Some(WriteBehind::new(file));
@@ -149,7 +150,8 @@ impl OutputWriter {
 
 impl Write for OutputWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let is_full = |it: &mut WriterState| !it.has_begun && it.backlog.len() > MAX_BACKLOG;
+        let is_full =
+            |state: &mut WriterState| !state.has_begun && state.backlog.len() > MAX_BACKLOG;
         let waited = self.0.1.wait_while(self.lock(), is_full);
         let WriterState { file, backlog, has_begun } =
             &mut *waited.unwrap_or_else(PoisonError::into_inner);
@@ -178,15 +180,15 @@ pub fn stdout() -> Result<File> {
 /// Refuses an old file that cannot have been meant. No output starts like a program, so that test
 /// covers whatever is traced or probed: executables, libraries and scripts.
 fn spare(path: &Path, content: OutputContent, command: &[OsString]) -> Result<()> {
-    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     let Some(old) = identity(path) else { return Ok(()) };
     let (name, mut head) = (path.display(), Vec::new());
     let _ = open_regular(path).and_then(|file| file.take(4).read_to_end(&mut head));
-    let program = command.first().and_then(|it| launch::find_program(it).ok());
+    let program = command.first().and_then(|name| launch::find_program(name).ok());
     let mut named = program.iter().map(AsRef::as_ref).chain(command.iter().skip(1).map(Path::new));
     if head == object::elf::ELFMAG || head.starts_with(b"#!") {
         bail!(Usage(format!("{name} is a program, which -o would destroy; choose another name")));
-    } else if !head.is_empty() && named.any(|it| identity(it) == Some(old)) {
+    } else if !head.is_empty() && named.any(|used| identity(used) == Some(old)) {
         bail!(Usage(format!(
             "the command uses {name}, which -o would destroy; choose another name"
         )));

@@ -36,7 +36,7 @@ pub struct DirectoryEntry {
 }
 
 impl OutputTarget {
-    /// Changes nothing. Opening a FIFO waits for its reader.
+    /// Finds what a path names, and changes nothing. Opening a FIFO waits for its reader.
     pub fn find(path: &Path) -> io::Result<Self> {
         let entry =
             DirectoryEntry::find(rustix::fs::open(".", HANDLE, Mode::empty()).ok(), path, 0)?;
@@ -56,7 +56,7 @@ impl DirectoryEntry {
         Ok(Self { directory, name: OsStr::from_bytes(name).into() })
     }
 
-    /// `None` if the name is free.
+    /// The entry's status, or `None` if the name is free.
     pub fn status(&self) -> io::Result<Option<Stat>> {
         match statat(&self.directory, &self.name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Ok(None),
@@ -115,14 +115,14 @@ impl DirectoryEntry {
 
     /// The file there, if nobody else can read it or reach it by another name.
     pub fn open_private(&self) -> Option<File> {
-        let is_private = |it: &Stat| {
-            it.st_mode == FileType::RegularFile.as_raw_mode() | PRIVATE.bits()
-                && (it.st_uid, it.st_nlink) == (geteuid().as_raw(), 1)
+        let is_private = |status: &Stat| {
+            status.st_mode == FileType::RegularFile.as_raw_mode() | PRIVATE.bits()
+                && (status.st_uid, status.st_nlink) == (geteuid().as_raw(), 1)
         };
         self.status().ok()?.filter(is_private)?;
         let flags = WRITE | OFlags::NOFOLLOW | OFlags::NONBLOCK;
         let file = openat(&self.directory, &self.name, flags, Mode::empty()).ok()?;
-        fstat(&file).is_ok_and(|it| is_private(&it)).then(|| file.into())
+        fstat(&file).is_ok_and(|status| is_private(&status)).then(|| file.into())
     }
 
     /// Finds out in advance whether a new file can take this name.
@@ -130,13 +130,13 @@ impl DirectoryEntry {
         accessat(&self.directory, ".", Access::WRITE_OK, AtFlags::EACCESS)?;
         let found =
             statx(&self.directory, &self.name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
-        if found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)) {
+        if found.is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)) {
             return Err(io::Error::other("it is a mount point, and cannot be replaced"));
         }
         Ok(())
     }
 
-    /// Fails if the name is taken, also by a link.
+    /// Creates a private file. It fails if the name is taken, also by a link.
     pub fn create(&self) -> io::Result<File> {
         let flags = WRITE | OFlags::CREATE | OFlags::EXCL;
         let file = openat(&self.directory, &self.name, flags, PRIVATE)?;
@@ -186,11 +186,11 @@ fn link_text(from: impl AsFd, name: &OsStr) -> io::Result<PathBuf> {
 
 /// Only the kernel makes links there, and the text of most of them is not a path.
 fn is_in_procfs(directory: impl AsFd) -> bool {
-    fstatfs(directory).is_ok_and(|it| it.f_type == PROC_SUPER_MAGIC)
+    fstatfs(directory).is_ok_and(|filesystem| filesystem.f_type == PROC_SUPER_MAGIC)
 }
 
-/// Root, the user that Tripline runs as, and the one who ran `sudo`.
+/// Whether this is root, the user that Tripline runs as, or the one who ran `sudo`.
 fn is_trusted(user: u32) -> bool {
     [0, geteuid().as_raw()].contains(&user)
-        || std::env::var("SUDO_UID").is_ok_and(|it| it.parse() == Ok(user))
+        || std::env::var("SUDO_UID").is_ok_and(|uid| uid.parse() == Ok(user))
 }

@@ -25,7 +25,7 @@ impl Destination {
         self.output == Path::new("-")
     }
 
-    /// `a.tl`, then `a.2.tl`.
+    /// The first file is `a.tl`, and the second `a.2.tl`.
     fn path(&self, number: u32) -> PathBuf {
         let extension = self.output.extension();
         match number {
@@ -46,7 +46,8 @@ impl Destination {
     /// Finds out before the capture whether the file can be written, perhaps days later.
     pub fn check(&self, number: u32, command: &[OsString]) -> Result<()> {
         // To open a FIFO and close it again would end its reader.
-        let is_stream = self.path(number).metadata().is_ok_and(|it| !it.is_file() && !it.is_dir());
+        let is_stream =
+            self.path(number).metadata().is_ok_and(|found| !found.is_file() && !found.is_dir());
         if is_stream { Ok(()) } else { self.open(number, command).map(drop) }
     }
 

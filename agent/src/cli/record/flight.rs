@@ -24,14 +24,16 @@ pub struct FlightSetup {
 }
 
 impl FlightSetup {
-    /// Adds the events that it needs to the capture. `None` without `--last`.
+    /// Adds the events that the flight recorder needs to the capture. Returns `None` without
+    /// `--last`.
     pub fn new(
         args: &FlightArgs,
         capture: &mut CaptureArgs,
         destination: &Destination,
     ) -> Result<Option<Self>> {
         let Some(limits) = args.limits() else { return Ok(None) };
-        (1..=args.snapshots).try_for_each(|it| destination.check(it, &capture.scope.command))?;
+        (1..=args.snapshots)
+            .try_for_each(|number| destination.check(number, &capture.scope.command))?;
         args.add_events(capture)?;
         Ok(Some(Self {
             limits,

@@ -21,7 +21,7 @@ use super::{capturing, output_file};
 use crate::host::process::launch::Inherited;
 use crate::options::{AnalysisArgs, CaptureArgs, FlightArgs};
 
-/// Nobody is watching, so events may gather for a while.
+/// Nobody reads the events live, so they may gather for a while.
 const PACE: Duration = Duration::from_millis(50);
 
 const EXAMPLES: &str = "\

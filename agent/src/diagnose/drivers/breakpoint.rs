@@ -1,4 +1,4 @@
-//! Hardware watches.
+//! Why the breakpoint PMU refuses a hardware watchpoint.
 
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
@@ -10,7 +10,7 @@ use crate::spec::event::Access;
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 const ARCH: &str = if IS_X86 { "x86" } else { "arm64" };
-/// The most that any CPU has.
+/// No CPU has more watchpoint slots than this.
 const MAX_SLOTS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,7 +60,7 @@ pub(super) fn explain(experiment: &Experiment) -> Option<Finding> {
     }
 }
 
-/// Mends the access, the length and the alignment together, since each can hide the next.
+/// Corrects the access, the length and the alignment together, since each fault can hide the next.
 fn shape(experiment: &Experiment, asked: BreakpointAttr) -> Option<Finding> {
     let (mut watchpoint, mut causes) = (asked, Vec::new());
     if watchpoint.access == Access::Read && IS_X86 {
@@ -86,6 +86,7 @@ fn shape(experiment: &Experiment, asked: BreakpointAttr) -> Option<Finding> {
             _ if IS_X86 => format!("a watch is 1, 2, 4 or 8 bytes long on x86, not {len}"),
             _ => "a watch must lie within one aligned 8-byte word on arm64".to_owned(),
         });
+        // This is the longest length within the one asked for to which the address is aligned.
         let narrow = 1 << len.clamp(1, 8).ilog2().min(watchpoint.address.trailing_zeros());
         choices =
             vec![watchpoint.aligned(len.min(8).next_power_of_two()), watchpoint.aligned(narrow)];
@@ -150,9 +151,10 @@ fn out_of_slots(experiment: &Experiment) -> Finding {
 fn holders(experiment: &Experiment) -> Vec<String> {
     use procfs::process::{FDTarget, Process, all_processes};
     let debugger = match experiment.request().target {
-        Target::Task(tid) => {
-            Process::new(tid as i32).and_then(|it| it.status()).ok().map(|it| it.tracerpid)
-        }
+        Target::Task(tid) => Process::new(tid as i32)
+            .and_then(|process| process.status())
+            .ok()
+            .map(|status| status.tracerpid),
         _ => None,
     };
     let has_events = |process: &Process| {
@@ -164,7 +166,7 @@ fn holders(experiment: &Experiment) -> Vec<String> {
         .into_iter()
         .flatten()
         .flatten()
-        .filter(|it| it.pid as u32 != std::process::id());
+        .filter(|process| process.pid as u32 != std::process::id());
     let holders = others.filter(|process| Some(process.pid) == debugger || has_events(process));
     let name = |process: Process| {
         Some(format!("{} (pid {})", process.stat().ok()?.comm.escape_debug(), process.pid))

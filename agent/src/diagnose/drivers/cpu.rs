@@ -1,4 +1,4 @@
-//! The PMU inside a CPU.
+//! Why the PMU inside a CPU refuses an event.
 
 use rustix::io::Errno;
 

@@ -1,4 +1,4 @@
-//! kprobes and uprobes.
+//! Why the kernel refuses a kprobe or a uprobe.
 
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;

@@ -1,4 +1,4 @@
-//! Tracepoints.
+//! Why the kernel refuses a tracepoint.
 
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;

@@ -1,4 +1,4 @@
-//! From a cgroup as users name it to its directory.
+//! Cgroups and systemd units: finds their directories from the names that users give them.
 
 pub mod monitor;
 pub mod unit;
@@ -12,10 +12,11 @@ use std::path::{Path, PathBuf};
 pub fn find(typed: &Path) -> io::Result<PathBuf> {
     let from_root = typed.strip_prefix("/").unwrap_or(typed);
     let mounts = procfs::process::Process::myself().and_then(|me| me.mountinfo());
-    let mounts = mounts.map_err(io::Error::other)?.into_iter().filter(|it| it.fs_type == "cgroup2");
+    let mounts =
+        mounts.map_err(io::Error::other)?.into_iter().filter(|mount| mount.fs_type == "cgroup2");
     let mut candidates =
         mounts.map(|mount| mount.mount_point.join(from_root)).chain([typed.into()]);
-    let found = candidates.find(|it| is_cgroup(it)).ok_or_else(|| {
+    let found = candidates.find(|path| is_cgroup(path)).ok_or_else(|| {
         io::Error::new(io::ErrorKind::NotFound, "no such cgroup in a mounted cgroup2 hierarchy")
     });
     found?.canonicalize()
@@ -24,7 +25,8 @@ pub fn find(typed: &Path) -> io::Result<PathBuf> {
 /// The id of the cgroup at the root of a directory's mount, which stays when those below it are
 /// removed, and the names from the directory up to there.
 pub fn split(directory: &Path) -> io::Result<(u64, Vec<&OsStr>)> {
-    let mut within = directory.ancestors().enumerate().filter(|(_, it)| is_cgroup(it)).peekable();
+    let mut within =
+        directory.ancestors().enumerate().filter(|(_, path)| is_cgroup(path)).peekable();
     let (mut depth, mut root) = within.next().ok_or(io::ErrorKind::NotFound)?;
     while let Some(parent) = within.next_if(|&(next, _)| next == depth + 1) {
         (depth, root) = parent;
@@ -34,19 +36,19 @@ pub fn split(directory: &Path) -> io::Result<(u64, Vec<&OsStr>)> {
 
 /// Tells a cgroup from one that is made later in its place.
 pub fn id(directory: &Path) -> Option<u64> {
-    directory.metadata().ok().map(|it| it.ino())
+    directory.metadata().ok().map(|status| status.ino())
 }
 
-/// False only if no task is in the cgroup and none has used CPU time there.
+/// Returns false only if no task is in the cgroup and none has used CPU time there.
 pub fn may_have_run(directory: &Path) -> bool {
     let has_line = |file, line| {
         std::fs::read_to_string(directory.join(file))
-            .is_ok_and(|it| it.lines().any(|it| it == line))
+            .is_ok_and(|text| text.lines().any(|found| found == line))
     };
     !(has_line("cgroup.events", "populated 0") && has_line("cpu.stat", "usage_usec 0"))
 }
 
 fn is_cgroup(path: &Path) -> bool {
-    let kind = rustix::fs::statfs(path).map(|it| it.f_type);
+    let kind = rustix::fs::statfs(path).map(|status| status.f_type);
     path.is_dir() && kind.is_ok_and(|kind| kind as u64 == libc::CGROUP2_SUPER_MAGIC as u64)
 }

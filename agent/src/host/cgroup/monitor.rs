@@ -17,7 +17,7 @@ pub struct CgroupMonitor {
     pub inotify: OwnedFd,
     /// A unit's name, or a cgroup's directory.
     wanted: PathBuf,
-    /// How many of the directory's ancestors are cgroups. `None` for a unit.
+    /// How many of the directory's ancestors are cgroups. It is `None` for a unit.
     depth: Option<usize>,
 }
 
@@ -36,7 +36,8 @@ impl CgroupMonitor {
         this.watch_ancestors().map(|()| this)
     }
 
-    /// From the root down, so that one which is made meanwhile is either found or announced.
+    /// Adds inotify watches from the root down, so that an ancestor which is made meanwhile is
+    /// either found or announced.
     fn watch_ancestors(&self) -> io::Result<()> {
         let watch = |directory: &Path| {
             let added = inotify::add_watch(&self.inotify, directory, WatchFlags::CREATE);
@@ -52,16 +53,18 @@ impl CgroupMonitor {
         failure.map_or(Ok(()), |errno| Err(errno.into()))
     }
 
-    /// `Some` if it may have been made since the last call, with how often that was announced.
+    /// Returns `Some` if the cgroup may have been made since the last call, with how often that was
+    /// announced.
     pub fn take(&self) -> io::Result<Option<u32>> {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let (mut events, mut made) = (inotify::Reader::new(&self.inotify, &mut buffer), None);
         let is_on_the_way = |name: &OsStr| {
-            name.as_bytes().ends_with(b".slice") || self.wanted.iter().any(|it| it == name)
+            name.as_bytes().ends_with(b".slice")
+                || self.wanted.iter().any(|component| component == name)
         };
         while let Ok(event) = events.next() {
             // An event without a name says that an ancestor is gone, or that events were dropped.
-            let name = event.file_name().map(|it| OsStr::from_bytes(it.to_bytes()));
+            let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
             if name.is_none_or(is_on_the_way) {
                 *made.get_or_insert(0) +=
                     u32::from(name.is_some() && name == self.wanted.file_name());

@@ -1,4 +1,4 @@
-//! CPUs that come online. One that has been away has only dead perf events.
+//! CPU hotplug. The perf events of a CPU that has been offline stay dead when it returns.
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 
-/// One stretch of a CPU's time online. Take it before opening an event there.
+/// Identifies one unbroken period for which a CPU is online. Take it before opening an event there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OnlinePeriod {
     pub cpu: u32,
@@ -20,12 +20,15 @@ impl OnlinePeriod {
     /// if it gave up half way. Unlike a read of an event, a look at them interrupts no CPU.
     pub fn of(cpu: u32) -> Self {
         let inode = |name| fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/{name}"));
-        Self { cpu, inodes: ["topology", "cache"].map(|name| inode(name).ok().map(|it| it.ino())) }
+        Self {
+            cpu,
+            inodes: ["topology", "cache"].map(|name| inode(name).ok().map(|status| status.ino())),
+        }
     }
 }
 
-/// The kernel's announcements of devices. It makes none on a resume from suspend, and a sandbox
-/// may forbid the socket, so callers also look for new lives now and then.
+/// Listens for the kernel's uevents. There are none on a resume from suspend, and a sandbox may
+/// forbid the socket, so callers also compare [`OnlinePeriod`]s now and then.
 pub struct HotplugMonitor {
     pub socket: Option<OwnedFd>,
 }
@@ -36,7 +39,9 @@ impl HotplugMonitor {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket =
             socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(KOBJECT_UEVENT))
-                .and_then(|it| bind(&it, &SocketAddrNetlink::new(0, FROM_KERNEL)).map(|()| it))
+                .and_then(|socket| {
+                    bind(&socket, &SocketAddrNetlink::new(0, FROM_KERNEL)).map(|()| socket)
+                })
                 .inspect_err(|error| {
                     log::debug!("cannot listen for CPUs that come online: {error}")
                 });

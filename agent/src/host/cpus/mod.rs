@@ -5,7 +5,7 @@ pub mod hotplug;
 use std::path::Path;
 use std::{fs, io};
 
-/// Above the largest `NR_CPUS` that Linux can be built with.
+/// This is above the largest `NR_CPUS` that Linux can be built with.
 const MAX_CPUS: u32 = 1 << 14;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -49,12 +49,12 @@ pub fn online() -> io::Result<Vec<u32>> {
     read_list(Path::new("/sys/devices/system/cpu/online"))
 }
 
-/// Those that are plugged in, online or not.
+/// The CPUs that are plugged in, online or not.
 pub fn present() -> io::Result<Vec<u32>> {
     read_list(Path::new("/sys/devices/system/cpu/present"))
 }
 
-/// Those that could ever come online.
+/// The CPUs that could ever come online.
 pub fn possible() -> io::Result<Vec<u32>> {
     read_list(Path::new("/sys/devices/system/cpu/possible"))
 }

@@ -39,13 +39,13 @@ impl Binary {
 
     /// The binary itself, and the debug files that were found for it.
     pub fn files(&self) -> [Option<&File>; 3] {
-        [Some(&self.elf), self.separate.as_ref(), self.shared.as_ref()].map(|it| Some(&*it?.file))
+        [Some(&self.elf), self.separate.as_ref(), self.shared.as_ref()].map(|elf| Some(&*elf?.file))
     }
 
-    /// From copies of its [`Self::files`].
+    /// Makes a binary from copies of its [`Self::files`].
     pub fn of_files(files: [Option<File>; 3]) -> Result<Self, Error> {
         let [elf, separate, shared] =
-            files.map(|it| it.map(|it| Elf::parse(it.into())).transpose());
+            files.map(|copy| copy.map(|file| Elf::parse(file.into())).transpose());
         Ok(Self { elf: elf?.ok_or(Error::NotElf)?, separate: separate?, shared: shared? })
     }
 
@@ -66,7 +66,7 @@ impl Binary {
         meter: &Arc<ReadMeter>,
         loading: Loading,
     ) -> Result<Option<gimli::Dwarf<DwarfReader>>, Error> {
-        let elf = Some(self.debug_file()).filter(|it| has_dwarf(it));
+        let elf = Some(self.debug_file()).filter(|elf| has_dwarf(elf));
         elf.map(|elf| dwarf::load(elf, self.shared.as_ref(), meter, loading)).transpose()
     }
 
@@ -87,7 +87,7 @@ fn path_of_build_id(id: &[u8]) -> PathBuf {
 
 struct DebugFileSearch<'a> {
     roots: Vec<&'a Root>,
-    /// Of the binary.
+    /// The user who owns the binary.
     owner: u32,
 }
 
@@ -99,7 +99,7 @@ impl DebugFileSearch<'_> {
         if let (Some((name, _)), Some(directory)) = (&link, path.parent()) {
             let mirror = Path::new(DEBUG_DIR).join(directory.strip_prefix("/").ok()?);
             let directories = [directory.to_owned(), directory.join(".debug"), mirror];
-            paths.extend(directories.map(|it| it.join(OsStr::from_bytes(name))));
+            paths.extend(directories.map(|directory| directory.join(OsStr::from_bytes(name))));
         }
         let crc = link.and_then(|(_, rest)| rest.last_chunk().copied()).map(u32::from_le_bytes);
         self.first(paths, |found| {

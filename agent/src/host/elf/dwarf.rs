@@ -19,6 +19,7 @@ const PASSES: usize = 8;
 const BASE_FUEL: usize = 16 << 20;
 const MAX_STACK: usize = 1 << 20;
 
+/// Bounds the bytes that one job may read from a file's sections, and the stack that it may use.
 #[derive(Debug, Default)]
 pub struct ReadMeter {
     /// The bytes in all sections.
@@ -66,8 +67,8 @@ fn stack_pointer() -> usize {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Loading {
-    /// For a holder that lasts, and must not keep the file open or see it change. It names frames,
-    /// so it gets no locations of variables.
+    /// Sections are read at once, for a lasting holder that must not keep the file open or see it
+    /// change. Such a holder symbolizes frames, so the locations of variables are left out.
     AtOnce,
     OnDemand,
 }
@@ -87,14 +88,18 @@ pub fn load(
             let room = MAX_DEBUG_LEN.min(elf.room).saturating_sub(meter.size() as u64);
             match elf.section(id.name()).filter(|_| !unused) {
                 None => Ok(meter.reader(vec![])),
-                Some(it) if loading == Loading::OnDemand && !it.compressed && it.len <= room => {
+                Some(section)
+                    if loading == Loading::OnDemand
+                        && !section.compressed
+                        && section.len <= room =>
+                {
                     Ok(meter.reader_of(SectionPages::on_demand(
                         elf.file.clone(),
-                        it.offset,
-                        it.len as usize,
+                        section.offset,
+                        section.len as usize,
                     )))
                 }
-                Some(section) => elf.read_at_most(section, room).map(|it| meter.reader(it)),
+                Some(section) => elf.read_at_most(section, room).map(|bytes| meter.reader(bytes)),
             }
         })?;
         meter.refuel();
@@ -116,13 +121,13 @@ pub struct DwarfReader {
 }
 
 impl DwarfReader {
-    /// See [`SectionPages::places_of`]. It searches the whole section.
+    /// Searches the whole section for a word, as [`SectionPages::places_of`] does.
     pub fn places_of(&self, word: [u8; 8]) -> impl Iterator<Item = usize> {
         self.section.0.places_of(word)
     }
 
     pub fn is(&self, bytes: &[u8]) -> bool {
-        self.end - self.start == bytes.len() && self.metered_bytes().is_ok_and(|it| it == bytes)
+        self.end - self.start == bytes.len() && self.metered_bytes().is_ok_and(|own| own == bytes)
     }
 
     /// Its bytes from `at` on, as far as they lie together. `at` is before its end.
@@ -244,7 +249,7 @@ impl gimli::Reader for DwarfReader {
     fn read_slice(&mut self, buffer: &mut [u8]) -> gimli::Result<()> {
         self.need(buffer.len())?;
         self.section.1.spend(buffer.len())?;
-        // Nearly always, and then with a length that the compiler knows.
+        // The bytes nearly always lie in one page, and then the compiler knows the copy's length.
         match self.section.0.run(self.start).and_then(|run| run.get(..buffer.len())) {
             Some(bytes) => buffer.copy_from_slice(bytes),
             None => self.copy_to(buffer)?,

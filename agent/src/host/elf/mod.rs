@@ -25,9 +25,9 @@ use super::available;
 
 /// The most that is read from one file's debug information, after decompression.
 pub const MAX_DEBUG_LEN: u64 = 2 << 30;
-/// The same for any other section.
+/// The most that is read from any other section.
 const MAX_SECTION_LEN: u64 = 512 << 20;
-/// The same for section names and notes.
+/// The most that is read of section names and notes.
 const MAX_METADATA_LEN: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -71,25 +71,28 @@ impl Segments {
     pub fn bias(&self, code: &Mapping) -> Result<u64, Error> {
         // Segments can share a page of the file, so the mapping may begin inside another.
         let end = code.offset_of(code.range.end);
-        let overlaps =
-            |it: &&Segment| it.offset < end && code.offset < it.offset.saturating_add(it.file_len);
-        let segment = self.0.iter().filter(|it| it.is_code).find(overlaps);
+        let overlaps = |segment: &&Segment| {
+            segment.offset < end && code.offset < segment.offset.saturating_add(segment.file_len)
+        };
+        let segment = self.0.iter().filter(|segment| segment.is_code).find(overlaps);
         let segment = segment.ok_or_else(|| Error::Damaged("its code is in no segment".into()))?;
         let start = code.range.start.wrapping_sub(code.offset).wrapping_add(segment.offset);
         Ok(start.wrapping_sub(segment.address))
     }
 
     pub fn address_of_offset(&self, offset: u64) -> Option<u64> {
-        self.0.iter().find_map(|it| {
-            let within = offset.checked_sub(it.offset).filter(|&within| within < it.file_len)?;
-            it.address.checked_add(within)
+        self.0.iter().find_map(|segment| {
+            let within =
+                offset.checked_sub(segment.offset).filter(|&within| within < segment.file_len)?;
+            segment.address.checked_add(within)
         })
     }
 
     pub fn offset_of_address(&self, address: u64) -> Option<u64> {
-        self.0.iter().find_map(|it| {
-            let within = address.checked_sub(it.address).filter(|&within| within < it.file_len)?;
-            it.offset.checked_add(within)
+        self.0.iter().find_map(|segment| {
+            let within =
+                address.checked_sub(segment.address).filter(|&within| within < segment.file_len)?;
+            segment.offset.checked_add(within)
         })
     }
 }
@@ -108,7 +111,7 @@ pub struct Elf {
     file: Arc<File>,
     pub is_64: bool,
     pub segments: Segments,
-    /// In the file's order; `None` for one that has no bytes in the file.
+    /// The sections in the file's order. One that has no bytes in the file is `None`.
     sections: Vec<Option<ElfSection>>,
     names: Vec<u8>,
     /// No limit is above this, so that a sparse or compressed section cannot exhaust memory.
@@ -139,24 +142,24 @@ impl Elf {
         let header: H = self.table(0, 1)?[0];
         let segments: Vec<H::ProgramHeader> =
             self.table(header.e_phoff(LE).into(), header.e_phnum(LE))?;
-        self.segments.0 = (segments.iter().filter(|it| it.p_type(LE) == elf::PT_LOAD))
-            .map(|it| Segment {
-                address: it.p_vaddr(LE).into(),
-                offset: it.p_offset(LE).into(),
-                file_len: it.p_filesz(LE).into(),
-                is_code: it.p_flags(LE).contains(elf::PF_X),
+        self.segments.0 = (segments.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD))
+            .map(|segment| Segment {
+                address: segment.p_vaddr(LE).into(),
+                offset: segment.p_offset(LE).into(),
+                file_len: segment.p_filesz(LE).into(),
+                is_code: segment.p_flags(LE).contains(elf::PF_X),
             })
             .collect();
         let sections: Vec<H::SectionHeader> =
             self.table(header.e_shoff(LE).into(), header.e_shnum(LE))?;
-        let section = |it: &H::SectionHeader| {
-            it.file_range(LE).map(|(offset, len)| ElfSection {
-                name: it.sh_name(LE) as usize,
-                address: it.sh_addr(LE).into(),
+        let section = |section: &H::SectionHeader| {
+            section.file_range(LE).map(|(offset, len)| ElfSection {
+                name: section.sh_name(LE) as usize,
+                address: section.sh_addr(LE).into(),
                 offset,
                 len,
-                link: it.sh_link(LE) as usize,
-                compressed: it.sh_flags(LE).contains(elf::SHF_COMPRESSED),
+                link: section.sh_link(LE) as usize,
+                compressed: section.sh_flags(LE).contains(elf::SHF_COMPRESSED),
             })
         };
         self.sections = sections.iter().map(section).collect();
@@ -184,14 +187,14 @@ impl Elf {
     pub fn section(&self, name: &str) -> Option<&ElfSection> {
         self.sections.iter().flatten().find(|section| {
             let rest =
-                self.names.get(section.name..).and_then(|it| it.strip_prefix(name.as_bytes()));
+                self.names.get(section.name..).and_then(|rest| rest.strip_prefix(name.as_bytes()));
             rest.is_some_and(|rest| rest.first() == Some(&0))
         })
     }
 
-    /// A section's bytes, decompressed; none if there is no such section.
+    /// A section's bytes, decompressed. They are empty if there is no such section.
     pub fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
-        self.section(name).map_or(Ok(vec![]), |it| self.read_at_most(it, MAX_SECTION_LEN))
+        self.section(name).map_or(Ok(vec![]), |section| self.read_at_most(section, MAX_SECTION_LEN))
     }
 
     fn read_at_most(&self, section: &ElfSection, limit: u64) -> Result<Vec<u8>, Error> {
@@ -223,7 +226,7 @@ impl Elf {
         self.notes(".note.gnu.build-id").ok()?.pop().filter(|id| (2..=64).contains(&id.len()))
     }
 
-    /// A section that holds a file's name and then something that identifies the file.
+    /// Reads a section that holds a file's name and then something that identifies the file.
     fn link(&self, section: &str) -> Option<(Vec<u8>, Vec<u8>)> {
         let bytes = self.read_at_most(self.section(section)?, MAX_METADATA_LEN).ok()?;
         let name = until_nul(&bytes);

@@ -16,7 +16,7 @@ pub struct SectionPages {
 }
 
 impl SectionPages {
-    /// As one page.
+    /// Holds bytes that have been read already, as one page.
     pub fn whole(bytes: Vec<u8>) -> Self {
         Self {
             len: bytes.len(),

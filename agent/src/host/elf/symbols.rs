@@ -27,7 +27,7 @@ pub struct Symbol {
     pub size: u64,
     pub kind: SymbolKind,
     pub global: bool,
-    /// Kept only for programs that were linked against an older version.
+    /// Whether it is kept only for programs that were linked against an older version.
     superseded: bool,
     name: u32,
     /// The name of the source file that a local symbol belongs to; zero if there is none.
@@ -53,14 +53,18 @@ impl Symbols {
 
     /// The fullest table that a file or its separate debug file has.
     pub fn best(elf: &Elf, debug: Option<&Elf>) -> Result<Self, Error> {
-        match [Some(elf), debug].into_iter().flatten().find(|it| it.section(".symtab").is_some()) {
+        match [Some(elf), debug]
+            .into_iter()
+            .flatten()
+            .find(|file| file.section(".symtab").is_some())
+        {
             Some(unstripped) => Self::full(unstripped),
             None => Self::exported(elf),
         }
     }
 
     fn read(elf: &Elf, table: &str) -> Result<Self, Error> {
-        let names = elf.section(table).and_then(|it| elf.sections.get(it.link)?.as_ref());
+        let names = elf.section(table).and_then(|section| elf.sections.get(section.link)?.as_ref());
         let Some(names) = names else { return Ok(Self::default()) };
         let entries = elf.read(table)?;
         let versions = if table == ".dynsym" { elf.read(".gnu.version")? } else { vec![] };
@@ -81,7 +85,7 @@ impl Symbols {
     }
 
     pub fn source(&self, symbol: &Symbol) -> Option<&[u8]> {
-        Some(self.text(symbol.source)).filter(|it| !it.is_empty())
+        Some(self.text(symbol.source)).filter(|name| !name.is_empty())
     }
 
     fn text(&self, offset: u32) -> &[u8] {
@@ -114,6 +118,7 @@ fn defined<S: Sym<Endian = LE>>(entries: &[u8], versions: &[u8]) -> Vec<Symbol> 
             size: entry.st_size(LE).into(),
             kind,
             global: !entry.is_local(),
+            // Each symbol has two bytes in `.gnu.version`, whose top bit is `VERSYM_HIDDEN`.
             superseded: versions.get(index * 2 + 1).is_some_and(|high| high & 0x80 != 0),
             name: entry.st_name(LE),
             source: if entry.is_local() { source } else { 0 },
@@ -132,13 +137,13 @@ pub fn binding_of(elf: &Elf, address: u64) -> Result<Option<u64>, Error> {
     let (symbols, relocations) = (elf.read(".dynsym")?, elf.read(".rela.dyn")?);
     let symbols: &[Sym64<LE>] = pod::slice_from_all_bytes(&symbols).unwrap_or_default();
     let relocations: &[Rela64<LE>] = pod::slice_from_all_bytes(&relocations).unwrap_or_default();
-    let binding = relocations.iter().find(|it| {
-        matches!(it.r_type(LE, false), elf::R_X86_64_GLOB_DAT | elf::R_AARCH64_GLOB_DAT)
+    let binding = relocations.iter().find(|relocation| {
+        matches!(relocation.r_type(LE, false), elf::R_X86_64_GLOB_DAT | elf::R_AARCH64_GLOB_DAT)
             && symbols
-                .get(it.r_sym(LE, false) as usize)
-                .is_some_and(|it| it.st_value(LE) == address)
+                .get(relocation.r_sym(LE, false) as usize)
+                .is_some_and(|symbol| symbol.st_value(LE) == address)
     });
-    Ok(binding.map(|it| it.r_offset(LE)))
+    Ok(binding.map(|relocation| relocation.r_offset(LE)))
 }
 
 /// A C++ or Rust name as it is written in the source, without parameters; any other as it is.
@@ -146,7 +151,7 @@ pub fn demangle(name: &[u8]) -> Cow<'_, str> {
     demangle_with(name, &cpp_demangle::DemangleOptions::new().no_params().no_return_type())
 }
 
-/// The same with a C++ function's parameters, which tell overloads apart.
+/// Like [`demangle`], but with a C++ function's parameters, which tell overloads apart.
 pub fn demangle_signature(name: &[u8]) -> Cow<'_, str> {
     demangle_with(name, &cpp_demangle::DemangleOptions::new().no_return_type())
 }
@@ -165,7 +170,7 @@ fn demangle_with<'a>(name: &'a [u8], options: &cpp_demangle::DemangleOptions) ->
             write!(out, "{rust:#}").is_ok()
         }
         _ => cpp_demangle::Symbol::new(name)
-            .is_ok_and(|it| it.structured_demangle(&mut out, options).is_ok()),
+            .is_ok_and(|symbol| symbol.structured_demangle(&mut out, options).is_ok()),
     };
     if written { out.0.into() } else { plain }
 }
@@ -205,7 +210,7 @@ mod tests {
     #[test]
     fn a_name_that_doubles_forty_times_stays_mangled() {
         let digits = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ".chars();
-        let doubling: String = digits.map(|it| format!("S_IS{it}_S{it}_E")).collect();
+        let doubling: String = digits.map(|digit| format!("S_IS{digit}_S{digit}_E")).collect();
         let name = format!("_Z1f1pIiiE{doubling}");
         assert_eq!(demangle_signature(name.as_bytes()), name);
     }

@@ -9,7 +9,7 @@ use tripline_common::lookup::MAX_LINKS;
 #[derive(Debug, Default)]
 pub struct ResolvedPath {
     pub path: PathBuf,
-    /// The whole path at each link: up to that link it has no other.
+    /// The whole path as it was spelled at each link, with the links before that one resolved.
     pub spellings: Vec<PathBuf>,
     /// The Unix time in nanoseconds since which the path has led here, if the agent can tell.
     pub since: Option<i64>,
@@ -46,12 +46,13 @@ impl ResolvedPath {
     /// Moves to a name, unless that is a link to follow. Then it returns the content.
     fn enter(&mut self, name: &Path, after: &Path) -> Option<PathBuf> {
         let path = self.path.join(name);
-        let [parent, file] = [&self.path, &path].map(|it| fs::symlink_metadata(it).ok());
-        // To make or rename an entry changes both the file and its directory.
+        let [parent, file] = [&self.path, &path].map(|path| fs::symlink_metadata(path).ok());
+        // Making or renaming an entry changes both the file and its directory, so the entry is no
+        // newer than the earlier of their times.
         let entry_made = parent.iter().chain(&file).map(changed).min();
         self.since = self.since.zip(entry_made).map(|(before, made)| before.max(made));
-        if file.is_some_and(|it| it.is_symlink()) {
-            // These two mean another task to whoever else looks.
+        if file.is_some_and(|file| file.is_symlink()) {
+            // These two links mean another task to whoever else looks.
             let is_own = path == Path::new("/proc/self") || path == Path::new("/proc/thread-self");
             if !is_own
                 && self.spellings.len() < MAX_LINKS as usize

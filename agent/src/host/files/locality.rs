@@ -21,7 +21,7 @@ const TABLE_LIFE: Duration = Duration::from_millis(100);
 #[derive(Debug, PartialEq)]
 pub enum Locality {
     Local,
-    /// It, a directory above it or its debug file may be on FUSE, NFS or the like.
+    /// The file, a directory above it or its debug file may be on FUSE, NFS or the like.
     Remote,
     /// Its process has gone, and the agent has no mount of its filesystem.
     Unreachable,
@@ -29,10 +29,11 @@ pub enum Locality {
 
 type MountTable = Arc<[(u32, Mount)]>;
 
-/// It reads only procfs, since even a `stat` of such a file can hang.
+/// Judges files by mount tables in procfs alone, since even a `stat` of a remote file can hang.
 #[derive(Default)]
 pub struct LocalityCache {
-    /// The last thread's, and the agent's, each with its mount namespace.
+    /// The tables of the last thread asked about and of the agent, each with its mount namespace
+    /// and the time of its reading.
     tables: [Option<(u64, Instant, MountTable)>; 2],
 }
 
@@ -47,8 +48,8 @@ impl LocalityCache {
             None => {
                 *self = Self::default();
                 // A process that is still there may have a filesystem that is no longer mounted.
-                let unknown = |it: &Self| {
-                    if it.tables[0].is_some() { Locality::Remote } else { Locality::Unreachable }
+                let unknown = |cache: &Self| {
+                    if cache.tables[0].is_some() { Locality::Remote } else { Locality::Unreachable }
                 };
                 look(self).unwrap_or_else(|| unknown(self))
             }
@@ -57,34 +58,39 @@ impl LocalityCache {
 
     fn table(&mut self, slot: usize, tid: u32) -> Option<MountTable> {
         let slot = &mut self.tables[slot];
-        let namespace = std::fs::metadata(format!("/proc/{tid}/ns/mnt")).ok().map(|it| it.ino());
-        if slot.as_ref().is_none_or(|it| Some(it.0) != namespace || it.1.elapsed() > TABLE_LIFE) {
+        let namespace =
+            std::fs::metadata(format!("/proc/{tid}/ns/mnt")).ok().map(|link| link.ino());
+        if slot.as_ref().is_none_or(|(known, read_at, _)| {
+            Some(*known) != namespace || read_at.elapsed() > TABLE_LIFE
+        }) {
             let table = namespace.zip(mounts::of_thread(tid).ok());
-            *slot = table.map(|(namespace, it)| (namespace, Instant::now(), it.into()));
+            *slot = table.map(|(namespace, table)| (namespace, Instant::now(), table.into()));
         }
-        slot.as_ref().map(|it| it.2.clone())
+        slot.as_ref().map(|(_, _, table)| table.clone())
     }
 }
 
-/// `None` if neither table has the mapping's filesystem.
+/// Returns `None` if neither table has the mapping's filesystem.
 fn judge(
     mapping: &Mapping,
     own: Option<&[(u32, Mount)]>,
     host: &[(u32, Mount)],
 ) -> Option<Locality> {
     let mounts = || own.unwrap_or_default().iter().chain(host);
-    let is_remote = |it: &Mount| !LOCAL_KINDS.contains(&it.kind.as_str());
-    let (_, mount) = mounts().find(|it| it.0 == kernel_device(mapping.device))?;
+    let is_remote = |mount: &Mount| !LOCAL_KINDS.contains(&mount.kind.as_str());
+    let (_, mount) = mounts().find(|(device, _)| *device == kernel_device(mapping.device))?;
     let debug = mapping.path.with_file_name(".debug");
     let paths =
         [mapping.path.as_os_str().as_bytes(), debug.as_os_str().as_bytes(), DEBUG_DIR.as_bytes()];
     // An overlay's options name its layers.
-    let layers = mount.options.split(|it| b",=:".contains(it)).filter(|it| it.starts_with(b"/"));
-    let is_on_the_way = |it: &Mount| {
-        paths.into_iter().chain(layers.clone()).any(|path| below(path, &it.point).is_some())
-            || below(&it.point, DEBUG_DIR.as_bytes()).is_some()
+    let layers =
+        mount.options.split(|byte| b",=:".contains(byte)).filter(|word| word.starts_with(b"/"));
+    let is_on_the_way = |mount: &Mount| {
+        paths.into_iter().chain(layers.clone()).any(|path| below(path, &mount.point).is_some())
+            || below(&mount.point, DEBUG_DIR.as_bytes()).is_some()
     };
-    let may_hang = is_remote(mount) || mounts().any(|(_, it)| is_remote(it) && is_on_the_way(it));
+    let may_hang =
+        is_remote(mount) || mounts().any(|(_, other)| is_remote(other) && is_on_the_way(other));
     Some(if may_hang { Locality::Remote } else { Locality::Local })
 }
 

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 /// The kernel's own `dev_t` has the major number above this many bits.
 const MINOR_BITS: u32 = 20;
 
-/// Its paths have no final slash, so the root's is empty.
+/// One mount. Its paths have no final slash, so the root's is empty.
 #[derive(Debug, PartialEq)]
 pub(super) struct Mount {
     id: u32,
@@ -38,10 +38,11 @@ pub fn below<'a>(path: &'a [u8], directory: &[u8]) -> Option<&'a [u8]> {
 impl Mounts {
     /// Reads the table, unless it has not changed.
     pub fn refresh(&mut self) {
+        // The kernel's `mounts_poll` reports a change of the table as a priority event.
         let has_changed = |file: &File| {
             poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0)
         };
-        if self.file.as_ref().is_some_and(|it| !has_changed(it)) {
+        if self.file.as_ref().is_some_and(|file| !has_changed(file)) {
             return;
         }
         let mut text = Vec::new();
@@ -74,12 +75,12 @@ impl Mounts {
         self.by_device.get(&device)?.iter().find_map(|mount| {
             let name = [&mount.point, below(path, &mount.root)?].concat();
             let mut points = self.covered.get(&mount.id).into_iter().flatten();
-            (wanted(&name) && !points.any(|it| below(&name, it).is_some())).then_some(name)
+            (wanted(&name) && !points.any(|point| below(&name, point).is_some())).then_some(name)
         })
     }
 }
 
-/// As a thread sees them, each with its device as the kernel numbers it.
+/// The mounts that a thread sees, each with its device as the kernel numbers it.
 pub(super) fn of_thread(tid: u32) -> std::io::Result<Vec<(u32, Mount)>> {
     Ok(parse_table(&std::fs::read(format!("/proc/{tid}/mountinfo"))?))
 }
@@ -89,17 +90,17 @@ pub(super) fn kernel_device(device: u64) -> u32 {
 }
 
 pub(super) fn parse_table(text: &[u8]) -> Vec<(u32, Mount)> {
-    text.split(|&it| it == b'\n').filter_map(parse_line).collect()
+    text.split(|&byte| byte == b'\n').filter_map(parse_line).collect()
 }
 
 fn parse_line(line: &[u8]) -> Option<(u32, Mount)> {
     let number = |text: &str| text.parse::<u32>().ok();
-    let mut columns = line.split(|&it| it == b' ');
+    let mut columns = line.split(|&byte| byte == b' ');
     let mut word = || str::from_utf8(columns.next()?).ok();
     let (id, parent) = (number(word()?)?, number(word()?)?);
     let (major, minor) = word()?.split_once(':')?;
     let (root, point) = (unescape(columns.next()?), unescape(columns.next()?));
-    let mut filesystem = columns.skip_while(|&it| it != b"-").skip(1);
+    let mut filesystem = columns.skip_while(|&column| column != b"-").skip(1);
     let kind = String::from_utf8_lossy(filesystem.next().unwrap_or_default()).into();
     let options = unescape(filesystem.nth(1).unwrap_or_default());
     let mount = Mount { id, parent, root, point, kind, options };
@@ -108,9 +109,9 @@ fn parse_line(line: &[u8]) -> Option<(u32, Mount)> {
 
 /// The kernel's `show_mountinfo` writes white space and backslashes in octal.
 fn unescape(text: &[u8]) -> Vec<u8> {
-    let mut pieces = text.strip_suffix(b"/").unwrap_or(text).split(|&it| it == b'\\');
+    let mut pieces = text.strip_suffix(b"/").unwrap_or(text).split(|&byte| byte == b'\\');
     let mut path = pieces.next().unwrap_or_default().to_vec();
-    for (digits, rest) in pieces.filter_map(|it| it.split_at_checked(3)) {
+    for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
         path.push(digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
         path.extend_from_slice(rest);
     }
@@ -130,7 +131,7 @@ mod tests {
             b"1 1 8:1 / / rw - ext4 x rw\n2 1 8:1 /srv/a\\040b /mnt rw\n3 1 0:9 / /tmp rw\n",
         );
         let name = |path: &[u8], start: &[u8]| {
-            mounts.name(8 << MINOR_BITS | 1, path, |it| it.starts_with(start))
+            mounts.name(8 << MINOR_BITS | 1, path, |name| name.starts_with(start))
         };
         assert_eq!(name(b"/srv/a b/f", b"/srv").unwrap(), b"/srv/a b/f");
         assert_eq!(name(b"/srv/a b/f", b"/mnt").unwrap(), b"/mnt/f");
@@ -144,7 +145,7 @@ mod tests {
         #[test]
         fn any_table_gives_names_that_end_as_the_path_does(text in r"([01] [01] 0:[01] [/\\a07]{0,2} [/\\a07]{0,6}\n){0,5}") {
             let name = Mounts::parse(text.as_bytes()).name(0, b"/a/file", |_| true);
-            prop_assert!(name.is_none_or(|it| it.ends_with(b"/file")));
+            prop_assert!(name.is_none_or(|name| name.ends_with(b"/file")));
         }
     }
 }

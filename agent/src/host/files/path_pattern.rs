@@ -20,7 +20,7 @@ impl PathPattern {
     pub fn matches(&self, path: &[u8]) -> bool {
         self.0.iter().any(|(start, glob)| {
             below(path, start).is_some_and(|rest| {
-                glob.as_ref().is_none_or(|it| it.is_match(OsStr::from_bytes(rest)))
+                glob.as_ref().is_none_or(|glob| glob.is_match(OsStr::from_bytes(rest)))
             })
         })
     }
@@ -29,17 +29,18 @@ impl PathPattern {
         let found = links::follow("/".as_ref(), start, true);
         for path in found.spellings.into_iter().chain([found.path]) {
             let mut path = path.into_os_string().into_vec();
-            path.pop_if(|it| *it == b'/');
+            path.pop_if(|byte| *byte == b'/');
             self.0.push((path, glob.cloned()));
         }
     }
 
     fn add_glob(&mut self, start: &Path, glob: &str, is_directory: bool) -> Result<(), String> {
-        if glob.split('/').any(|it| it == "..") {
+        if glob.split('/').any(|name| name == "..") {
             return Err("`..` cannot follow a wildcard".into());
         }
         for end in ["", "/*"].into_iter().take(1 + usize::from(is_directory)) {
-            let glob = Glob::new(&format!("{glob}{end}")).map_err(|it| it.kind().to_string())?;
+            let glob =
+                Glob::new(&format!("{glob}{end}")).map_err(|error| error.kind().to_string())?;
             self.add(start, Some(&glob.compile_matcher()));
         }
         Ok(())
@@ -50,7 +51,7 @@ impl FromStr for PathPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let names: Vec<_> = text.split('/').filter(|it| !matches!(*it, "" | ".")).collect();
+        let names: Vec<_> = text.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
         let (mut pattern, is_directory) = (Self::default(), text.ends_with('/'));
         let mut start = match text.chars().next() {
             None => return Err("expected a path or a glob, such as '/srv/data/*'".into()),
@@ -119,7 +120,7 @@ mod tests {
         #[test]
         fn text_under_a_directory_matches_nothing_outside_it(text in r"[a/*?\[\]{},\\é]{0,9}") {
             let pattern = format!("/missing/{text}").parse::<PathPattern>();
-            prop_assert!(!pattern.is_ok_and(|it| it.matches(b"/other/a")));
+            prop_assert!(!pattern.is_ok_and(|pattern| pattern.matches(b"/other/a")));
         }
     }
 }

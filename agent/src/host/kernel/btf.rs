@@ -1,4 +1,4 @@
-//! The running kernel's types.
+//! The running kernel's types, from its BTF.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -23,7 +23,7 @@ pub enum Error {
 pub struct KernelTypes(pub Btf);
 
 impl KernelTypes {
-    /// They are megabytes, so they stay loaded only while someone holds them.
+    /// The types take megabytes, so they stay loaded only while someone holds them.
     pub fn shared() -> Result<Arc<Self>, Error> {
         static LOADED: Mutex<Weak<KernelTypes>> = Mutex::new(Weak::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -56,15 +56,16 @@ impl KernelTypes {
 
     /// As [`Self::with_module`], for each loaded module in turn.
     pub fn modules(&self) -> impl Iterator<Item = Self> {
-        let files = Path::new(VMLINUX).parent().and_then(|it| it.read_dir().ok());
-        let names = files.into_iter().flatten().flatten().map(|it| it.file_name());
-        names.filter(|it| it != "vmlinux").filter_map(|it| self.with_module(it))
+        let files = Path::new(VMLINUX).parent().and_then(|directory| directory.read_dir().ok());
+        let names = files.into_iter().flatten().flatten().map(|entry| entry.file_name());
+        names.filter(|name| name != "vmlinux").filter_map(|name| self.with_module(name))
     }
 
     /// These types if they have one of that name and kind, or else those of the one module that does.
     pub fn or_module_with(self, name: &str, is_wanted: impl Fn(&Type) -> bool) -> Self {
-        let has =
-            |it: &Self| it.0.resolve_types_by_name(name).is_ok_and(|it| it.iter().any(&is_wanted));
+        let has = |types: &Self| {
+            types.0.resolve_types_by_name(name).is_ok_and(|named| named.iter().any(&is_wanted))
+        };
         if has(&self) {
             return self;
         }
@@ -91,7 +92,7 @@ impl KernelTypes {
         };
         let describe = |parameter| {
             let chain: Vec<_> = self.0.chained_type_iter(parameter).collect();
-            let is_pointer = chain.iter().any(|it| matches!(it, Type::Ptr(_)));
+            let is_pointer = chain.iter().any(|ty| matches!(ty, Type::Ptr(_)));
             match chain.into_iter().find_map(body) {
                 _ if !is_pointer => TracepointParameter::Value,
                 None => TracepointParameter::Pointer,
@@ -102,7 +103,7 @@ impl KernelTypes {
                 }),
             }
         };
-        // The first is the handler's own data.
+        // The first parameter is the handler's own data.
         Some(handler.parameters.iter().skip(1).map(describe).collect())
     }
 
@@ -114,17 +115,23 @@ impl KernelTypes {
             if let Ok(name) = self.0.resolve_name(member)
                 && names.contains(name.as_str())
             {
+                // A name with two different values becomes `None`, and stays so.
                 found.entry(name).or_insert(Some(value)).take_if(|earlier| *earlier != value);
             }
         };
         let first = self.0.split().map_or(1, |module| module.type_id_range().0);
         for ty in (first..).map_while(|id| self.0.resolve_type_by_id(id).ok()) {
             match ty {
-                Type::Enum(it) if it.is_signed() => {
-                    it.members.iter().for_each(|it| note(it, (it.val() as i32).into()))
+                Type::Enum(body) if body.is_signed() => body
+                    .members
+                    .iter()
+                    .for_each(|member| note(member, (member.val() as i32).into())),
+                Type::Enum(body) => {
+                    body.members.iter().for_each(|member| note(member, member.val().into()))
                 }
-                Type::Enum(it) => it.members.iter().for_each(|it| note(it, it.val().into())),
-                Type::Enum64(it) => it.members.iter().for_each(|it| note(it, it.val() as i64)),
+                Type::Enum64(body) => {
+                    body.members.iter().for_each(|member| note(member, member.val() as i64))
+                }
                 _ => {}
             }
         }
@@ -137,7 +144,8 @@ impl KernelTypes {
         let Some(Type::Datasec(section)) = sections.first() else { return [None; N] };
         names.map(|name| {
             let ids = self.0.resolve_ids_by_name(name).unwrap_or_default();
-            let is_named = |it: &&VarSecinfo| it.get_type_id().is_some_and(|id| ids.contains(&id));
+            let is_named =
+                |variable: &&VarSecinfo| variable.get_type_id().is_some_and(|id| ids.contains(&id));
             section.variables.iter().find(is_named).map(VarSecinfo::offset)
         })
     }
@@ -157,9 +165,9 @@ fn body(ty: Type) -> Option<Struct> {
 
 pub enum TracepointParameter<'a> {
     Value,
-    /// To anything but a structure.
+    /// A pointer to anything but a structure.
     Pointer,
-    /// A pointer to one.
+    /// A pointer to a structure.
     Structure(Structure<'a>),
 }
 
@@ -172,28 +180,28 @@ pub struct Structure<'a> {
 
 impl Structure<'_> {
     pub fn size(&self) -> u32 {
-        self.candidates.first().map_or(0, |it| it.size() as u32)
+        self.candidates.first().map_or(0, |body| body.size() as u32)
     }
 
-    /// Of a member, or of a member's member: `d_name.name`.
+    /// The offset of a member, or of a member's member such as `d_name.name`.
     pub fn offset(&self, path: &str) -> Result<u32, Error> {
         let found = self.candidates.iter().find_map(|body| self.search(body, path, None));
         found.ok_or_else(|| Error::Missing(format!("{}.{path}", self.name)))
     }
 
-    /// Of a member that has at least `len` whole bytes.
+    /// The offset of a member that has at least `len` whole bytes.
     pub fn offset_if_as_long(&self, path: &str, len: usize) -> Option<u32> {
         self.candidates.iter().find_map(|body| self.search(body, path, Some(len)))
     }
 
-    fn size_of(&self, it: &dyn BtfType) -> Option<usize> {
-        self.btf.chained_type_iter(it).find_map(|ty| match ty {
-            Type::Int(it) => Some(it.size()),
-            Type::Enum(it) => Some(it.size()),
-            Type::Enum64(it) => Some(it.size()),
-            Type::Struct(it) | Type::Union(it) => Some(it.size()),
+    fn size_of(&self, typed: &dyn BtfType) -> Option<usize> {
+        self.btf.chained_type_iter(typed).find_map(|ty| match ty {
+            Type::Int(integer) => Some(integer.size()),
+            Type::Enum(body) => Some(body.size()),
+            Type::Enum64(body) => Some(body.size()),
+            Type::Struct(body) | Type::Union(body) => Some(body.size()),
             Type::Ptr(_) => Some(size_of::<u64>()),
-            Type::Array(it) => Some(it.len() * self.size_of(&it).unwrap_or(0)),
+            Type::Array(array) => Some(array.len() * self.size_of(&array).unwrap_or(0)),
             _ => None,
         })
     }

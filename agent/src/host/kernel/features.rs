@@ -36,7 +36,7 @@ pub struct Features {
     pub finds_registers: bool,
     /// Programs have `bpf_snprintf`.
     pub formats_text: bool,
-    /// It counts the runs of perf-attached programs that it skips.
+    /// The kernel counts the runs of perf-attached programs that it skips.
     pub counts_skips: bool,
     /// A perf event can end when its task calls exec.
     pub removes_on_exec: bool,
@@ -54,7 +54,7 @@ pub struct FeatureStatus {
 /// Fails only on a kernel that is certainly too old. It needs no BTF, which such a kernel may lack.
 pub fn check_age() -> Result<(), Error> {
     static IS_TOO_OLD: OnceLock<bool> = OnceLock::new();
-    // The last helper that Linux 5.10 added for tracing.
+    // This is the last helper that Linux 5.10 added for tracing.
     let probe = || bpf_probe::has_helper(bpf_func_id::BPF_FUNC_this_cpu_ptr) == Ok(false);
     if *IS_TOO_OLD.get_or_init(probe) { Err(Error::TooOld) } else { Ok(()) }
 }
@@ -66,7 +66,7 @@ pub fn charges_locked_memory() -> bool {
 }
 
 impl Features {
-    /// Probes on the first call that succeeds.
+    /// The kernel is probed until one call succeeds, and that result is kept.
     pub fn get() -> Result<Self, Error> {
         static FOUND: OnceLock<Features> = OnceLock::new();
         if let Some(found) = FOUND.get() {
@@ -112,19 +112,20 @@ impl Features {
     /// The trial moves a thread between CPUs, so it waits until something depends on it.
     fn raw_syscalls(&self) -> FeatureStatus {
         static PREEMPTS: OnceLock<Option<bool>> = OnceLock::new();
-        let (is_present, path) = if std::env::var_os(WITHOUT).is_some_and(|it| it == RAW_SYSCALLS) {
-            (false, "system calls go through perf, as TRIPLINE_WITHOUT asks")
-        } else if !self.exposes_raw_programs {
-            (true, "system calls use raw tracepoints, which run with preemption off")
-        } else {
-            match PREEMPTS.get_or_init(preemption::kernel_preempts) {
-                Some(false) => {
-                    (true, "system calls use raw tracepoints, since it does not preempt")
+        let (is_present, path) =
+            if std::env::var_os(WITHOUT).is_some_and(|value| value == RAW_SYSCALLS) {
+                (false, "system calls go through perf, as TRIPLINE_WITHOUT asks")
+            } else if !self.exposes_raw_programs {
+                (true, "system calls use raw tracepoints, which run with preemption off")
+            } else {
+                match PREEMPTS.get_or_init(preemption::kernel_preempts) {
+                    Some(false) => {
+                        (true, "system calls use raw tracepoints, since it does not preempt")
+                    }
+                    Some(true) => (false, "system calls go through perf, since it preempts"),
+                    None => (false, "system calls go through perf, since it may preempt"),
                 }
-                Some(true) => (false, "system calls go through perf, since it preempts"),
-                None => (false, "system calls go through perf, since it may preempt"),
-            }
-        };
+            };
         FeatureStatus { name: RAW_SYSCALLS, is_present, path }
     }
 

@@ -13,14 +13,15 @@ pub struct KernelSymbol<'a> {
     pub room: u64,
     pub is_code: bool,
     pub name: &'a str,
-    /// `None` for the kernel itself.
+    /// The module is `None` for the kernel itself.
     pub module: Option<&'a str>,
 }
 
 impl<'a> KernelSymbol<'a> {
-    /// From what `%pS` prints for an address in code: `fuse_read+0x10/0x80 [fuse]`.
+    /// Parses what `%pS` prints for an address in code, such as `fuse_read+0x10/0x80 [fuse]`.
     pub fn printed(text: &'a str, address: u64) -> Option<Self> {
-        let (place, module) = text.split_once(" [").map_or((text, None), |it| (it.0, Some(it.1)));
+        let (place, module) =
+            text.split_once(" [").map_or((text, None), |(place, module)| (place, Some(module)));
         let (name, numbers) = place.rsplit_once("+0x")?;
         let (offset, room) = numbers.split_once("/0x")?;
         Some(Self {
@@ -28,7 +29,7 @@ impl<'a> KernelSymbol<'a> {
             room: u64::from_str_radix(room, 16).ok()?,
             is_code: true,
             name,
-            module: module.map(|it| it.trim_end_matches(']')),
+            module: module.map(|module| module.trim_end_matches(']')),
         })
     }
 }
@@ -49,7 +50,7 @@ impl Kallsyms {
     fn parse(text: String) -> Self {
         let entry = |line: &str| {
             let (address, rest) = line.split_once(' ')?;
-            let address = u64::from_str_radix(address, 16).ok().filter(|&it| it != 0)?;
+            let address = u64::from_str_radix(address, 16).ok().filter(|&address| address != 0)?;
             Some((address, rest.as_ptr().addr() - text.as_ptr().addr()))
         };
         let mut index: Vec<_> = text.lines().filter_map(entry).collect();
@@ -70,7 +71,7 @@ impl Kallsyms {
     }
 
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = KernelSymbol<'a>> {
-        self.starting_with(name).filter(move |it| it.name == name)
+        self.starting_with(name).filter(move |symbol| symbol.name == name)
     }
 
     pub fn starting_with<'a>(&'a self, name: &'a str) -> impl Iterator<Item = KernelSymbol<'a>> {
@@ -90,7 +91,7 @@ impl Kallsyms {
             room: next.map_or(MAX_SYMBOL_LEN, |&(next, _)| (next - address).min(MAX_SYMBOL_LEN)),
             is_code: matches!(columns.next()?, "t" | "T" | "w" | "W"),
             name: columns.next()?,
-            module: columns.next().map(|it| it.trim_matches(['[', ']'])),
+            module: columns.next().map(|module| module.trim_matches(['[', ']'])),
         })
     }
 }
@@ -110,7 +111,8 @@ mod tests {
         assert_eq!(table.at(0xffff107f).unwrap().name, "schedule");
         assert_eq!(table.at(0xfffff000010).unwrap().module, Some("fuse"));
         assert_eq!((table.at(0xfff), table.at(0xfff_0000_0000)), (None, None));
-        let found: Vec<_> = table.named("jiffies").map(|it| (it.room, it.is_code)).collect();
+        let found: Vec<_> =
+            table.named("jiffies").map(|symbol| (symbol.room, symbol.is_code)).collect();
         assert_eq!(found, [(8, false)]);
         assert_eq!(table.named("hidden").count(), 0);
     }
@@ -129,14 +131,14 @@ mod tests {
     proptest! {
         #[test]
         fn any_printed_symbol_covers_its_address(text in r".{0,3}\+0x.{0,3}/0x.{0,5}", at: u64) {
-            prop_assert!(KernelSymbol::printed(&text, at).is_none_or(|it| it.address <= at));
+            prop_assert!(KernelSymbol::printed(&text, at).is_none_or(|symbol| symbol.address <= at));
         }
 
         #[test]
         fn any_table_answers_within_bounds(text in "([0-9a-f]{0,3}[ \t]?.{0,6}\n){0,9}", at in 0..4096u64) {
             let table = Kallsyms::parse(text);
-            prop_assert!(table.at(at).is_none_or(|it| it.address <= at));
-            prop_assert!(table.named("a").all(|it| it.name == "a"));
+            prop_assert!(table.at(at).is_none_or(|symbol| symbol.address <= at));
+            prop_assert!(table.named("a").all(|symbol| symbol.name == "a"));
         }
     }
 }

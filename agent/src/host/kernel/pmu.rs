@@ -22,7 +22,7 @@ pub struct Pmu {
 /// An event that a PMU's driver has named.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Alias {
-    /// Such as `event=0x3c,umask=0`.
+    /// Its terms, such as `event=0x3c,umask=0`.
     pub terms: String,
     pub unit: String,
     pub scale: f64,
@@ -33,7 +33,7 @@ pub struct Alias {
 /// The bits of one `config` word that a term fills, lowest first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TermFormat {
-    /// 0 for `config`, 1 for `config1`, and so on.
+    /// The word is 0 for `config`, 1 for `config1`, and so on.
     pub word: usize,
     pub mask: u64,
 }
@@ -45,7 +45,7 @@ fn read(path: PathBuf) -> Option<String> {
 fn names_in(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten();
     let mut names: Vec<_> =
-        entries.filter_map(|it| it.ok()?.file_name().into_string().ok()).collect();
+        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
     names.sort();
     names
 }
@@ -77,7 +77,11 @@ impl Pmus {
     pub fn cores(&self) -> Vec<Pmu> {
         let is_core = |name: &&String| *name == "cpu" || self.root.join(name).join("cpus").exists();
         let find = || {
-            names_in(&self.root).iter().filter(is_core).filter_map(|it| self.named(it)).collect()
+            names_in(&self.root)
+                .iter()
+                .filter(is_core)
+                .filter_map(|name| self.named(name))
+                .collect()
         };
         self.cores.get_or_init(find).clone()
     }

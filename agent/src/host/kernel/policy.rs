@@ -6,15 +6,16 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
-    /// `kernel.perf_event_paranoid`; `None` where the kernel has no perf events.
+    /// The sysctl `kernel.perf_event_paranoid`, which a kernel without perf events lacks.
     pub paranoid: Option<i32>,
-    /// `kernel.perf_event_max_sample_rate`
+    /// The sysctl `kernel.perf_event_max_sample_rate`.
     pub max_sample_rate: Option<u64>,
-    /// Those that the kernel honours for tracing: none inside a user namespace.
+    /// The capabilities that the kernel honours for tracing. Inside a user namespace there are
+    /// none.
     pub capabilities: CapabilitySet,
     pub in_user_namespace: bool,
     pub has_seccomp_filter: bool,
-    /// Lockdown is at `confidentiality`. `None` when securityfs does not say.
+    /// Whether lockdown is at `confidentiality`, if securityfs says.
     pub is_locked_down: Option<bool>,
 }
 
@@ -38,9 +39,9 @@ impl Policy {
             capabilities: held.map_or(CapabilitySet::empty(), |sets| sets.effective),
             in_user_namespace,
             has_seccomp_filter: read("/proc/self/status")
-                .is_some_and(|it| it.contains("\nSeccomp:\t2")),
+                .is_some_and(|status| status.contains("\nSeccomp:\t2")),
             is_locked_down: read("/sys/kernel/security/lockdown")
-                .map(|it| it.contains("[confidentiality]")),
+                .map(|modes| modes.contains("[confidentiality]")),
         }
     }
 

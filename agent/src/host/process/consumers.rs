@@ -7,6 +7,8 @@ use std::path::Path;
 
 use rustix::fs::{major, minor};
 
+use super::threads;
+
 const PTY_SLAVE_MAJOR: u32 = 136;
 const PTY_MASTER: (u32, u32) = (5, 2);
 
@@ -22,20 +24,19 @@ struct Ends {
     writes: Vec<Channel>,
 }
 
-/// Their pids and names, however many steps downstream of standard output and standard error.
+/// The pids and names of all processes downstream of standard output and standard error.
 pub fn of_own_output() -> BTreeMap<u32, String> {
     let mut flowing: HashSet<_> = ends(Path::new("/proc/self")).writes.into_iter().collect();
     let mut consumers = BTreeMap::new();
     if flowing.is_empty() {
         return consumers;
     }
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let mut others: Vec<(u32, _)> = processes
-        .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, ends(&entry.path()))))
-        .filter(|(pid, _)| *pid != std::process::id())
-        .collect();
-    while let Some(index) =
-        others.iter().position(|(_, ends)| ends.reads.iter().any(|it| flowing.contains(it)))
+    let others =
+        threads::processes().into_iter().flatten().filter(|&pid| pid != std::process::id());
+    let mut others = Vec::from_iter(others.map(|pid| (pid, ends(format!("/proc/{pid}").as_ref()))));
+    while let Some(index) = others
+        .iter()
+        .position(|(_, ends)| ends.reads.iter().any(|channel| flowing.contains(channel)))
     {
         let (pid, ends) = others.swap_remove(index);
         flowing.extend(ends.writes);
@@ -77,7 +78,7 @@ fn ends(process: &Path) -> Ends {
         }
     }
     // A multiplexer such as tmux draws on terminals that are not its standard output.
-    if ends.reads.iter().any(|it| matches!(it, Channel::Terminal(_))) {
+    if ends.reads.iter().any(|channel| matches!(channel, Channel::Terminal(_))) {
         ends.writes.extend(terminals);
     }
     ends

@@ -24,7 +24,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// As `env` exits.
+    /// The status that `env` exits with for the same failure.
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::CannotRun { source, .. } if source.kind() == io::ErrorKind::NotFound => 127,
@@ -34,8 +34,8 @@ impl Error {
     }
 }
 
-/// Its descriptor is a pidfd, readable once it has ended. Dropping it ends a child that is still
-/// held, and leaves a released one running.
+/// A child process. Its descriptor is a pidfd, which is readable once it has ended. Dropping it
+/// ends a child that is still held, and leaves a released one running.
 pub struct Child {
     pid: Pid,
     pidfd: OwnedFd,
@@ -55,7 +55,8 @@ impl Child {
         let c_string =
             |text: &OsStr| CString::new(text.as_bytes()).map_err(|nul| cannot_run(nul.into()));
         let program = find_program(&command[0]).map_err(cannot_run)?;
-        let arguments: Vec<_> = command.iter().map(|it| c_string(it)).collect::<Result<_, _>>()?;
+        let arguments: Vec<_> =
+            command.iter().map(|word| c_string(word)).collect::<Result<_, _>>()?;
         let path = c_string(program.as_os_str())?;
         let is_text = is_text(&program);
         let exec =
@@ -126,12 +127,12 @@ impl Drop for Child {
 fn is_text(program: &Path) -> bool {
     let mut head = Vec::new();
     let is_read = program.is_file()
-        && File::open(program).and_then(|it| it.take(80).read_to_end(&mut head)).is_ok();
+        && File::open(program).and_then(|file| file.take(80).read_to_end(&mut head)).is_ok();
     let mut first_line = head.iter().take_while(|&&byte| byte != b'\n');
     is_read && first_line.all(|&byte| byte != 0) && !head.starts_with(&object::elf::ELFMAG)
 }
 
-/// Searched before the fork, so that a trace shows one `execve`.
+/// Searches `PATH`. This is done before the fork, so that a trace shows one `execve`.
 pub fn find_program(name: &OsStr) -> io::Result<PathBuf> {
     let runnable = |path: PathBuf| {
         rustix::fs::access(&path, rustix::fs::Access::EXEC_OK)?;

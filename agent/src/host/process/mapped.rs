@@ -15,14 +15,15 @@ pub fn answers_to(path: &Path, typed: &str) -> bool {
     name.strip_prefix(typed).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         || is_release_of(&name, typed)
         || path == Path::new(typed)
-        || typed.contains('/') && fs::canonicalize(typed).is_ok_and(|it| it == path)
+        || typed.contains('/') && fs::canonicalize(typed).is_ok_and(|real| real == path)
 }
 
 /// Before glibc 2.34, `libc.so.6` is a link to the like of `libc-2.31.so`.
 fn is_release_of(name: &str, typed: &str) -> bool {
-    let stem = typed.split_once(".so").map_or(typed, |it| it.0);
-    let release = name.strip_prefix(stem).and_then(|it| it.strip_prefix('-')?.strip_suffix(".so"));
-    release.is_some_and(|it| it.split('.').all(|part| part.parse::<u32>().is_ok()))
+    let stem = typed.split_once(".so").map_or(typed, |(stem, _)| stem);
+    let release =
+        name.strip_prefix(stem).and_then(|rest| rest.strip_prefix('-')?.strip_suffix(".so"));
+    release.is_some_and(|release| release.split('.').all(|part| part.parse::<u32>().is_ok()))
 }
 
 /// The mappings of a thread's process, by address.
@@ -33,10 +34,10 @@ pub fn mappings(tid: impl std::fmt::Display) -> io::Result<Vec<Mapping>> {
 
 /// Whether an address is in memory that other mappings can reach.
 pub fn is_shared(tid: u32, address: u64) -> bool {
-    let maps = procfs::process::Process::new(tid as i32).and_then(|it| it.maps());
-    maps.into_iter().flatten().any(|it| {
-        (it.address.0..it.address.1).contains(&address)
-            && it.perms.contains(procfs::process::MMPermissions::SHARED)
+    let maps = procfs::process::Process::new(tid as i32).and_then(|process| process.maps());
+    maps.into_iter().flatten().any(|map| {
+        (map.address.0..map.address.1).contains(&address)
+            && map.perms.contains(procfs::process::MMPermissions::SHARED)
     })
 }
 
@@ -46,6 +47,7 @@ pub trait MappedFile {
     fn open(&self, tid: u32, root: Option<&Root>) -> io::Result<File>;
     /// Whether a thread still has a file mapped at just these addresses.
     fn is_in(&self, tid: u32) -> bool;
+    /// Whether this is the file that is mapped.
     fn is(&self, file: &File) -> io::Result<bool>;
 }
 
@@ -71,8 +73,8 @@ impl MappedFile for Mapping {
 
     fn is(&self, file: &File) -> io::Result<bool> {
         let metadata = file.metadata()?;
-        // These two show `stat` another device than a mapping has, and overlayfs may put the
-        // layer's number in the inode's high bits.
+        // These two filesystems show `stat` another device than a mapping has, and overlayfs may
+        // put the layer's number in the inode's high bits.
         let remapped = [libc::OVERLAYFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC];
         Ok((metadata.dev(), metadata.ino()) == (self.device, self.inode)
             || metadata.ino() as u32 == self.inode as u32
@@ -165,7 +167,8 @@ mod tests {
     #[test]
     fn another_file_under_a_mapped_name_is_refused() {
         let pid = std::process::id();
-        let mut mapping = mappings(pid).unwrap().into_iter().find(|it| it.inode != 0).unwrap();
+        let mut mapping =
+            mappings(pid).unwrap().into_iter().find(|mapping| mapping.inode != 0).unwrap();
         assert!(mapping.open(pid, None).is_ok());
         mapping.inode += 1;
         assert!(mapping.open(pid, None).unwrap_err().to_string().contains("replaced"));

@@ -1,4 +1,4 @@
-//! Another process's memory. Reading it here trips no watch.
+//! Another process's memory. Reading it here trips no watchpoint.
 
 use std::fs::File;
 use std::io;

@@ -8,8 +8,9 @@ use rustix::fs::{Access, Mode};
 use rustix::process::{getegid, geteuid, getgid, getuid};
 use rustix::thread::{CapabilitySet, capabilities};
 
-/// Whether that may happen when the agent's child runs this program. `begin_new_exec` removes them
-/// from a task that is not dumpable: one that gains ids or capabilities, or cannot read its program.
+/// Whether the agent's child may lose its perf events when it runs this program. `begin_new_exec`
+/// removes them from a task that is not dumpable: one that gains ids or capabilities, or cannot
+/// read its program.
 pub fn may_drop_events(program: &Path) -> bool {
     let Ok(file) = fs::metadata(program) else { return false };
     let mode = Mode::from_raw_mode(file.mode());
@@ -32,6 +33,6 @@ pub struct CannotHold;
 /// Refuses a program that `ptrace` would change, as `cap_bprm_creds_from_file` has it.
 pub fn check_hold(program: Option<&Path>) -> Result<(), CannotHold> {
     let may_trace =
-        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE));
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
     if may_trace || !program.is_some_and(may_drop_events) { Ok(()) } else { Err(CannotHold) }
 }

@@ -26,13 +26,14 @@ pub enum Error {
     Span(#[from] spans::Error),
 }
 
+/// The metrics that a capture's configuration asks for.
 #[derive(Clone, Debug, Default)]
 pub struct MetricsRequest {
     pub by: Vec<String>,
     pub hist: Vec<String>,
     pub spans: Vec<spans::Spec>,
     pub max_series: u32,
-    /// Nothing else needs the stream.
+    /// Whether the metrics are all that needs the stream.
     pub alone: bool,
 }
 
@@ -46,17 +47,17 @@ pub struct SeriesLabel {
     /// Its position in `by`.
     pub column: usize,
     pub key: Key,
-    /// It is the field of a span's end, which is asked second.
+    /// Whether it is a field of a span's end. A field of the start is preferred.
     pub at_end: bool,
 }
 
 pub struct Series {
-    /// The event's, or the span's.
+    /// The name of its event or its span.
     pub name: String,
     pub kind: SeriesKind,
     pub labels: Vec<SeriesLabel>,
-    /// Its event's filter or one of its labels needs a system call's string, which a program
-    /// cannot read until the call has faulted it in.
+    /// Whether its event's filter or one of its labels needs a system call's string, which a
+    /// program cannot read until the call has faulted it in.
     awaits_strings: bool,
 }
 
@@ -64,7 +65,8 @@ pub struct Series {
 #[derive(Clone)]
 pub struct SeriesRow {
     pub series: usize,
-    /// `None` for what found no room, or was lost before its labels were read.
+    /// The labels are `None` for hits that found no room, or were lost before their labels were
+    /// read.
     pub labels: Option<Vec<String>>,
     /// A count, or a histogram's sum and then its buckets.
     pub words: Vec<u64>,
@@ -73,7 +75,7 @@ pub struct SeriesRow {
 pub struct MetricsPlan {
     pub wanted: MetricsRequest,
     pub series: Vec<Series>,
-    /// The agent keeps only the calls on some paths.
+    /// Whether the agent keeps only the calls on some paths, so that the kernel cannot count them.
     pub by_path: bool,
 }
 
@@ -108,8 +110,9 @@ impl MetricsPlan {
         for (event, ty) in catalog.events.iter().enumerate() {
             let mut add =
                 |kind, labels| series.push(new_series(&ty.name, kind, labels, &events[event]));
-            let is_paired =
-                rules.iter().any(|it| [it.start.event, it.end.event].contains(&(event as u16)));
+            let is_paired = rules
+                .iter()
+                .any(|rule| [rule.start.event, rule.end.event].contains(&(event as u16)));
             add(SeriesKind::Count { event }, if is_paired { Vec::new() } else { labels(ty, ty) });
             for name in &wanted.hist {
                 if let Some(key) = Key::named(name, ty).filter(is_integer) {
@@ -118,7 +121,7 @@ impl MetricsPlan {
             }
         }
         for rule in rules {
-            let [start, end] = [&rule.start, &rule.end].map(|it| usize::from(it.event));
+            let [start, end] = [&rule.start, &rule.end].map(|side| usize::from(side.event));
             let labels = labels(&catalog.events[start], &catalog.events[end]);
             series.push(new_series(
                 &rule.name.clone(),
@@ -129,13 +132,18 @@ impl MetricsPlan {
         }
 
         let lacking = |name: &&String, fits: fn(&Key) -> bool| {
-            !catalog.events.iter().any(|event| Key::named(name, event).is_some_and(|it| fits(&it)))
+            !catalog
+                .events
+                .iter()
+                .any(|event| Key::named(name, event).is_some_and(|key| fits(&key)))
         };
         // Every series is told apart by its event already.
-        if let Some(name) = wanted.by.iter().find(|it| *it != "event" && lacking(it, |_| true)) {
+        if let Some(name) =
+            wanted.by.iter().find(|name| *name != "event" && lacking(name, |_| true))
+        {
             return Err(Error::NoField { option: "by", name: name.clone(), what: "field" });
         }
-        if let Some(name) = wanted.hist.iter().find(|it| lacking(it, is_integer)) {
+        if let Some(name) = wanted.hist.iter().find(|name| lacking(name, is_integer)) {
             return Err(Error::NoField {
                 option: "hist",
                 name: name.clone(),
@@ -165,7 +173,7 @@ fn is_integer(key: &Key) -> bool {
 }
 
 impl Series {
-    /// Whether its histogram's sum is.
+    /// Whether its histogram's sum is signed.
     pub fn is_signed(&self) -> bool {
         matches!(&self.kind, SeriesKind::Field { key, .. } if pieces::is_signed(key))
     }
@@ -192,7 +200,7 @@ pub fn label_text(value: Value) -> String {
     cut_label(kept, rest.iter().take(MAX_DIGESTED_LEN).fold(0, |state, &byte| digest(state, byte)))
 }
 
-/// `digest` is that of what was cut, or zero.
+/// Writes a label that may have been cut short. `digest` is that of the part cut off, or zero.
 fn cut_label(kept: &[u8], digest: u32) -> String {
     let ending = if digest == 0 { String::new() } else { format!("...{digest:08x}") };
     escape::to_text(kept) + &ending

@@ -10,11 +10,13 @@ use super::pieces::{WORD, add_step, lay_out, piece_of};
 use crate::plan::aggregation::Aggregation;
 use crate::plan::event::PlannedEvent;
 
-/// The numbers of the spans that are only followed. No series has one of them.
+/// Spans that are followed but not measured are numbered from here, above every series.
 const FIRST_UNMEASURED: u32 = 1 << 31;
-/// More than the stream's pairer holds, so that the kernel forgets no start that it still has.
+/// This is more than the stream's pairer holds, so that the kernel forgets no start that it still
+/// has.
 const MAX_KEYED_SPANS: u32 = 128 << 10;
-/// Of a start with no stack or details: enough for a system call with a path of 150 bytes.
+/// The room for a held start with no stack or details. It fits a system call with a path of 150
+/// bytes.
 const PLAIN_HELD_LEN: usize = 256;
 
 /// The keys of a span's two ends, in the same places.
@@ -87,7 +89,7 @@ pub fn follow(all: &mut Aggregation, rules: &[Rule], events: &[PlannedEvent]) ->
         if all.spans.contains(&rule.name) {
             continue;
         }
-        // A watch's fields may not be known until its command has started.
+        // A watchpoint's fields may not be known until its command has started.
         let is_settled = |side: &Side| !events[usize::from(side.event)].span.is_unsettled;
         let mut key_len = all.key_len;
         let (flags, pieces) = match keys(rule, &mut key_len) {

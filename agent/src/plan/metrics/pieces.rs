@@ -15,10 +15,10 @@ use crate::plan::aggregation::Aggregation;
 pub const WORD: usize = size_of::<u64>();
 
 pub fn is_signed(key: &Key) -> bool {
-    matches!(key, Key::Field(_, field) if Integer::of(field).is_some_and(|it| it.signed))
+    matches!(key, Key::Field(_, field) if Integer::of(field).is_some_and(|integer| integer.signed))
 }
 
-/// `None` if the kernel cannot copy this value.
+/// The piece that copies a key's value, or `None` if the kernel cannot copy it.
 pub fn piece_of(key: &Key) -> Option<Piece> {
     let piece = |kind, offset: usize, len: usize| Piece {
         kind,
@@ -26,6 +26,7 @@ pub fn piece_of(key: &Key) -> Option<Piece> {
         len: len as u8,
         ..Piece::new_zeroed()
     };
+    // The kernel reads a word, and shifts it `up` and then `down` to keep only the value's bits.
     let id = |offset| Piece { up: 32, down: 32, ..piece(piece::UNSIGNED, offset, WORD) };
     let field = match key {
         Key::Task(TaskField::Pid) => return Some(id(offset_of!(Header, pid))),
@@ -77,7 +78,8 @@ pub fn lay_out(pieces: &mut [Piece], key: usize, longest: &mut usize) -> Option<
     (len <= MAX_KEY_LEN).then_some(())
 }
 
-/// `None` if the event has too many steps, or the step too many pieces.
+/// Adds a step to an event's. Returns `None` if the event has too many steps, or the step too many
+/// pieces.
 pub fn add_step(
     all: &mut Aggregation,
     event: &str,

@@ -26,14 +26,15 @@ impl Series {
         lay_out(&mut pieces, scratch::SERIES, longest).map(|()| pieces)
     }
 
-    /// The kernel counts each event's hits in any case.
+    /// Whether it only counts an event's hits, which the kernel does in any case.
     pub fn is_hit_count(&self) -> bool {
         self.is_count() && self.labels.is_empty() && !self.awaits_strings
     }
 }
 
 impl MetricsPlan {
-    /// `None` if only the stream has what some series needs.
+    /// Compiles the series for the kernel. Returns `None` if only the stream has what one of them
+    /// needs.
     pub fn for_kernel(&self, events: &[PlannedEvent]) -> Option<Aggregation> {
         if self.by_path {
             return None;
@@ -41,7 +42,8 @@ impl MetricsPlan {
         let (max_series, alone) = (self.wanted.max_series, self.wanted.alone);
         let defers = self.awaits_strings();
         let mut all = Aggregation { max_series, alone, defers, ..Aggregation::default() };
-        for (number, series) in (0..).zip(&self.series).filter(|(_, it)| !it.is_hit_count()) {
+        for (number, series) in (0..).zip(&self.series).filter(|(_, series)| !series.is_hit_count())
+        {
             let mut labels = series.label_pieces(&mut all.labels_len)?;
             match &series.kind {
                 SeriesKind::Count { .. } => {
@@ -86,8 +88,8 @@ impl MetricsPlan {
                 label_text(match (piece.kind, &label.key) {
                     (_, key) if let Some(name) = variant_name(key, word as i64) => name,
                     (piece::SIGNED, _) => Value::Signed(word as i64),
-                    (_, Key::Field(_, it)) if it.ty == Type::Pointer => Value::Pointer(word),
-                    (_, Key::Field(_, it)) if it.ty == Type::Bool => Value::Bool(word != 0),
+                    (_, Key::Field(_, field)) if field.ty == Type::Pointer => Value::Pointer(word),
+                    (_, Key::Field(_, field)) if field.ty == Type::Bool => Value::Bool(word != 0),
                     (piece::UNSIGNED, _) => Value::Unsigned(word),
                     _ => {
                         let digest = bytes.get(TEXT_LEN..).and_then(<[u8]>::first_chunk);

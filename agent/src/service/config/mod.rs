@@ -39,13 +39,13 @@ pub struct Config {
 pub struct CaptureConfig {
     pub options: CaptureOptions,
     pub outputs: Outputs,
-    /// Equal for two captures if one can go on running as the other.
+    /// Two captures have the same identity if one can go on running as the other.
     pub identity: Vec<String>,
     /// How many of the file's captures have an output, and so share the memory for rings.
     pub streams: usize,
 }
 
-/// Those of `trace` and `record`, and the few that only metrics need.
+/// The options of `trace` and `record`, and the few that only metrics need.
 #[derive(Clone, Args)]
 pub struct CaptureOptions {
     #[command(flatten)]
@@ -60,7 +60,7 @@ pub struct CaptureOptions {
     pub max_series: u32,
 }
 
-/// An alias, because clap would take a `Vec` in a `Vec` for groups of values.
+/// This is an alias because clap would take a `Vec` in a `Vec` for groups of values.
 type EventList = Vec<EventSpec>;
 
 #[derive(Args)]
@@ -94,8 +94,9 @@ impl Config {
         Self::parse(&text).map_err(|error| anyhow!("{name}:{error}"))
     }
 
-    /// For `--check`: also finds what only the start of the service would. If this is the unit's
-    /// file, the process moves to the unit's directory, so that relative paths mean the same.
+    /// Loads the file for `--check`, and also finds what only the start of the service would. If
+    /// this is the unit's file, the process moves to the unit's directory, so that relative paths
+    /// mean the same.
     pub fn load_to_check(path: &Path) -> Result<Self> {
         let config = Self::load(path)?;
         if let Some(address) = config.listen {
@@ -109,7 +110,7 @@ impl Config {
             ensure!(objections.is_empty(), objections.join("\n"));
             std::env::set_current_dir(unit.working_directory())?;
         }
-        objections.iter().for_each(|it| log::warn!("{it}"));
+        objections.iter().for_each(|objection| log::warn!("{objection}"));
         Ok(config)
     }
 
@@ -122,7 +123,7 @@ impl Config {
         });
         file.and_then(|file| Self::read(file.get_ref())).map_err(|Fault { at, message }| {
             let before = &text[..text.floor_char_boundary(at.start)];
-            let column = before.chars().rev().take_while(|&it| it != '\n').count() + 1;
+            let column = before.chars().rev().take_while(|&symbol| symbol != '\n').count() + 1;
             format!("{}:{column}: {message}", before.matches('\n').count() + 1)
         })
     }
@@ -140,7 +141,8 @@ impl Config {
 
         let (mut captures, tables) = (BTreeMap::new(), section("capture")?);
         for (name, value) in *tables.get_ref() {
-            let is_plain = |it: char| it.is_ascii_alphanumeric() || it == '-' || it == '_';
+            let is_plain =
+                |symbol: char| symbol.is_ascii_alphanumeric() || symbol == '-' || symbol == '_';
             let text = name.get_ref();
             if text.is_empty() || text.len() > MAX_NAME_LEN || !text.chars().all(is_plain) {
                 let rule =
@@ -158,12 +160,12 @@ impl Config {
             }
             captures.insert(text.to_string(), capture);
         }
-        // More likely a file that is half written than a wish to stop everything.
+        // This is more likely a file that is half written than a wish to stop everything.
         if captures.is_empty() {
             return Err(fault(&tables, "there is no [capture.NAME] table"));
         }
-        let streams = captures.values().filter(|it| !it.outputs.is_empty()).count();
-        captures.values_mut().for_each(|it| it.streams = streams);
+        let streams = captures.values().filter(|capture| !capture.outputs.is_empty()).count();
+        captures.values_mut().for_each(|capture| capture.streams = streams);
         Ok(Self { listen, captures })
     }
 }
@@ -191,7 +193,7 @@ impl CaptureConfig {
         // The events come last, so that the capture's own filters precede them all.
         let apart = [&["event"], &outputs::KINDS[..]].concat();
         let mut line = CommandLine::new(capture_command(), table.clone(), &apart)?;
-        for event in keys.get("event").map_or(Ok(&[][..]), |it| items("event", it))? {
+        for event in keys.get("event").map_or(Ok(&[][..]), |events| items("event", events))? {
             push_event(&mut line, event)?;
         }
         let mut options: CaptureOptions = line.parse()?;
@@ -215,7 +217,8 @@ impl CaptureConfig {
 
 /// With no scope a capture has the whole machine, which is the opposite of `all-cpus = false`.
 fn check_scope(keys: &DeTable) -> Result<(), Fault> {
-    let has_scope = ["unit", "cgroup", "pid", "tid", "cpu"].iter().any(|&it| keys.contains_key(it));
+    let has_scope =
+        ["unit", "cgroup", "pid", "tid", "cpu"].iter().any(|&key| keys.contains_key(key));
     match keys.get("all-cpus") {
         Some(value) if !has_scope && matches!(value.get_ref(), DeValue::Boolean(false)) => {
             Err(fault(value, "name a scope instead: `unit`, `cgroup`, `pid` or `tid`"))
@@ -226,9 +229,10 @@ fn check_scope(keys: &DeTable) -> Result<(), Fault> {
 
 /// A file could have such a name, but a slip is likelier, and would match nothing in silence.
 fn check_paths(keys: &DeTable) -> Result<(), Fault> {
-    for path in keys.get("path").map_or(Ok(&[][..]), |it| items("path", it))? {
+    for path in keys.get("path").map_or(Ok(&[][..]), |paths| items("path", paths))? {
         let text = path.get_ref().as_str().unwrap_or_default();
-        if text.split(',').skip(1).any(|it| it.trim_start().starts_with('/')) && !text.contains('{')
+        if text.split(',').skip(1).any(|part| part.trim_start().starts_with('/'))
+            && !text.contains('{')
         {
             return Err(fault(path, "put several paths in an array; ? matches a comma in a name"));
         } else if text.trim() != text && !text.trim().is_empty() {
@@ -241,7 +245,7 @@ fn check_paths(keys: &DeTable) -> Result<(), Fault> {
     Ok(())
 }
 
-/// An event alone, or in a table with what follows its `-e`.
+/// Adds an event, which stands alone or in a table with the options that follow its `-e`.
 fn push_event(line: &mut CommandLine, value: &TomlValue) -> Result<(), Fault> {
     const KEYS: [&str; 3] = ["event", "filter", "trigger"];
     let Some(table) = value.get_ref().as_table() else { return line.push("event", value) };

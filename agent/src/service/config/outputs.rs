@@ -62,7 +62,7 @@ pub struct OtlpOptions {
 
 fn batch_size(text: &str) -> Result<u64, String> {
     Some(values::size(text)?)
-        .filter(|&it| it <= LARGEST_BATCH)
+        .filter(|&size| size <= LARGEST_BATCH)
         .ok_or("a batch is at most 64M".into())
 }
 
@@ -71,12 +71,15 @@ fn batch_size(text: &str) -> Result<u64, String> {
 fn endpoint(text: &str) -> Result<Uri, &'static str> {
     const EXPECTED: &str = "expected an OTLP/HTTP address, such as https://collector:4318";
     let uri: Uri = text.trim().parse().map_err(|_| EXPECTED)?;
-    let place = uri.authority().and_then(|it| it.as_str().rsplit('@').next()).ok_or(EXPECTED)?;
+    let place = uri
+        .authority()
+        .and_then(|authority| authority.as_str().rsplit('@').next())
+        .ok_or(EXPECTED)?;
     let host = uri.host().unwrap_or_default();
     // A slash in a password ends the authority, and the user's name would be taken for the host.
     if uri.path().contains('@') {
         return Err("a password with a / belongs in `headers`; in a path, write @ as %40");
-    } else if host.is_empty() || place != host && uri.port_u16().is_none_or(|it| it == 0) {
+    } else if host.is_empty() || place != host && uri.port_u16().is_none_or(|port| port == 0) {
         return Err(EXPECTED);
     }
     match (uri.scheme_str(), uri.path(), uri.query()) {
@@ -121,7 +124,7 @@ impl Outputs {
     ) -> Result<Self, Fault> {
         let mut outputs = Self::default();
         for kind in KINDS {
-            let defaults = file.get(kind).and_then(|it| it.get_ref().as_table());
+            let defaults = file.get(kind).and_then(|value| value.get_ref().as_table());
             let mut table = defaults.cloned().unwrap_or_default();
             let given = capture.get_ref().get(kind);
             match given.map(|value| (value, value.get_ref())) {
@@ -142,7 +145,7 @@ impl Outputs {
                 "flight" => outputs.flight = Some(files(&line, &table)?),
                 _ => {
                     let headers = table.get_ref().get("headers");
-                    let headers = headers.map(|it| read_headers(it, identity)).transpose()?;
+                    let headers = headers.map(|table| read_headers(table, identity)).transpose()?;
                     outputs.otlp =
                         Some(OtlpOptions { headers: headers.unwrap_or_default(), ..line.parse()? });
                 }
@@ -152,7 +155,7 @@ impl Outputs {
     }
 
     pub fn is_empty(&self) -> bool {
-        [&self.json, &self.recording, &self.flight].iter().all(|it| it.is_none())
+        [&self.json, &self.recording, &self.flight].iter().all(|files| files.is_none())
             && self.otlp.is_none()
     }
 }
@@ -189,7 +192,8 @@ fn read_headers(table: &TomlValue, identity: &mut Vec<String>) -> Result<HeaderM
         let mut secret = HeaderValue::from_str(text.trim())
             .map_err(|_| fault(value, "a header's value is one line of text"))?;
         secret.set_sensitive(true);
-        let header = HeaderName::try_from(name.get_ref().as_ref()).map_err(|it| fault(name, it))?;
+        let header =
+            HeaderName::try_from(name.get_ref().as_ref()).map_err(|error| fault(name, error))?;
         identity.push(format!("{header}: {text}"));
         headers.try_insert(header, secret).map_err(|error| fault(name, error))?;
     }

@@ -14,7 +14,7 @@ const LOWEST_FREE_PORT: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
 pub struct Sandbox(HashMap<String, String>);
 
 impl Sandbox {
-    /// `None` if systemd does not run this host, or has no such unit.
+    /// Returns `None` if systemd does not run this host, or has no such unit.
     pub fn installed() -> Option<Self> {
         fs::metadata("/run/systemd/system").ok()?;
         let shown = Command::new("systemctl").args(["show", UNIT]).output().ok()?;
@@ -28,29 +28,34 @@ impl Sandbox {
     }
 
     fn words(&self, key: &str) -> impl Iterator<Item = &str> {
-        self.0.get(key).into_iter().flat_map(|it| it.split_whitespace())
+        self.0.get(key).into_iter().flat_map(|value| value.split_whitespace())
     }
 
     fn has(&self, key: &str, word: &str) -> bool {
-        self.words(key).any(|it| it == word)
+        self.words(key).any(|found| found == word)
     }
 
     /// Whether the unit runs with this configuration file.
     pub fn reads(&self, file: &Path) -> bool {
-        let words = self.words("ExecStart").map(|it| it.trim_start_matches("--config="));
-        words.filter(|it| it.starts_with('/')).any(|it| real(it.as_ref()) == real(file))
+        let words = self.words("ExecStart").map(|word| word.trim_start_matches("--config="));
+        words.filter(|word| word.starts_with('/')).any(|path| real(path.as_ref()) == real(file))
     }
 
     /// Where the unit's relative paths start.
     pub fn working_directory(&self) -> &Path {
-        self.words("WorkingDirectory").next().map_or("/", |it| it.trim_start_matches('!')).as_ref()
+        self.words("WorkingDirectory")
+            .next()
+            .map_or("/", |path| path.trim_start_matches('!'))
+            .as_ref()
     }
 
     /// A line for each thing that the configuration asks for and the unit cannot do.
     pub fn objections(&self, config: &Config) -> Vec<String> {
         let mut found = Vec::new();
         let fix = |line: &str| format!("\n  fix: add {line} with `systemctl edit tripline`");
-        if let Some(port) = config.listen.map(|it| it.port()).filter(|&it| !self.can_bind(it)) {
+        if let Some(port) =
+            config.listen.map(|address| address.port()).filter(|&port| !self.can_bind(port))
+        {
             let fix =
                 fix("CAP_NET_BIND_SERVICE to CapabilityBoundingSet= and AmbientCapabilities=");
             found.push(format!("{UNIT} cannot listen on port {port}{fix}"));
@@ -73,8 +78,8 @@ impl Sandbox {
 
     fn can_bind(&self, port: u16) -> bool {
         let lowest =
-            fs::read_to_string(LOWEST_FREE_PORT).ok().and_then(|it| it.trim().parse().ok());
-        let is_root = self.words("User").all(|it| it == "root");
+            fs::read_to_string(LOWEST_FREE_PORT).ok().and_then(|text| text.trim().parse().ok());
+        let is_root = self.words("User").all(|user| user == "root");
         let set = if is_root { "CapabilityBoundingSet" } else { "AmbientCapabilities" };
         !(1..lowest.unwrap_or(1024)).contains(&port) || self.has(set, "cap_net_bind_service")
     }
@@ -88,16 +93,17 @@ impl Sandbox {
             ("RuntimeDirectory", "/run"),
         ];
         let mut granted = GRANTS.iter().flat_map(|&(key, base)| {
-            self.words(key).map(move |it| Path::new(base).join(it.trim_start_matches(['-', '+'])))
+            self.words(key)
+                .map(move |word| Path::new(base).join(word.trim_start_matches(['-', '+'])))
         });
         // systemd cannot make a directory writable if it is not there when the unit starts.
-        let is_usable = |it: &Path| it.exists() || !self.names("ReadWritePaths", it);
+        let is_usable = |path: &Path| path.exists() || !self.names("ReadWritePaths", path);
         !self.has("ProtectSystem", "strict")
-            || granted.any(|it| directory.starts_with(real(&it)) && is_usable(&it))
+            || granted.any(|path| directory.starts_with(real(&path)) && is_usable(&path))
     }
 
     fn names(&self, key: &str, path: &Path) -> bool {
-        self.words(key).any(|it| Path::new(it.trim_start_matches(['-', '+'])) == path)
+        self.words(key).any(|word| Path::new(word.trim_start_matches(['-', '+'])) == path)
     }
 }
 

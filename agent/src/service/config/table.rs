@@ -82,8 +82,8 @@ impl CommandLine {
     }
 
     pub fn push(&mut self, key: &str, value: &TomlValue) -> Result<(), Fault> {
-        let option = self.command.get_arguments().find(|it| it.get_long() == Some(key));
-        let repeats = option.is_some_and(|it| matches!(it.get_action(), ArgAction::Append));
+        let option = self.command.get_arguments().find(|option| option.get_long() == Some(key));
+        let repeats = option.is_some_and(|option| matches!(option.get_action(), ArgAction::Append));
         let values = option.and_then(Arg::get_num_args).unwrap_or_default();
         let (needs_value, takes_value) = (values.min_values() > 0, values.takes_values());
         let delimiter = option.and_then(Arg::get_value_delimiter);
@@ -93,7 +93,7 @@ impl CommandLine {
                 DeValue::Boolean(true) if !needs_value => format!("--{key}"),
                 _ if !takes_value => return Err(fault(item, format!("`{key}` is true or false"))),
                 DeValue::String(text) => {
-                    let parts = text.split(|it| Some(it) == delimiter).map(str::trim);
+                    let parts = text.split(|symbol| Some(symbol) == delimiter).map(str::trim);
                     let parts = Vec::from_iter(parts);
                     if parts.contains(&"") {
                         return Err(empty(key, item));
@@ -121,11 +121,13 @@ impl CommandLine {
         self.words.iter().map(|(word, _)| word)
     }
 
-    /// A fault lies in the first word that brings it about.
+    /// Parses the words. A fault is blamed on the first word that brings it about.
     pub fn parse<T: FromArgMatches>(&self) -> Result<T, Fault> {
         let attempt = |len: usize| {
             let matches = self.command.clone().try_get_matches_from(self.words().take(len));
-            matches.and_then(|it: ArgMatches| T::from_arg_matches(&it)).map_err(|it| complaint(&it))
+            matches
+                .and_then(|matches: ArgMatches| T::from_arg_matches(&matches))
+                .map_err(|error| complaint(&error))
         };
         attempt(self.words.len()).map_err(|message| {
             let lens = Vec::from_iter(0..self.words.len());
@@ -145,7 +147,7 @@ fn complaint(error: &clap::Error) -> String {
         (ErrorKind::ValueValidation, _) => text.trim().into(),
         _ => {
             let first_paragraph = text.split("\n\n").next().unwrap_or_default();
-            let words = first_paragraph.split_whitespace().filter(|it| !it.starts_with('<'));
+            let words = first_paragraph.split_whitespace().filter(|word| !word.starts_with('<'));
             let as_key = |word: &str| match word.trim_matches('\'').strip_prefix("--") {
                 Some(key) => format!("`{key}`"),
                 None => word.replace("argument", "key"),

@@ -7,7 +7,7 @@ const PACKAGED: &str = include_str!("../../../../packaging/tripline.toml");
 const REFERENCE: &str = include_str!("../../../../docs/configuration.md");
 
 fn identities(text: &str) -> Vec<Vec<String>> {
-    Config::parse(text).unwrap().captures.into_values().map(|it| it.identity).collect()
+    Config::parse(text).unwrap().captures.into_values().map(|capture| capture.identity).collect()
 }
 
 #[test]
@@ -49,7 +49,10 @@ fn a_fault_has_its_line_and_column() {
         ("[capture.empty]", "3:1: a capture needs an `event`"),
     ] {
         let error = Config::parse(&format!("[capture.a]\ncounter = 'cs'\n{line}\n")).err();
-        assert!(error.as_ref().is_some_and(|it| it.starts_with(expected)), "{line}: {error:?}");
+        assert!(
+            error.as_ref().is_some_and(|error| error.starts_with(expected)),
+            "{line}: {error:?}"
+        );
     }
 }
 
@@ -80,11 +83,14 @@ fn a_password_is_never_shown() {
 
 #[test]
 fn no_key_takes_an_empty_value() {
-    for key in capture_command().get_arguments().filter_map(|it| it.get_long()) {
+    for key in capture_command().get_arguments().filter_map(|option| option.get_long()) {
         for value in ["[]", "''", "' '", "['']"] {
             let text = format!("[capture.a]\n{key} = {value}\n");
             let error = Config::parse(&text).err();
-            assert!(error.as_ref().is_some_and(|it| it.starts_with("2:")), "{text}: {error:?}");
+            assert!(
+                error.as_ref().is_some_and(|error| error.starts_with("2:")),
+                "{text}: {error:?}"
+            );
         }
     }
 }
@@ -109,7 +115,8 @@ fn a_filter_belongs_to_its_table() {
     let text =
         "[capture.a]\nevent = ['a:one', { event = 'a:two', filter = 'x == 1' }]\nfilter = 'y == 2'";
     let events = &Config::parse(text).unwrap().captures["a"].options.capture.events;
-    let filters: Vec<_> = events.selections.iter().map(|it| it.filters.join("")).collect();
+    let filters: Vec<_> =
+        events.selections.iter().map(|selection| selection.filters.join("")).collect();
     assert_eq!(
         (filters, events.global_filters.join("")),
         (vec!["".into(), "x == 1".into()], "y == 2".into())
@@ -139,7 +146,7 @@ fn the_packaged_file_records_no_arguments_and_stays_on_loopback() {
 fn the_reference_has_every_key() {
     let outputs = OtlpOptions::augment_args(FileOptions::augment_args(Command::new("outputs")));
     for command in [capture_command(), outputs] {
-        for key in command.get_arguments().filter_map(|it| it.get_long()) {
+        for key in command.get_arguments().filter_map(|option| option.get_long()) {
             assert!(REFERENCE.contains(&format!("`{key}`")), "{key}");
         }
     }

@@ -21,26 +21,26 @@ use super::status::{CaptureState, ServiceStatus, SharedStatus};
 
 const MAX_REQUEST_LEN: usize = 16 << 10;
 const MAX_HEADERS: usize = 100;
-/// Past this the oldest is closed, so that idle connections cannot shut a scraper out.
+/// Past this many connections the oldest is closed, so that idle ones cannot shut a scraper out.
 const MAX_CONNECTIONS: usize = 64;
 /// Left to itself, the kernel would hold megabytes for each scraper that does not read.
 const SEND_BUFFER: usize = 128 << 10;
 const LONGEST_EXCHANGE: Duration = Duration::from_secs(10);
 
 pub struct Server {
-    /// As it was configured.
+    /// The address as it was configured, whose port may be 0.
     pub address: SocketAddr,
     task: JoinHandle<()>,
 }
 
 impl Server {
-    /// The old one stops first, since the two may share a port. A failure brings it back.
+    /// The old server stops first, since the two may share a port. A failure brings it back.
     pub async fn replace(
         server: &mut Option<Self>,
         address: Option<SocketAddr>,
         shared: &SharedStatus,
     ) -> Result<()> {
-        let old = server.as_ref().map(|it| it.address);
+        let old = server.as_ref().map(|server| server.address);
         if let Some(Self { task, .. }) = server.take() {
             task.abort();
             let _ = task.await;
@@ -60,7 +60,7 @@ impl Server {
         let Some(address) = address else { return Ok(None) };
         let listener = TcpListener::bind(address).await;
         let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
-        // Connections inherit both. The timeout frees what a closed one has left unsent.
+        // Connections inherit both options. The timeout frees what a closed one has left unsent.
         sockopt::set_socket_send_buffer_size(&listener, SEND_BUFFER)?;
         sockopt::set_tcp_user_timeout(&listener, LONGEST_EXCHANGE.as_millis() as u32)?;
         log::info!("serving http://{}/metrics", listener.local_addr()?);
@@ -76,14 +76,14 @@ async fn accept(listener: TcpListener, shared: SharedStatus) {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        connections.retain(|it| !it.is_finished());
+        connections.retain(|connection| !connection.is_finished());
         if connections.len() == MAX_CONNECTIONS {
             connections.remove(0).abort();
         }
         let exchange =
             timeout(LONGEST_EXCHANGE, exchange(connection, shared.clone(), pages.clone()));
         connections.push(tokio::spawn(exchange).abort_handle());
-        // It gets its turn before a burst of others can push it out.
+        // The new connection gets its turn before a burst of others can push it out.
         tokio::task::yield_now().await;
     }
 }
@@ -144,11 +144,11 @@ async fn route(
     (status, ResponseBody::new(text))
 }
 
-/// A capture that this host cannot run is no illness, unless it can run none.
+/// A capture that this host cannot run leaves the service healthy, unless it can run none.
 fn health(overview: &ServiceStatus) -> (&'static str, String) {
     let (mut body, mut is_sound) = (String::new(), true);
     for (name, status) in &overview.captures {
-        let has_gaps = || status.stats.as_ref().is_some_and(|it| it.counts().gaps > 0);
+        let has_gaps = || status.stats.as_ref().is_some_and(|stats| stats.counts().gaps > 0);
         let fault = match () {
             () if status.stalled => Some("stalled"),
             () if status.fails_on_loss && has_gaps() => Some("has lost events"),
@@ -157,6 +157,6 @@ fn health(overview: &ServiceStatus) -> (&'static str, String) {
         is_sound &= fault.is_none();
         let _ = writeln!(body, "{name}: {}", fault.unwrap_or(status.state.into()));
     }
-    is_sound &= overview.captures.values().any(|it| it.state != CaptureState::Disabled);
+    is_sound &= overview.captures.values().any(|status| status.state != CaptureState::Disabled);
     (if is_sound { "200 OK" } else { "503 Service Unavailable" }, body)
 }

@@ -29,11 +29,11 @@ impl ResponseBody {
 
     /// Ends when its readers must let go of it.
     pub async fn withdrawn(&self) {
-        let _ = self.is_withdrawn.subscribe().wait_for(|&it| it).await;
+        let _ = self.is_withdrawn.subscribe().wait_for(|&is_withdrawn| is_withdrawn).await;
     }
 }
 
-/// Those that are being read, newest first.
+/// The pages of metrics that are being read, newest first.
 #[derive(Clone, Default)]
 pub struct MetricsPages(Arc<Mutex<Vec<Weak<ResponseBody>>>>);
 
@@ -45,7 +45,8 @@ impl MetricsPages {
     ) -> Result<Arc<ResponseBody>> {
         let asked = Instant::now();
         let mut pages = self.0.clone().lock_owned().await;
-        if let Some(page) = pages.first().and_then(Weak::upgrade).filter(|it| it.began > asked) {
+        if let Some(page) = pages.first().and_then(Weak::upgrade).filter(|page| page.began > asked)
+        {
             return Ok(page);
         }
         // The lock goes along, since the work goes on even if its reader leaves.
@@ -81,7 +82,10 @@ mod tests {
             for _ in 0..4 {
                 held.push(pages.fresh(move || Ok("x".repeat(len))).await.unwrap());
             }
-            assert_eq!(Vec::from_iter(held.iter().map(|it| *it.is_withdrawn.borrow())), expected);
+            assert_eq!(
+                Vec::from_iter(held.iter().map(|page| *page.is_withdrawn.borrow())),
+                expected
+            );
         }
     }
 

@@ -1,4 +1,4 @@
-//! What a stretch of the stream held, so that it can be replaced by gaps.
+//! What a range of the stream held, so that it can be replaced by gaps if it is dropped.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use tripline_stream::model::stream::Block;
 
 #[derive(Clone, Default)]
 pub struct DroppedRange {
-    /// By event. A span counts as its end.
+    /// The hits of each event. A span counts as a hit of its end.
     hits: Vec<u64>,
     /// The gaps that it had already, each cause's as one.
     gaps: BTreeMap<(u16, Cause), Option<u64>>,
@@ -21,7 +21,7 @@ impl DroppedRange {
         self.times.is_none()
     }
 
-    /// The events and spans in it.
+    /// The number of events and spans in it.
     pub fn len(&self) -> u64 {
         self.hits.iter().sum()
     }
@@ -75,7 +75,8 @@ impl DroppedRange {
 
     /// A block that says that all of it is missing.
     pub fn into_gaps(mut self) -> Block {
-        for (event, hits) in (0..).zip(std::mem::take(&mut self.hits)).filter(|it| it.1 > 0) {
+        for (event, hits) in (0..).zip(std::mem::take(&mut self.hits)).filter(|&(_, hits)| hits > 0)
+        {
             self.note(event, Cause::Output, Some(hits));
         }
         let (from, ts) = self.times.unwrap_or_default();

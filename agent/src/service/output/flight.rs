@@ -14,7 +14,7 @@ use crate::capture::Clock;
 
 pub struct FlightOutput {
     flight: Flight<SnapshotStore>,
-    /// The window has taken blocks since the last commit.
+    /// When the window last took a block, if it has since the last commit.
     fresh: Option<Instant>,
 }
 
@@ -61,7 +61,7 @@ impl Snapshots for SnapshotStore {
 
     fn create(&mut self) -> io::Result<Box<dyn Write>> {
         let (file, path) =
-            self.retention.create().map_err(|it| io::Error::other(format!("{it:#}")))?;
+            self.retention.create().map_err(|error| io::Error::other(format!("{error:#}")))?;
         self.path = path;
         Ok(Box::new(file))
     }
@@ -70,7 +70,7 @@ impl Snapshots for SnapshotStore {
         self.left -= 1;
         let (capture, path) = (&self.capture, self.path.display());
         log::info!("{capture}: wrote {path}; it covers {before:.1?} before {reason}");
-        let len = self.path.metadata().map_or(0, |it| it.len());
+        let len = self.path.metadata().map_or(0, |file| file.len());
         if let Err(error) = self.retention.make_room(&self.path, len) {
             log::warn!("{capture}: {error:#}");
         }

@@ -25,7 +25,7 @@ pub use self::retention::Retention;
 pub use self::rotation::{FileFormat, RotatingFiles};
 use crate::sys::task;
 
-/// After a failure, how long an output is left alone.
+/// An output is left alone for this long after a failure.
 const BACKOFF: Duration = Duration::from_secs(1);
 
 /// If any method fails, all that was written since the last commit is gone, and the output must
@@ -39,11 +39,12 @@ pub trait Output: Send {
     /// Makes what was written safe. It may wait on the queue, and count there what is refused.
     fn commit(&mut self, queue: &Queue) -> Result<()>;
 
-    /// Follows the last commit.
+    /// Closes the output, after the last commit.
     fn close(&mut self) -> Result<()> {
         Ok(())
     }
 
+    /// Asks for a snapshot, which only a flight recorder takes.
     fn trigger(&mut self) {}
 }
 
@@ -59,7 +60,7 @@ struct OutputWorker {
     title: String,
     queue: Arc<Queue>,
     output: Box<dyn Output>,
-    /// Dropped, and not yet marked in the output.
+    /// What has been dropped, and is not yet marked as a gap in the output.
     missing: DroppedRange,
     backoff_until: Option<Instant>,
 }

@@ -29,7 +29,7 @@ const MAX_RESPONSE_LEN: u64 = 64 << 10;
 pub struct OtlpOutput {
     capture: String,
     settings: OtlpOptions,
-    /// Made anew after a failure, which picks up renewed certificates.
+    /// The client is made anew after a failure, which picks up renewed certificates.
     agent: Option<Agent>,
     batch: Batch,
     /// What each part of the batch holds.
@@ -108,7 +108,8 @@ impl OtlpOutput {
             if !queue.failing.swap(true, Relaxed) {
                 log::warn!("{}: the otlp output will try again: {cause:#}", self.capture);
             }
-            // Between half and all of it, so that a fleet does not come back in step.
+            // The pause is between half and all of `longest`, so that a fleet does not retry in
+            // step.
             let jitter = (RandomState::new().hash_one(()) % 1000) as u32;
             let pause = (longest / 2 + longest / 2000 * jitter).max(after.unwrap_or_default());
             let pause = pause.min(self.settings.retry_for);
@@ -145,7 +146,7 @@ impl Output for OtlpOutput {
             // What the collector has taken stays delivered, whatever becomes of the rest.
             if let Some(sent) = index.checked_sub(1) {
                 let mut rest = DroppedRange::default();
-                contents[index..].iter().for_each(|it| rest.join(it.clone()));
+                contents[index..].iter().for_each(|range| rest.join(range.clone()));
                 *queue.pending() = rest;
                 queue.delivered.fetch_add(contents[sent].len(), Relaxed);
             }
@@ -155,7 +156,7 @@ impl Output for OtlpOutput {
     }
 }
 
-/// Seconds, or a date.
+/// Parses a `Retry-After` header, which holds seconds or a date.
 fn retry_after(value: &HeaderValue) -> Option<Duration> {
     let text = value.to_str().ok()?.trim();
     text.parse().ok().map(Duration::from_secs).or_else(|| {
@@ -164,7 +165,7 @@ fn retry_after(value: &HeaderValue) -> Option<Duration> {
     })
 }
 
-/// It talks to the endpoint alone: it follows no redirect, and uses no proxy.
+/// Makes a client that talks to the endpoint alone: it follows no redirect, and uses no proxy.
 fn agent(settings: &OtlpOptions) -> Result<Agent> {
     #[allow(deprecated, reason = "the alternative, aws-lc, takes minutes to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());

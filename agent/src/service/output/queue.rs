@@ -1,4 +1,5 @@
-//! The bounded queue between a capture and one of its outputs. Whoever pushes never waits.
+//! The bounded queue between a capture and one of its outputs. There is no backpressure: a full
+//! queue drops blocks, and marks the gap.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,7 +14,7 @@ use tripline_stream::model::stream::Block;
 use super::dropped_range::DroppedRange;
 
 const MAX_BYTES: usize = 8 << 20;
-/// The blocks on either side of a dropped stretch may each keep a whole chunk of the merger's.
+/// The blocks on either side of a dropped range may each keep a whole chunk of the merger's.
 const DROPPED_COST: usize = 256 << 10;
 const POISONED: &str = "nothing panics while it holds the queue";
 
@@ -51,17 +52,17 @@ struct QueueState {
 pub struct Queue {
     /// The kind of output.
     pub name: &'static str,
-    /// By event.
+    /// The hits of each event that were dropped.
     pub dropped: Box<[AtomicU64]>,
-    /// Events and spans that were stored or accepted.
+    /// The number of events and spans that were stored or accepted.
     pub delivered: AtomicU64,
-    /// Of those, the records that a collector then said it would not keep.
+    /// The number of delivered records that a collector then said it would not keep.
     pub rejected: AtomicU64,
     pub failing: AtomicBool,
     pending: Mutex<DroppedRange>,
     state: Mutex<QueueState>,
     changed: Condvar,
-    /// The same, for the output while it needs no thread.
+    /// It signals a change as `changed` does, but to an idle output, which holds no thread.
     arrived: Notify,
 }
 
@@ -84,7 +85,10 @@ impl Queue {
 
     fn wait(&self, until: Instant, ready: fn(&QueueState) -> bool) -> MutexGuard<'_, QueueState> {
         let time = until.saturating_duration_since(Instant::now());
-        self.changed.wait_timeout_while(self.state(), time, |it| !ready(it)).expect(POISONED).0
+        self.changed
+            .wait_timeout_while(self.state(), time, |state| !ready(state))
+            .expect(POISONED)
+            .0
     }
 
     /// What the output has taken, and not yet committed.
@@ -150,7 +154,7 @@ impl Queue {
 
     /// Sleeps, and says whether it was for the whole time: the end of the stream cuts it short.
     pub fn pause(&self, time: Duration) -> bool {
-        !self.wait(Instant::now() + time, |it| it.closed).closed
+        !self.wait(Instant::now() + time, |state| state.closed).closed
     }
 
     pub fn close(&self) {
@@ -163,7 +167,7 @@ impl Queue {
 
     /// Whether the output has taken everything in time. If not, the rest is dropped.
     pub fn drain(&self, deadline: Instant) -> bool {
-        let mut state = self.wait(deadline, |it| it.done);
+        let mut state = self.wait(deadline, |state| state.done);
         let mut rest = std::mem::take(&mut *self.pending());
         state.bytes = 0;
         for item in state.items.drain(..) {

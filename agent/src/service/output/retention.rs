@@ -29,13 +29,14 @@ impl Retention {
     /// Whether files can be created, found out without creating anything.
     pub fn check(&self) -> Result<()> {
         let directory = std::path::absolute(&self.limits.directory)?;
-        let existing = directory.ancestors().find(|it| it.exists()).unwrap_or(&directory);
+        let existing =
+            directory.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(&directory);
         // Without `EACCESS` the kernel would leave out a user's capabilities.
         rustix::fs::accessat(CWD, existing.join("."), Access::WRITE_OK, AtFlags::EACCESS)
             .with_context(|| format!("cannot create files in {}", directory.display()))
     }
 
-    /// Only the owner and the group can read it.
+    /// Creates a new file, which only the owner and the group can read.
     pub fn create(&self) -> Result<(File, PathBuf)> {
         let (directory, stamp) = (&self.limits.directory, Timestamp::now().strftime(STAMP));
         let path = directory.join(format!("{}.{stamp}.{}", self.capture, self.extension));
@@ -45,9 +46,9 @@ impl Retention {
     }
 
     fn owns(&self, name: &str) -> bool {
-        let stamp = name.strip_prefix(&self.capture).and_then(|it| it.strip_prefix('.'));
-        let stamp = stamp.and_then(|it| it.strip_suffix(self.extension)?.strip_suffix('.'));
-        stamp.is_some_and(|it| it.len() == STAMP_LEN && it.ends_with('Z'))
+        let stamp = name.strip_prefix(&self.capture).and_then(|rest| rest.strip_prefix('.'));
+        let stamp = stamp.and_then(|rest| rest.strip_suffix(self.extension)?.strip_suffix('.'));
+        stamp.is_some_and(|stamp| stamp.len() == STAMP_LEN && stamp.ends_with('Z'))
     }
 
     /// Deletes the oldest of its files other than `current`, until that one has `room` bytes.
@@ -56,8 +57,8 @@ impl Retention {
         let entries = fs::read_dir(directory);
         let entries = entries.with_context(|| format!("cannot list {}", directory.display()))?;
         let mut files: Vec<_> = (entries.flatten())
-            .filter(|it| it.file_name().to_str().is_some_and(|name| self.owns(name)))
-            .filter_map(|it| Some((it.path(), it.metadata().ok()?.len())))
+            .filter(|entry| entry.file_name().to_str().is_some_and(|name| self.owns(name)))
+            .filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.len())))
             .filter(|(path, _)| path != current)
             .collect();
         files.sort_unstable();

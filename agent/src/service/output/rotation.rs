@@ -1,4 +1,5 @@
-//! Writes the stream as a series of files. Each is whole, with its own opening and its own books.
+//! Writes the stream as a series of files. Each is whole, with its own opening and its own event
+//! counts.
 
 use std::fs::{self, File};
 use std::io;
@@ -32,7 +33,7 @@ struct CurrentFile {
     path: PathBuf,
     tally: Tally,
     ends: Instant,
-    /// When what is not committed should be.
+    /// When the uncommitted records are due to be committed.
     due: Option<Instant>,
     committed_len: u64,
 }
@@ -75,10 +76,10 @@ impl RotatingFiles {
             let (catalog, out) = (&self.catalog, file.try_clone()?);
             let encoder = match self.format {
                 FileFormat::Json => {
-                    json::new(catalog, out).map(|it| FileEncoder::Json(Box::new(it)))
+                    json::new(catalog, out).map(|sink| FileEncoder::Json(Box::new(sink)))
                 }
                 FileFormat::Recording => {
-                    Writer::new(catalog, out).map(|it| FileEncoder::Recording(it.into()))
+                    Writer::new(catalog, out).map(|writer| FileEncoder::Recording(writer.into()))
                 }
             };
             encoder.with_context(|| format!("cannot write {}", path.display()))
@@ -102,7 +103,7 @@ impl RotatingFiles {
         Ok(())
     }
 
-    /// A failure leaves the file as its last commit did.
+    /// Runs a step on the current file. A failure leaves the file as its last commit did.
     fn attempt(&mut self, step: impl FnOnce(&mut CurrentFile) -> io::Result<()>) -> Result<()> {
         let Some(mut current) = self.current.take() else { return Ok(()) };
         let Err(error) = step(&mut current) else {
@@ -136,7 +137,7 @@ impl Output for RotatingFiles {
                 }
             }
             current.sink().write(block)?;
-            // A file whose length lagged behind a crew could outgrow its quota.
+            // A file whose length lagged behind the worker pool could outgrow its quota.
             current.sink().flush()?;
             let chunk_due = match &current.encoder {
                 FileEncoder::Recording(writer) if current.file.metadata()?.len() < full => {
@@ -144,13 +145,14 @@ impl Output for RotatingFiles {
                 }
                 _ => None,
             };
+            // A recording's commit can wait for its open chunk, and any other is due at once.
             current.due = current.due.or(chunk_due).min(chunk_due).or_else(|| Some(Instant::now()));
             Ok(())
         })
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.current.as_ref().map(|it| it.due.unwrap_or(it.ends).min(it.ends))
+        self.current.as_ref().map(|current| current.due.unwrap_or(current.ends).min(current.ends))
     }
 
     fn commit(&mut self, _: &Queue) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The end of a capture's pipeline: keeps the stream's side of the books, and feeds every output.
+//! The end of a capture's pipeline: counts what the stream held, and feeds every output.
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -48,7 +48,7 @@ pub struct Fanout {
     of_hits: Vec<Arc<Queue>>,
     /// These take spans in place of their hits, within the limit.
     limited: Vec<Arc<Queue>>,
-    /// The spans' books, as the outputs have been told them.
+    /// The spans' counts, as the outputs have been told them.
     told: Vec<(String, SpanCounts)>,
 }
 
@@ -88,7 +88,7 @@ impl Fanout {
         push(&self.limited, within.as_ref().unwrap_or(block));
     }
 
-    /// Passes on what the pairer makes, with the change in its books, which each file adds up.
+    /// Passes on what the pairer makes, with the change in its counts, which each file adds up.
     fn show(&mut self, block: &Block, pair: impl FnOnce(&mut Pairing) -> Block) {
         let stream_counts = self.stream_counts.clone();
         let mut pairing = stream_counts.pairing();
@@ -97,13 +97,18 @@ impl Fanout {
         };
         let (paired, counts) = (pair(pairing), pairing.counts(&self.gauges.kernel_spans()));
         let dropped = |counts: &[(String, SpanCounts)]| -> u64 {
-            counts.iter().map(|(_, it)| it.discarded + it.evicted + it.unfinished).sum()
+            counts.iter().map(|(_, span)| span.discarded + span.evicted + span.unfinished).sum()
         };
         if paired.records.is_empty() && dropped(&counts) == dropped(&self.told) {
             return;
         }
         let mut records = paired.records.to_vec();
-        let ts = paired.records().chain(block.records()).map(|it| it.header.ts).max().unwrap_or(0);
+        let ts = paired
+            .records()
+            .chain(block.records())
+            .map(|record| record.header.ts)
+            .max()
+            .unwrap_or(0);
         for ((name, now), (_, told)) in counts.iter().zip(&self.told) {
             now.write_since(told, name, ts, &mut records);
         }

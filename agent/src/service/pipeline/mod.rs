@@ -1,4 +1,4 @@
-//! One capture from arming to the end of its stream.
+//! One run of a capture, from arming to the end of its stream.
 
 mod fanout;
 mod series;
@@ -27,10 +27,11 @@ use crate::plan::request::CaptureRequest;
 use crate::session::{Session, Stream};
 use crate::spec::scope::Scope;
 
-/// Nobody is watching, so events may gather for a while.
+/// Nobody reads the events live, so they may gather for a while.
 const PACE: Duration = Duration::from_millis(100);
 const DEFAULT_RATE_LIMIT: u32 = 10_000;
-/// Shared between the CPUs. It holds several seconds of an event at the default limit.
+/// The bytes of a capture's rings on all CPUs. They hold several seconds of an event at the default
+/// limit.
 const DEFAULT_RINGS: usize = 4 << 20;
 /// Past 16 captures, their rings shrink to stay within this, down to the size below.
 const ALL_DEFAULT_RINGS: usize = 64 << 20;
@@ -38,7 +39,7 @@ const LEAST_DEFAULT_RING: usize = 128 << 10;
 
 type NamedOutput = (&'static str, Box<dyn Output>);
 
-/// Armed, with outputs that have not started.
+/// A pipeline whose events are armed, and whose outputs have not started.
 pub struct ArmedPipeline {
     session: Session,
     outputs: Vec<NamedOutput>,
@@ -144,7 +145,8 @@ impl ArmedPipeline {
     pub fn start(self, blind_since: Option<u64>) -> Result<RunningPipeline> {
         let Self { mut session, outputs, stream_series, mut fanout } = self;
         session.collector.blind_since = blind_since;
-        let events: Vec<_> = session.catalog.events.iter().map(|it| it.name.clone()).collect();
+        let events: Vec<_> =
+            session.catalog.events.iter().map(|event| event.name.clone()).collect();
         let mut queues = Vec::new();
         for (name, output) in outputs {
             let queue = Arc::new(Queue::new(name, events.len()));

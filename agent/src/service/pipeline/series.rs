@@ -15,7 +15,7 @@ use tripline_stream::spans::Pairing;
 
 use crate::plan::metrics::{Error, MetricsPlan, SeriesKind, SeriesRow, label_text, variant_name};
 
-/// Reads what its sink has counted.
+/// The series that the agent counts from the stream. One clone is the sink, and another reads.
 #[derive(Clone)]
 pub struct StreamSeries(Arc<Mutex<SeriesTable>>);
 
@@ -25,10 +25,10 @@ struct SeriesTable {
     of_event: Vec<Vec<usize>>,
     of_span: HashMap<Vec<u8>, usize>,
     positions: HashMap<Vec<u8>, usize>,
-    /// Starts with one row for each series, which has no labels.
+    /// The rows start with one for each series, which has no labels.
     rows: Vec<SeriesRow>,
     key: Vec<u8>,
-    /// The kernel counts every hit that is not deferred.
+    /// Whether the kernel counts every hit that is not deferred.
     in_kernel: bool,
     /// The sets of labels that are shown, of the kernel's and these together.
     shown: HashSet<(usize, Vec<String>)>,
@@ -65,7 +65,8 @@ impl StreamSeries {
                 words,
             });
         }
-        let of_event = catalog.events.iter().map(|it| of_name.remove(&it.name).unwrap_or_default());
+        let of_event =
+            catalog.events.iter().map(|event| of_name.remove(&event.name).unwrap_or_default());
         let (of_event, positions, key) = (of_event.collect(), HashMap::default(), Vec::new());
         let options = spans::Options { min_duration: 0, keep_ends: true };
         let pairing = Pairing::new(&plan.wanted.spans, options, catalog)?;
@@ -109,7 +110,8 @@ impl SeriesTable {
                 value => value,
             },
         };
-        let labels = series.labels.iter().map(|it| (&it.key, ends[usize::from(it.at_end)]));
+        let labels =
+            series.labels.iter().map(|label| (&label.key, ends[usize::from(label.at_end)]));
         self.key.clear();
         self.key.extend(number.to_ne_bytes());
         labels.clone().for_each(|(key, record)| _ = key.put_identity(&mut self.key, record));
@@ -120,7 +122,8 @@ impl SeriesTable {
             None => {
                 let texts = labels.map(|(key, record)| {
                     let value = key.value(record);
-                    let name = value.as_integer().and_then(|it| variant_name(key, it as i64));
+                    let name =
+                        value.as_integer().and_then(|number| variant_name(key, number as i64));
                     label_text(name.unwrap_or(value))
                 });
                 let words = vec![0; self.rows[number].words.len()];
@@ -158,7 +161,7 @@ impl Sink for StreamSeries {
                 && !(table.in_kernel || table.plan.by_path || table.plan.awaits_strings())
                 && let Some(&count) = table.of_event[usize::from(gap.event)].first()
             {
-                // These passed their filter, so the event's total stays true.
+                // The lost hits passed their filter, so the event's total stays true.
                 table.rows[count].words[0] += gap.count.unwrap_or(0);
             }
         }

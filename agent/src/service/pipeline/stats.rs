@@ -1,4 +1,4 @@
-//! What the rest of the service sees of a capture.
+//! What the rest of the service can read of a capture's pipeline.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,7 +15,7 @@ use crate::plan::metrics::SeriesRow;
 use crate::service::output::Queue;
 use crate::session::Gauges;
 
-/// One run of a capture.
+/// The live statistics of one run of a capture.
 pub struct PipelineStats {
     pub events: Vec<String>,
     pub gauges: Arc<Gauges>,
@@ -25,7 +25,7 @@ pub struct PipelineStats {
 }
 
 impl PipelineStats {
-    /// The books so far. Hits that are still on their way are in `hits` alone.
+    /// The event counts so far. Hits that are still on their way are in `hits` alone.
     pub fn counts(&self) -> Summary {
         let mut summary = self.stream_counts.tally().summary();
         for (event, counts) in (0..).zip(&mut summary.events) {
@@ -41,10 +41,10 @@ impl PipelineStats {
     }
 
     pub fn losses(&self) -> Losses {
-        let dropped = self.queues.iter().flat_map(|it| &it.dropped);
+        let dropped = self.queues.iter().flat_map(|queue| &queue.dropped);
         Losses {
-            lost: self.counts().events.iter().map(|it| it.total_lost()).sum(),
-            dropped: dropped.map(|it| it.load(Relaxed)).sum(),
+            lost: self.counts().events.iter().map(|counts| counts.total_lost()).sum(),
+            dropped: dropped.map(|count| count.load(Relaxed)).sum(),
         }
     }
 
@@ -76,9 +76,9 @@ impl PipelineStats {
 
 #[derive(Clone, Copy, Default)]
 pub struct Losses {
-    /// Before the outputs' queues.
+    /// The hits that were lost before the outputs' queues.
     pub lost: u64,
-    /// By outputs.
+    /// The hits that outputs dropped.
     pub dropped: u64,
 }
 

@@ -17,7 +17,7 @@ use crate::spec::scope::{Scope, Tasks};
 use crate::stat::cumulative::CumulativeCounters;
 use crate::workload::targets::Targets;
 
-/// What a job is to run.
+/// What a supervisor is to run.
 #[derive(Clone)]
 pub struct CaptureSpec {
     pub config: config::CaptureConfig,
@@ -33,14 +33,14 @@ impl CaptureSpec {
     pub fn has_watchpoints(&self) -> bool {
         let options = &self.config.options;
         let mut events = options.capture.events.events().chain(options.counter.iter().flatten());
-        events.any(|it| matches!(it.source, SourceSpec::Watchpoint(_)))
+        events.any(|event| matches!(event.source, SourceSpec::Watchpoint(_)))
     }
 
-    /// What [`ArmedCapture::new`] takes, or `None` while it has to wait for its unit.
+    /// The processes that have its named variables, or `None` while it has to wait for its unit.
     pub fn owners(&self) -> Result<Option<Vec<Image>>> {
         let Some(finder) = OwnerFinder::of(&self.config) else { return Ok(Some(Vec::new())) };
         scope(&self.config)?;
-        Ok(Some(finder.owners(&finder.images())?).filter(|it| !it.is_empty()))
+        Ok(Some(finder.owners(&finder.images())?).filter(|owners| !owners.is_empty()))
     }
 }
 
@@ -50,7 +50,7 @@ pub struct ArmedCapture {
     pub counters: Option<Arc<CumulativeCounters>>,
     pub targets: Targets,
     pub owners: Vec<Image>,
-    /// That of its unit.
+    /// The name of its unit's cgroup.
     pub cgroup_name: Option<String>,
 }
 
@@ -88,7 +88,7 @@ impl ArmedCapture {
     }
 }
 
-/// Fails if this host has no such scope.
+/// Resolves a capture's scope, and fails if this host has no such scope.
 pub fn scope(config: &config::CaptureConfig) -> Result<Scope> {
     let mut scope = config.options.capture.scope(None);
     if let Tasks::Cgroup(path) = &mut scope.tasks {

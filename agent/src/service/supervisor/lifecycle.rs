@@ -22,10 +22,11 @@ use crate::service::status::{CaptureState, CaptureStatus};
 use crate::sys::heap;
 use crate::sys::readiness::or_never;
 
-/// A module may be loaded, or a cgroup made, at any time.
+/// A disabled capture is retried this often, since a module may be loaded or a cgroup made at any
+/// time.
 const RETRY: Duration = Duration::from_secs(60);
 const UNIT_POLL: Duration = Duration::from_secs(1);
-/// A unit that has just stopped, or is starting, is looked at more often.
+/// A unit that has just stopped, or is starting, is polled more often.
 const FIRST_POLL: Duration = Duration::from_millis(50);
 
 /// Why a run, or a wait, is at an end.
@@ -41,7 +42,7 @@ pub struct Supervisor {
     reconfigurations: Reconfigurations,
     debug_level: watch::Receiver<u8>,
     reply: Option<oneshot::Sender<String>>,
-    /// What to return to if a changed order cannot be armed after all, and then the reason.
+    /// What to return to if a changed capture cannot be armed after all, and then the reason.
     fallback: Option<(CaptureSpec, Option<Instant>)>,
     refusal: Option<String>,
     slow_to_close: Vec<OwnedFd>,
@@ -171,7 +172,7 @@ impl Supervisor {
         change(context.shared.lock().captures.entry(name.clone()).or_default());
     }
 
-    /// Logs only a change.
+    /// Publishes the capture's state, logs it if it is new, and answers a reload that is waiting.
     fn report(&mut self, state: CaptureState, reason: String) {
         let mut is_new = false;
         self.status(|status| {
@@ -204,7 +205,7 @@ impl Supervisor {
     async fn run(&mut self, prepared: ArmedCapture) -> Result<Outcome> {
         let description = prepared.describe();
         let ArmedCapture { armed, counters, targets, owners, cgroup_name } = prepared;
-        let mut run = armed.map(|it| it.start(self.ended)).transpose()?;
+        let mut run = armed.map(|pipeline| pipeline.start(self.ended)).transpose()?;
         heap::trim();
         let stats = run.as_ref().map(|run| run.stats.clone());
         let (capture, Reconfigurations { name, context, .. }) =
@@ -230,8 +231,9 @@ impl Supervisor {
                 }
             }
         };
-        let follow_unit = or_never(counters.as_ref().map(|it| it.follow_unit()));
-        let follow_cpus = or_never(counters.as_ref().map(|it| it.follow_cpus(heartbeat)));
+        let follow_unit = or_never(counters.as_ref().map(|counters| counters.follow_unit()));
+        let follow_cpus =
+            or_never(counters.as_ref().map(|counters| counters.follow_cpus(heartbeat)));
         let outdated = async {
             or_never(stats.as_ref().map(|stats| stats.gauges.pulse.outdated.notified())).await;
             Reconfiguration { spec: self.spec.clone(), reply: None }
@@ -259,7 +261,7 @@ impl Supervisor {
         self.ended = run.as_ref().map(|_| Clock::new().now().saturating_sub(unnoticed));
         run.iter().for_each(|run| run.stream.stopper.stop());
         if let Some(successor) = successor {
-            // They may hold watch slots that the successor needs.
+            // They may hold watchpoint slots that the successor needs.
             self.status(|status| status.counters = None);
             end = Ok(self.adopt(successor));
         }
@@ -270,7 +272,7 @@ impl Supervisor {
         };
         self.slow_to_close = run.detach();
         match finished?.context("the capture failed") {
-            Err(error) if end.as_ref().is_ok_and(|it| *it == Outcome::Over) => Err(error),
+            Err(error) if end.as_ref().is_ok_and(|outcome| *outcome == Outcome::Over) => Err(error),
             Err(error) => end.inspect(|_| log::error!("{}: {error:#}", self.reconfigurations.name)),
             Ok(_) => end,
         }

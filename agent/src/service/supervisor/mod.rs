@@ -1,5 +1,4 @@
-//! The service's handle on one capture, which is a task that may block: arming can take long, and
-//! so can closing.
+//! Supervises one capture, in a task that may block: arming can take long, and so can closing.
 
 pub mod arm;
 mod lifecycle;
@@ -17,15 +16,16 @@ use self::lifecycle::Supervisor;
 use self::reconfigure::{Reconfiguration, SupervisorContext};
 use crate::sys::task;
 
+/// The service's handle on one capture's supervisor.
 pub struct SupervisorHandle {
-    /// What it runs.
+    /// The capture that it runs.
     pub spec: CaptureSpec,
-    /// The level of `queue-debug`. Dropping it stops the job.
+    /// The level of `queue-debug`. Dropping it stops the capture.
     pub debug: watch::Sender<u8>,
     changes: mpsc::UnboundedSender<Reconfiguration>,
-    /// Closes once the job is running, or knows why not.
+    /// It closes once the capture is running, or is known not to be able to.
     settled: Option<oneshot::Receiver<String>>,
-    /// Closes once its outputs are flushed.
+    /// It closes once the capture's outputs are flushed.
     stopped: oneshot::Receiver<Infallible>,
 }
 
@@ -50,7 +50,8 @@ impl SupervisorHandle {
         }
     }
 
-    /// If the new order cannot be armed, the job goes on with the old one, and this says why.
+    /// Replaces the capture. If the new one cannot be armed, the old one goes on, and this says
+    /// why.
     pub async fn change(&mut self, spec: CaptureSpec) -> Result<(), String> {
         let (reply, settled) = oneshot::channel();
         let change = Reconfiguration { spec: spec.clone(), reply: Some(reply) };

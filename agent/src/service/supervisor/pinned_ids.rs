@@ -1,4 +1,4 @@
-//! The processes and threads that a capture names by id, which the kernel gives to others later.
+//! Pins the pids and tids that a capture names to their owners, since the kernel reuses ids.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
@@ -20,12 +20,13 @@ const SLACK: f64 = 1.0;
 #[error("its processes have ended; to mean new ones with the same ids, rename the capture")]
 pub struct AllEnded;
 
-/// When the owner of each id started, in clock ticks since boot. `None` if it had no owner.
+/// When the owner of each id started, in clock ticks since boot. It is `None` if the id had no
+/// owner.
 #[derive(Clone, Default)]
 pub struct PinnedIds(BTreeMap<u32, Option<u64>>);
 
 fn started(id: u32) -> Option<u64> {
-    Process::new(id as i32).and_then(|it| it.stat()).ok().map(|it| it.starttime)
+    Process::new(id as i32).and_then(|process| process.stat()).ok().map(|stat| stat.starttime)
 }
 
 /// When a file last changed, in clock ticks since boot.
@@ -42,7 +43,7 @@ impl PinnedIds {
     pub fn updated(&self, config: &config::CaptureConfig, written: u64) -> Self {
         let ScopeArgs { pid, tid, .. } = &config.options.capture.scope;
         let owner =
-            |id| self.0.get(id).copied().unwrap_or(started(*id).filter(|&it| it <= written));
+            |id| self.0.get(id).copied().unwrap_or(started(*id).filter(|&start| start <= written));
         Self(pid.iter().chain(tid).map(|id| (*id, owner(id))).collect())
     }
 

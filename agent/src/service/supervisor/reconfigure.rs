@@ -16,22 +16,23 @@ use crate::host::cgroup::unit;
 use crate::service::status::SharedStatus;
 use crate::stat::counters;
 
-/// What all jobs share.
+/// What all supervisors share.
 #[derive(Clone)]
 pub struct SupervisorContext {
     pub shared: SharedStatus,
     pub heartbeat: Duration,
-    /// Held while arming, which takes more memory than anything else.
+    /// This lock is held while arming, which takes more memory than anything else.
     pub arming: Arc<Mutex<()>>,
 }
 
 pub struct Reconfiguration {
     pub spec: CaptureSpec,
-    /// Dropped once the order is in force. It is sent the reason for a refusal.
+    /// It is dropped once the change is in force, or is sent the reason for a refusal. A change
+    /// that no reload asked for has none.
     pub reply: Option<oneshot::Sender<String>>,
 }
 
-/// Where a job's changes arrive.
+/// Where a supervisor's changes arrive.
 pub struct Reconfigurations {
     pub name: String,
     pub context: SupervisorContext,
@@ -78,7 +79,9 @@ impl Reconfigurations {
                 Err(error) if change.reply.is_none() || may_lack_slots(&error) => {
                     return change;
                 }
-                Err(error) => drop(change.reply.map(|it| it.send(error_chain::describe(&error)))),
+                Err(error) => {
+                    drop(change.reply.map(|reply| reply.send(error_chain::describe(&error))))
+                }
             }
         }
     }

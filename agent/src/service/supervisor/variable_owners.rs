@@ -21,10 +21,10 @@ pub struct OwnerFinder {
 pub type Image = (u32, Option<u64>);
 
 pub fn image(pid: u32) -> Image {
-    (pid, fs::metadata(format!("/proc/{pid}/exe")).ok().map(|it| it.ino()))
+    (pid, fs::metadata(format!("/proc/{pid}/exe")).ok().map(|program| program.ino()))
 }
 
-/// Never, if there are none.
+/// Ends when one of the processes runs another program, and never if there are none.
 pub async fn until_one_execs(images: &[Image], poll: Duration) {
     let runs_another =
         |&(pid, program): &Image| image(pid).1.is_some_and(|now| Some(now) != program);
@@ -34,29 +34,30 @@ pub async fn until_one_execs(images: &[Image], poll: Duration) {
 }
 
 impl OwnerFinder {
-    /// `None` for a capture that the kernel can follow by itself.
+    /// Returns `None` for a capture that the kernel can follow by itself.
     pub fn of(config: &config::CaptureConfig) -> Option<Self> {
         let capture = &config.options.capture;
         let named = |spec: &EventSpec| match &spec.source {
-            SourceSpec::Watchpoint(it) if watchpoint::names_a_process_variable(it) => {
-                watchpoint::term(spec, "arm").is_none().then(|| (spec.clone(), it.clone()))
+            SourceSpec::Watchpoint(variable) if watchpoint::names_a_process_variable(variable) => {
+                watchpoint::term(spec, "arm").is_none().then(|| (spec.clone(), variable.clone()))
             }
             _ => None,
         };
         let watchpoints: Vec<_> = capture.events.events().filter_map(named).collect();
         Some(Self { unit: capture.unit.clone()?, watchpoints })
-            .filter(|it| !it.watchpoints.is_empty())
+            .filter(|finder| !finder.watchpoints.is_empty())
     }
 
     pub fn images(&self) -> Vec<Image> {
         unit::processes(&unit::cgroup_name(&self.unit)).into_iter().map(image).collect()
     }
 
-    /// Those that have every variable. If there are some and none has, the error is the first's.
+    /// The processes that have every variable. If there are some and none has, the error is the
+    /// first's.
     pub fn owners(&self, images: &[Image]) -> Result<Vec<Image>> {
         let locate = |pid| {
-            self.watchpoints.iter().try_for_each(|(spec, it)| {
-                let found = watchpoint::locate(spec, it, Some(pid)).map(drop);
+            self.watchpoints.iter().try_for_each(|(spec, variable)| {
+                let found = watchpoint::locate(spec, variable, Some(pid)).map(drop);
                 found.with_context(|| format!("no process of {} has {}", self.unit, spec.label()))
             })
         };

@@ -56,10 +56,10 @@ pub struct FileVersion {
 
 impl FileVersion {
     pub fn of(file: &File) -> Option<Self> {
-        let (it, mut head) = (file.metadata().ok()?, [0; 1024]);
+        let (stat, mut head) = (file.metadata().ok()?, [0; 1024]);
         file.read_at(&mut head, 0).ok()?;
-        let (modified, head) = ((it.mtime(), it.mtime_nsec()), crc32fast::hash(&head));
-        Some(Self { device: it.dev(), inode: it.ino(), len: it.len(), modified, head })
+        let (modified, head) = ((stat.mtime(), stat.mtime_nsec()), crc32fast::hash(&head));
+        Some(Self { device: stat.dev(), inode: stat.ino(), len: stat.len(), modified, head })
     }
 }
 
@@ -85,7 +85,8 @@ impl HeldFile {
                 (Arc::new(mapped::open_regular(&mapping.path).map_err(cause)?), None)
             }
         };
-        // Before the checks, so that no later change can pass for what they saw.
+        // The version is read before the checks, so that no later change can pass for what they
+        // saw.
         let version = FileVersion::of(&file).ok_or(NoSymbols::Damaged)?;
         let build_id = || Elf::parse(file.clone()).ok()?.build_id();
         match origin {
@@ -106,7 +107,7 @@ impl HeldFile {
         }
     }
 
-    /// Reads it and its debug files with `read`, unless it has changed before that is over.
+    /// Reads the file and its debug files with `read`. It fails if the file has changed by the end.
     pub fn read<T>(
         &self,
         path: &Path,
@@ -124,11 +125,12 @@ impl HeldFile {
 /// Whether a file may have been written since it was mapped. A rewritten one keeps its inode
 /// number, and a rebuilt one can get the same again.
 fn may_be_newer(file: &File, mapped: SystemTime, is_still_mapped: impl Fn() -> bool) -> bool {
-    let Ok(it) = file.metadata() else { return true };
+    let Ok(stat) = file.metadata() else { return true };
     let time = |(seconds, nanoseconds): (i64, i64)| {
         SystemTime::UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanoseconds as u32)
     };
-    let (modified, changed) = ((it.mtime(), it.mtime_nsec()), (it.ctime(), it.ctime_nsec()));
+    let (modified, changed) =
+        ((stat.mtime(), stat.mtime_nsec()), (stat.ctime(), stat.ctime_nsec()));
     // A time in the future comes from another clock, and says nothing.
     let is_after = |stamp, limit| limit < time(stamp) && time(stamp) <= SystemTime::now();
     // `current_time` stamps a file by the last tick, and some filesystems keep only seconds.
@@ -174,7 +176,7 @@ impl LocalFiles {
 /// The kernel gives every 64-bit process the same vDSO, so a copy of the agent's serves for all.
 pub fn own_vdso() -> Option<HeldFile> {
     let mappings = mapped::mappings("self").ok()?;
-    let range = mappings.into_iter().find(|it| it.path.as_os_str() == VDSO)?.range;
+    let range = mappings.into_iter().find(|mapping| mapping.path.as_os_str() == VDSO)?.range;
     let mut image = vec![0; (range.end - range.start) as usize];
     File::open("/proc/self/mem").ok()?.read_exact_at(&mut image, range.start).ok()?;
     let file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC).ok()?);

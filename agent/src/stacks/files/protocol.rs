@@ -18,9 +18,9 @@ use tripline_stream::model::mapping::Mapping;
 use super::local::FileVersion;
 use crate::stacks::missing::NoSymbols;
 
-/// Holds the longest path, written as numbers.
+/// A message has room for the longest path, with each byte written as a number.
 const MAX_MESSAGE_LEN: usize = 20 << 10;
-/// A binary, its debug file, and the file that `dwz` shares.
+/// A reply carries at most a binary, its debug file, and the file that `dwz` shares.
 pub const MAX_FILES: usize = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct RemoteMapping {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum FileRequest {
-    /// These two have no reply.
+    /// Opens the file. Neither this nor `Release` has a reply.
     Hold,
     Release,
     Identify,
@@ -44,7 +44,7 @@ pub enum FileRequest {
 pub enum FileReply {
     Progress,
     Version(FileVersion),
-    /// Which of the three files come with it.
+    /// Says which of the three files are attached.
     Copies([bool; MAX_FILES]),
     Failed(NoSymbols),
 }
@@ -67,7 +67,7 @@ pub fn send(
         .map(drop)
 }
 
-/// `None` at the end, and when nothing comes in time.
+/// Returns `None` once the other end has closed, and when nothing comes in time.
 pub fn receive<T: DeserializeOwned>(socket: &OwnedFd, flags: RecvFlags) -> Option<(T, Vec<File>)> {
     let mut text = vec![0; MAX_MESSAGE_LEN];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];

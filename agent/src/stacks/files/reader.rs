@@ -15,7 +15,7 @@ use super::protocol::{FileReply, FileRequest, RemoteMapping, receive, send};
 use crate::host::available;
 use crate::stacks::missing::NoSymbols;
 
-/// The agent hears of progress after each.
+/// A file is copied in pieces of this size, and the agent hears of progress after each.
 const PIECE_LEN: usize = 256 << 10;
 
 pub fn serve(socket: &OwnedFd) {
@@ -49,8 +49,8 @@ fn copies(
     file.read(path, |binary| {
         let binary = binary.map_err(|_| NoSymbols::Damaged)?;
         let files = binary.files();
-        let copies = files.into_iter().flatten().map(|it| copy(it, socket));
-        Ok((FileReply::Copies(files.map(|it| it.is_some())), copies.collect::<Result<_, _>>()?))
+        let copies = files.into_iter().flatten().map(|file| copy(file, socket));
+        Ok((FileReply::Copies(files.map(|file| file.is_some())), copies.collect::<Result<_, _>>()?))
     })?
 }
 

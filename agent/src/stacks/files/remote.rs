@@ -21,7 +21,8 @@ use crate::sys::detached;
 /// How long a reader may show no progress. After that nothing waits for it until it has answered.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_READERS: usize = 64;
-/// Room for the requests about all that was mapped before the capture began.
+/// The socket's buffer has room for the requests about all that was mapped before the capture
+/// began.
 const QUEUE_LEN: usize = 4 << 20;
 
 /// The agent's end of a reader, which exits once that is closed and its filesystem lets it.
@@ -77,14 +78,14 @@ pub struct Readers {
 }
 
 impl Readers {
-    /// It does not wait for the file to be opened.
+    /// Tells the reader of the mapping's filesystem to open the file, and does not wait for that.
     pub fn hold(
         &mut self,
         mapping: &Mapping,
         tid: u32,
         at: SystemTime,
     ) -> Result<Arc<RemoteFile>, NoSymbols> {
-        self.by_device.retain(|_, it| it.strong_count() > 0);
+        self.by_device.retain(|_, reader| reader.strong_count() > 0);
         let reader = match self.by_device.get(&mapping.device).and_then(Weak::upgrade) {
             Some(reader) => reader,
             None if self.by_device.len() >= MAX_READERS => return Err(NoSymbols::NoReader),
@@ -119,11 +120,11 @@ impl RemoteFile {
         *self.version.get_or_init(|| version)
     }
 
-    /// Copies in memory of the binary and its debug files.
+    /// Fetches copies, in memory, of the binary and its debug files.
     pub fn copies(&self) -> Result<[Option<File>; MAX_FILES], NoSymbols> {
         match self.reader.ask(FileRequest::Copy, &self.remote).ok_or(NoSymbols::Hung)? {
             (FileReply::Copies(sent), files)
-                if files.len() == sent.iter().filter(|&&it| it).count() =>
+                if files.len() == sent.iter().filter(|&&is_sent| is_sent).count() =>
             {
                 let mut files = files.into_iter();
                 Ok(sent.map(|is_sent| is_sent.then(|| files.next()).flatten()))

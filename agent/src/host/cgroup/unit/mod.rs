@@ -14,8 +14,8 @@ pub fn cgroup_name(unit: &str) -> String {
     let real = UnitFiles::of_host().real_name(unit);
     // Versions of systemd differ in what they escape, and a unit keeps the name that it started with.
     let names = [name::escape(&real), real, name::escape(unit)];
-    let is_plain = names.iter().all(|it| it == unit);
-    names.iter().find(|it| !is_plain && cgroup(it).is_some()).unwrap_or(&names[0]).clone()
+    let is_plain = names.iter().all(|name| name == unit);
+    names.iter().find(|name| !is_plain && cgroup(name).is_some()).unwrap_or(&names[0]).clone()
 }
 
 /// Gives a scope's unit the name of its cgroup. It fails where no unit could ever match.
@@ -45,9 +45,9 @@ pub fn absence(unit: &str) -> Option<String> {
     })
 }
 
-/// Its directory, while it runs.
+/// The directory of a unit's cgroup, which exists while the unit runs.
 pub fn cgroup(name: &str) -> Option<PathBuf> {
-    find_in_slices(|slice| Some(slice.join(name)).filter(|it| it.is_dir()))
+    find_in_slices(|slice| Some(slice.join(name)).filter(|path| path.is_dir()))
 }
 
 /// Only slices lie above a unit's cgroup. Each is visited before its children are listed.
@@ -57,23 +57,27 @@ pub(super) fn find_in_slices<T>(mut visit: impl FnMut(&Path) -> Option<T>) -> Op
         if let Some(found) = visit(&slice) {
             return Some(found);
         }
-        slices.extend(children(&slice).filter(|it| it.extension() == Some("slice".as_ref())));
+        slices.extend(children(&slice).filter(|child| child.extension() == Some("slice".as_ref())));
     }
     None
 }
 
 fn children(cgroup: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
-    entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir())).map(|it| it.path())
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
 }
 
-/// Sorted, and empty while it is not running.
+/// A unit's processes in rising order. There are none while it is not running.
 pub fn processes(name: &str) -> Vec<u32> {
     let (mut cgroups, mut pids) = (Vec::from_iter(cgroup(name)), Vec::new());
     while let Some(cgroup) = cgroups.pop() {
         let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-        // One outside this PID namespace is listed as 0.
-        pids.extend(listed.lines().filter_map(|it| it.parse::<u32>().ok()).filter(|&it| it != 0));
+        // A process outside this PID namespace is listed as 0.
+        pids.extend(
+            listed.lines().filter_map(|line| line.parse::<u32>().ok()).filter(|&pid| pid != 0),
+        );
         cgroups.extend(children(&cgroup));
     }
     pids.sort_unstable();

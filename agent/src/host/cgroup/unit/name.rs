@@ -1,4 +1,4 @@
-//! From a unit's name as users know it to the name of its cgroup.
+//! Turns a unit's name as users know it into the name of its cgroup.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -38,11 +38,14 @@ impl UnitFiles {
         names.take(MAX_ALIASES).last().unwrap_or_default()
     }
 
-    /// Its own file, or else its template's.
+    /// Finds a unit's own file, or else its template's.
     pub fn find(&self, name: &str) -> Option<PathBuf> {
-        let template = instance(name).and_then(|it| with_instance(name, it, ""));
+        let template = instance(name).and_then(|instance| with_instance(name, instance, ""));
         [name.to_owned()].into_iter().chain(template).find_map(|name| {
-            self.0.iter().map(|it| it.join(&name)).find(|it| it.symlink_metadata().is_ok())
+            self.0
+                .iter()
+                .map(|directory| directory.join(&name))
+                .find(|path| path.symlink_metadata().is_ok())
         })
     }
 
@@ -51,16 +54,18 @@ impl UnitFiles {
         let link = self.find(name)?;
         let target = link.parent()?.join(fs::read_link(&link).ok()?);
         let directory = target.parent()?.canonicalize().ok()?;
-        self.0.iter().find(|it| it.canonicalize().is_ok_and(|it| it == directory))?;
+        self.0
+            .iter()
+            .find(|searched| searched.canonicalize().is_ok_and(|real| real == directory))?;
         let target = target.file_name()?.to_str()?;
-        let filled = instance(name).and_then(|it| with_instance(target, "", it));
+        let filled = instance(name).and_then(|instance| with_instance(target, "", instance));
         let target = filled.unwrap_or(target.into());
         let is_same_kind = Path::new(&target).extension() == Path::new(name).extension();
         (is_same_kind && target != name).then_some(target)
     }
 }
 
-/// `tty1` of `getty@tty1.service`.
+/// The instance in a unit's name, such as `tty1` in `getty@tty1.service`.
 fn instance(name: &str) -> Option<&str> {
     Some(name.rsplit_once('.')?.0.split_once('@')?.1)
 }
@@ -69,10 +74,10 @@ fn with_instance(name: &str, old: &str, new: &str) -> Option<String> {
     (instance(name)? == old).then(|| name.replacen(&format!("@{old}."), &format!("@{new}."), 1))
 }
 
-/// As systemd's `cg_escape` does.
+/// Escapes a name as systemd's `cg_escape` does.
 pub fn escape(name: &str) -> String {
     let first = name.split('.').next().unwrap_or_default();
-    let is_reserved = name.starts_with(['_', '.']) || RESERVED.split(' ').any(|it| it == first);
+    let is_reserved = name.starts_with(['_', '.']) || RESERVED.split(' ').any(|word| word == first);
     format!("{}{name}", if is_reserved { "_" } else { "" })
 }
 
@@ -86,7 +91,7 @@ mod tests {
     fn only_links_within_the_search_path_are_aliases() {
         let root = tempfile::tempdir().unwrap();
         let at = |path: &str| root.path().join(path);
-        ["etc", "lib", "opt"].iter().for_each(|it| fs::create_dir(at(it)).unwrap());
+        ["etc", "lib", "opt"].iter().for_each(|directory| fs::create_dir(at(directory)).unwrap());
         for file in ["lib/ssh.service", "lib/getty@.service", "opt/v2.service", "etc/own.service"] {
             fs::write(at(file), "").unwrap();
         }

@@ -16,7 +16,7 @@ use super::Tracefs;
 /// The system that all agents' definitions are in.
 pub const SYSTEM: &str = "tripline";
 
-/// `uprobe_events` or `kprobe_events`.
+/// The probes that this agent has defined in `uprobe_events` or `kprobe_events`.
 pub struct Definitions {
     tracefs: Tracefs,
     pub file: File,
@@ -25,14 +25,15 @@ pub struct Definitions {
 }
 
 impl Definitions {
-    /// Also removes what killed agents left. The kernel refuses that for one that is in use.
+    /// Opens the file, and removes the definitions that killed agents left. The kernel refuses to
+    /// remove one that is in use.
     pub fn open(name: &str) -> io::Result<Self> {
         let tracefs = Tracefs::find().map_err(io::Error::other)?;
         let mut file = tracefs.append(name)?;
         if file.try_lock().is_ok() {
             let listed = tracefs.read(name).map_err(io::Error::other)?.unwrap_or_default();
             let events: Vec<_> = listed.lines().filter_map(own_event).collect();
-            for event in events.chunk_by(PartialEq::eq).filter(|it| it.len() == 1).flatten() {
+            for event in events.chunk_by(PartialEq::eq).filter(|sites| sites.len() == 1).flatten() {
                 let _ = file.write_all(removal(event).as_bytes());
             }
             file.unlock()?;

@@ -73,14 +73,14 @@ impl Tracefs {
         Ok(Self { root })
     }
 
-    /// Sorted, and without the one that holds agents' own probes.
+    /// The systems' names in order, without the one that holds agents' own probes.
     pub fn systems(&self) -> Result<Vec<String>, Error> {
         let mut systems = self.directories("events")?;
-        systems.retain(|it| it != dynamic::SYSTEM);
+        systems.retain(|system| system != dynamic::SYSTEM);
         Ok(systems)
     }
 
-    /// Sorted, and empty for an unknown system.
+    /// The names of a system's events in order. An unknown system has none.
     pub fn events(&self, system: &str) -> Result<Vec<String>, Error> {
         self.directories(&format!("events/{system}"))
     }
@@ -101,7 +101,7 @@ impl Tracefs {
     pub fn read(&self, path: &str) -> Result<Option<String>, Error> {
         self.with(path, OFlags::CLOEXEC, |file| {
             let mut bytes = Vec::with_capacity(4096);
-            // Through `take`, which does not ask for a size that tracefs would give as 0.
+            // Reading through `take` does not ask for the size, which tracefs would give as 0.
             File::from(file).take(u64::MAX).read_to_end(&mut bytes)?;
             Ok(String::from_utf8_lossy(&bytes).into_owned())
         })
@@ -144,7 +144,7 @@ impl Tracefs {
 }
 
 fn mount_points() -> Vec<PathBuf> {
-    let mounts = Process::myself().and_then(|it| it.mountinfo()).into_iter().flatten();
+    let mounts = Process::myself().and_then(|process| process.mountinfo()).into_iter().flatten();
     mounts
         .filter_map(|mount| match mount.fs_type.as_str() {
             "tracefs" => Some(mount.mount_point),

@@ -5,10 +5,10 @@ use std::os::unix::fs::FileExt;
 
 use tripline_stream::model::record::until_nul;
 
-/// `PATH_MAX`.
+/// This is the kernel's `PATH_MAX`.
 const MAX_STRING_LEN: usize = 4096;
 
-/// Equal for two readings only if the thread has not run between them.
+/// A thread that is not runnable. Two readings are equal only if it has not run between them.
 #[derive(Debug, PartialEq)]
 pub struct BlockedThread {
     pub tid: u32,
@@ -20,7 +20,7 @@ pub struct BlockedThread {
 }
 
 impl BlockedThread {
-    /// `None` for a thread that is runnable or gone.
+    /// Returns `None` for a thread that is runnable or gone.
     pub fn read(tid: u32) -> Option<Self> {
         let status = fs::read(format!("/proc/{tid}/status")).ok()?;
         let status = String::from_utf8_lossy(&status);

@@ -13,7 +13,7 @@ use crate::spec::scope::{Scope, Tasks};
 #[derive(Clone, Debug)]
 pub struct Lineage {
     pub pid: u32,
-    /// The scope's list, or `None` if descendants are not wanted.
+    /// The processes that the scope lists, or `None` if descendants are not wanted.
     listed: Option<Vec<u32>>,
     only_forks: bool,
 }
@@ -33,15 +33,18 @@ impl Lineage {
         Self { only_forks: true, ..self }
     }
 
-    /// Without the process itself.
+    /// The descendants that are not in the scope's list.
     pub fn newcomers(&self) -> Vec<u32> {
-        let mut found = self.listed.as_ref().map_or(Vec::new(), |it| descendants(&[self.pid], it));
+        let mut found =
+            self.listed.as_ref().map_or(Vec::new(), |listed| descendants(&[self.pid], listed));
+        // The auxiliary vector holds addresses, which a fork keeps and an exec changes.
         let layout = |pid| fs::read(format!("/proc/{}/auxv", live(pid))).ok();
-        found.retain(|&it| !self.only_forks || layout(it) == layout(self.pid));
+        found.retain(|&child| !self.only_forks || layout(child) == layout(self.pid));
         found
     }
 
-    /// In rising order, and empty once they have all gone.
+    /// The threads of the process and its newcomers, in rising order. It is empty once all have
+    /// gone.
     pub fn threads(&self) -> io::Result<Vec<u32>> {
         let mut tids = Vec::new();
         for pid in self.newcomers().into_iter().chain([self.pid]) {
@@ -55,7 +58,7 @@ impl Lineage {
     }
 }
 
-/// Their ids, in rising order. A process that has gone gives `NotFound`.
+/// The ids of a process's threads, in rising order. A process that has gone gives `NotFound`.
 pub fn of_process(pid: u32) -> io::Result<Vec<u32>> {
     let entries =
         fs::read_dir(format!("/proc/{pid}/task")).map_err(|error| match error.kind() {
@@ -94,10 +97,15 @@ pub fn descendants(roots: &[u32], barred: &[u32]) -> Vec<u32> {
     let parents = (!fs::exists("/proc/thread-self/children").unwrap_or(false)).then(parents);
     while let Some(&parent) = found.get(next) {
         let children = match &parents {
-            Some(all) => all.iter().filter(|it| it.1 == parent).map(|it| it.0).collect(),
+            Some(all) => all
+                .iter()
+                .filter_map(|&(pid, its_parent)| (its_parent == parent).then_some(pid))
+                .collect(),
             None => children(parent),
         };
-        found.extend(children.into_iter().filter(|&it| seen.insert(it) && is_alive(live(it))));
+        found.extend(
+            children.into_iter().filter(|&child| seen.insert(child) && is_alive(live(child))),
+        );
         next += 1;
     }
     found.split_off(roots.len())
@@ -106,7 +114,7 @@ pub fn descendants(roots: &[u32], barred: &[u32]) -> Vec<u32> {
 fn children(pid: u32) -> Vec<u32> {
     let list = |tid| fs::read_to_string(format!("/proc/{pid}/task/{tid}/children")).ok();
     let lists: String = of_process(pid).into_iter().flatten().filter_map(list).collect();
-    lists.split_whitespace().filter_map(|it| it.parse().ok()).collect()
+    lists.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
 }
 
 /// Each process, with its parent.
