@@ -40,6 +40,17 @@ pub fn json(out: &mut Vec<u8>, bytes: &[u8]) {
     out.push(b'"');
 }
 
+/// The value of the string that [`json`] writes, for a format that needs UTF-8 but no quoting.
+pub fn reversible(out: &mut Vec<u8>, bytes: &[u8]) {
+    for chunk in bytes.utf8_chunks() {
+        let valid = chunk.valid().as_bytes();
+        for (at, &byte) in valid.iter().enumerate() {
+            if starts_with_byte_escape(&valid[at..]) { out.put(b"\\x5c") } else { out.push(byte) }
+        }
+        out.extend(chunk.invalid().escape_ascii());
+    }
+}
+
 /// The quick way for a `char[16]`, such as a task's name: appends what precedes its NUL, if that
 /// needs no escaping in any format, and says whether it did.
 #[inline(always)]
@@ -160,6 +171,9 @@ mod tests {
             json(&mut out, &bytes);
             prop_assert!(!str::from_utf8(&out).unwrap().chars().any(is_hidden));
             let parsed: String = serde_json::from_slice(&out).unwrap();
+            let mut unquoted = Vec::new();
+            reversible(&mut unquoted, &bytes);
+            prop_assert_eq!(parsed.as_bytes(), unquoted);
             prop_assert_eq!(recover(parsed.as_bytes()), bytes);
         }
     }

@@ -1,7 +1,6 @@
 //! What a record's bytes mean, and how they read as text. Needs nothing but the catalog.
 
 pub mod c_type;
-pub mod context;
 pub mod escape;
 pub mod format;
 mod key;
@@ -10,8 +9,10 @@ pub mod plain;
 pub mod print;
 pub mod put;
 pub mod scrub;
+pub mod stack;
 mod syscall_names;
 mod value;
+pub mod visit;
 
 pub use self::key::Key;
 pub use self::names::{FlagDecoder, decoders};

@@ -6,7 +6,6 @@ use jiff::Timestamp;
 use tripline_common::record::{COMM_LEN, Header};
 
 use crate::decode::put::{Put, Snippet};
-pub use crate::model::record::known;
 use crate::model::stream::{Block, Frame};
 
 pub const SECOND: u64 = 1_000_000_000;

@@ -32,6 +32,20 @@ pub trait Layout: Send + Sized + 'static {
     fn unfinished(&mut self, out: &mut Vec<u8>, record: &Record, span: &Unfinished, block: &Block);
     fn gap(&mut self, out: &mut Vec<u8>, gap: &Gap);
     fn closing(&mut self, out: &mut Vec<u8>, summary: &Summary);
+
+    /// Appends any record, or nothing for a kind that outputs do not show.
+    #[inline(always)]
+    fn record(&mut self, out: &mut Vec<u8>, record: &Record, block: &Block) {
+        if !record.is_meta() {
+            self.event(out, record, block);
+        } else if let Some(span) = record.span() {
+            self.span(out, record, &span, block);
+        } else if let Some(span) = record.unfinished() {
+            self.unfinished(out, record, &span, block);
+        } else if let Some(gap) = record.gap() {
+            self.gap(out, &gap);
+        }
+    }
 }
 
 struct Page<L> {
@@ -44,15 +58,7 @@ impl<L: Layout> Page<L> {
     fn fill(&mut self, block: &Block, left: &mut Range<usize>, limit: usize) {
         let Self { layout, text } = self;
         for record in Records::new(&block.records[left.clone()]) {
-            if !record.is_meta() {
-                layout.event(text, &record, block);
-            } else if let Some(span) = record.span() {
-                layout.span(text, &record, &span, block);
-            } else if let Some(span) = record.unfinished() {
-                layout.unfinished(text, &record, &span, block);
-            } else if let Some(gap) = record.gap() {
-                layout.gap(text, &gap);
-            }
+            layout.record(text, &record, block);
             left.start += record.bytes.len();
             if text.len() >= limit {
                 return;

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tripline_common::record::{Header, flag, section, state};
 use zerocopy::IntoBytes;
 
+use super::protobuf;
 use crate::loss::{Cause, EventCounts, Gap, Summary};
 use crate::model::catalog::{Catalog, EventKind, EventType, Field, Place, Type};
 use crate::model::record::{RecordWriter, Section};
@@ -50,7 +51,13 @@ fn block() -> Block {
 }
 
 fn written<S: Sink>(new: impl FnOnce(&Catalog, std::fs::File) -> std::io::Result<S>) -> String {
-    let (mut file, mut text) = (tempfile::tempfile().unwrap(), String::new());
+    String::from_utf8(written_bytes(new)).unwrap()
+}
+
+fn written_bytes<S: Sink>(
+    new: impl FnOnce(&Catalog, std::fs::File) -> std::io::Result<S>,
+) -> Vec<u8> {
+    let (mut file, mut bytes) = (tempfile::tempfile().unwrap(), Vec::new());
     let mut sink = new(&catalog(), file.try_clone().unwrap()).unwrap();
     sink.write(&block()).unwrap();
     let counts = EventCounts {
@@ -61,8 +68,8 @@ fn written<S: Sink>(new: impl FnOnce(&Catalog, std::fs::File) -> std::io::Result
     };
     sink.finish(&Summary { late: 1, events: vec![counts], ..Summary::default() }).unwrap();
     file.rewind().unwrap();
-    file.read_to_string(&mut text).unwrap();
-    text
+    file.read_to_end(&mut bytes).unwrap();
+    bytes
 }
 
 #[test]
@@ -109,6 +116,62 @@ fn text_is_aligned_and_ends_with_the_books() {
 # late, and so out of order: 1
 "#;
     assert_eq!(written(|catalog, out| super::text::new(catalog, out, false)), expected[1..]);
+}
+
+/// All the messages or strings at the end of a path of field numbers.
+fn nested<'a>(message: &'a [u8], path: &[u64]) -> Vec<&'a [u8]> {
+    path.iter().fold(vec![message], |messages, &number| {
+        let fields = messages.into_iter().flat_map(protobuf::fields);
+        let wanted = fields.filter_map(|(found, value)| match value {
+            protobuf::Field::Bytes(bytes) if found == number => Some(bytes),
+            _ => None,
+        });
+        wanted.collect()
+    })
+}
+
+#[test]
+fn perfetto_has_the_details() {
+    let trace = written_bytes(super::perfetto::new);
+    let (name, string, entries, items) = (10, 6, 11, 12);
+    // `Trace.packet`, `TracePacket.track_event`, `TrackEvent.debug_annotations`.
+    let annotations = nested(&trace, &[1, 11, 4]);
+    let details = annotations.iter().find(|entry| nested(entry, &[name]) == [b"details"]).unwrap();
+    let texts = |path: &[u64]| nested(details, path).join(&b' ');
+    assert_eq!(texts(&[entries, name]), b"paths args parents");
+    assert_eq!(texts(&[entries, entries, name]), b"from");
+    assert_eq!(texts(&[entries, entries, string]), b"/srv/x");
+    assert_eq!(texts(&[entries, items, string]), b"rm ");
+    assert_eq!(texts(&[entries, items, entries, string]), b"init");
+}
+
+/// Reads an OTLP `AnyValue`.
+fn any_value(message: &[u8]) -> Value {
+    let text = |bytes| str::from_utf8(bytes).unwrap();
+    let member = |pair| (text(nested(pair, &[1])[0]), any_value(nested(pair, &[2])[0]));
+    match protobuf::fields(message).next() {
+        None => Value::Null,
+        Some((1, protobuf::Field::Bytes(bytes))) => text(bytes).into(),
+        Some((2, protobuf::Field::Number(truth))) => (truth != 0).into(),
+        Some((3, protobuf::Field::Number(number))) => (number as i64).into(),
+        Some((4, protobuf::Field::Bytes(bits))) => {
+            f64::from_le_bytes(bits.try_into().unwrap()).into()
+        }
+        Some((5, _)) => nested(message, &[5, 1]).into_iter().map(any_value).collect(),
+        Some(_) => nested(message, &[6, 1]).into_iter().map(member).collect(),
+    }
+}
+
+#[test]
+fn an_otlp_body_is_the_json_line() {
+    let mut batch = super::otlp::Batch::new("test", &catalog(), usize::MAX);
+    batch.add(&block(), |_, _| {});
+    let parts = batch.take_parts();
+    let request = batch.request(&parts[0]);
+    let bodies = Vec::from_iter(nested(&request, &[1, 2, 2, 5]).into_iter().map(any_value));
+    let text = written(super::json::new);
+    let lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(bodies, lines[1..3]);
 }
 
 /// A sink that is flushed after each block never calls on its crew.

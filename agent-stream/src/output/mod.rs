@@ -4,12 +4,13 @@
 //!
 //! 1. Write a module with a function `new` that returns a [`Sink`]. A format that writes each record
 //!    as it comes implements `lines::RecordLayout`, as `perfetto` does, and gets a record's fields
-//!    and `--with` details from `decode::visit`. One that adds up stacks needs only a function that
-//!    draws them, as in `folded`.
+//!    and `--with` details from [`crate::decode::visit`], or as a tree through a `visitor::Visitor`.
+//!    One that adds up stacks needs only a function that draws them, as in `folded`.
 //! 2. Add a variant to [`OutputFormat`], and an arm to [`OutputFormat::sink`]. The command line takes
 //!    the value of `--format`, and its help, from the variant.
 
 mod cache;
+mod document;
 pub mod flamegraph;
 pub mod folded;
 pub mod gaps;
@@ -26,6 +27,7 @@ mod stacks;
 pub mod summary;
 pub mod table;
 pub mod text;
+mod visitor;
 mod weight;
 pub mod write_behind;
 

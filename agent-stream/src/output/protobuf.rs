@@ -56,14 +56,25 @@ impl Message<'_> {
     }
 }
 
+/// [`Message::nested`], for a writer of plain bytes.
+#[inline]
+pub fn nested(out: &mut Vec<u8>, field: u64, write: impl FnOnce(&mut Vec<u8>)) {
+    Message(out).nested(field, |message| write(message.0));
+}
+
 pub enum Field<'a> {
     Number(u64),
     Bytes(&'a [u8]),
 }
 
+/// Each field's number and value, up to the first that is malformed.
+pub fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, Field<'_>)> {
+    std::iter::from_fn(move || take_field(&mut message))
+}
+
 /// The first field with this number.
-pub fn find(mut message: &[u8], field: u64) -> Option<Field<'_>> {
-    std::iter::from_fn(|| take_field(&mut message)).find(|it| it.0 == field).map(|it| it.1)
+pub fn find(message: &[u8], field: u64) -> Option<Field<'_>> {
+    fields(message).find_map(|(number, value)| (number == field).then_some(value))
 }
 
 /// Whether it is whole fields and nothing else.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tripline_common::record::{HEADER_LEN, Header, SECTION_HEADER_LEN, padded, section, state};
 use zerocopy::IntoBytes;
 
-use crate::decode::context;
+use crate::decode::stack;
 use crate::model::record::{Record, RecordWriter, Section};
 use crate::model::span::MAX_END_LEN;
 use crate::model::stream::{Block, Frame};
@@ -27,7 +27,7 @@ impl Held {
         self.header = record.header;
         self.bytes.clear();
         self.frames.clear();
-        let stack = context::frames(record).into_iter().flatten();
+        let stack = stack::frames(record).into_iter().flatten();
         self.frames.extend(stack.filter_map(|index| block.frames.get(index).cloned()));
         if record.bytes.len() <= MAX_END_LEN {
             self.bytes.extend_from_slice(record.bytes);

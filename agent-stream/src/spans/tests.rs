@@ -2,7 +2,7 @@ use tripline_common::record::{Header, section};
 use zerocopy::IntoBytes;
 
 use super::*;
-use crate::decode::context;
+use crate::decode::stack;
 use crate::loss::{Cause, Gap};
 use crate::model::catalog::{EventKind, EventType, Field, Place, Type};
 use crate::model::record::{RecordWriter, Section};
@@ -134,6 +134,6 @@ fn a_large_start_keeps_its_stack_in_a_later_block() {
     let records = Input::default().hits([(5, CLOSE, 1)]).0.into();
     let block = pairing.pair(&Block { records, frames: frames(&[20, 21]), wall_offset: 0 });
     let span = block.records().next().unwrap().span().unwrap();
-    let stack = context::frames(&span.start).unwrap().map(|index| block.frames[index].ip);
+    let stack = stack::frames(&span.start).unwrap().map(|index| block.frames[index].ip);
     assert_eq!(stack.collect::<Vec<_>>(), [11]);
 }

@@ -14,7 +14,7 @@ use tripline_stream::perf_format::generic_events;
 use tripline_stream::perf_format::generic_events::Generic;
 
 use super::output;
-use super::output::Form;
+use super::output::AnswerFormat;
 use crate::host::kernel::pmu::Pmus;
 use crate::host::kernel::tracefs::Tracefs;
 use crate::options::Usage;
@@ -44,7 +44,7 @@ pub struct Args {
     fields: bool,
     /// What to write
     #[arg(long, value_enum, default_value = "text")]
-    format: Form,
+    format: AnswerFormat,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, strum::EnumString, strum::IntoStaticStr)]
@@ -152,8 +152,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut out = Vec::new();
     for entry in &entries {
         match args.format {
-            Form::Text => put_text(&mut out, entry),
-            Form::Json => serde_json::to_writer(&mut out, entry)?,
+            AnswerFormat::Text => put_text(&mut out, entry),
+            AnswerFormat::Json => serde_json::to_writer(&mut out, entry)?,
         }
         out.push(b'\n');
     }

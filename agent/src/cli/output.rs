@@ -18,7 +18,7 @@ use crate::options::{AnalysisArgs, Usage};
 
 /// `--format`, for the commands that print a report rather than a stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-pub enum Form {
+pub enum AnswerFormat {
     #[default]
     Text,
     Json,

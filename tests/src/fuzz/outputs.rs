@@ -69,8 +69,8 @@ pub fn check_all(catalog: &Catalog, blocks: &[Block]) -> Vec<Vec<u8>> {
         outputs.extend(check_exports(catalog, &paired));
     }
     // It has the time of its making, so it cannot be compared.
-    let mut batch = otlp::Batch::new("fuzz", catalog, 4096).unwrap();
-    blocks.iter().for_each(|block| batch.add(block, |_, _| {}).unwrap());
+    let mut batch = otlp::Batch::new("fuzz", catalog, 4096);
+    blocks.iter().for_each(|block| batch.add(block, |_, _| {}));
     batch.take_parts().iter().for_each(|part| _ = batch.request(part));
     outputs
 }

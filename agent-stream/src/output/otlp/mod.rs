@@ -2,17 +2,19 @@
 
 pub mod response;
 
-use std::io::{self, Write};
-use std::sync::{Arc, Mutex};
-use std::{fmt, mem};
+use std::mem;
+use std::sync::Arc;
 
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
-
-use super::json;
-use super::protobuf::Message;
+use super::cache::utc;
+use super::document::{Document, DocumentFormat, RecordHead};
+use super::lines::Layout;
+use super::protobuf::{Message, nested};
+use super::visitor::{Visitor, text};
+use crate::decode::put::Put;
+use crate::decode::{Value, escape, plain};
 use crate::model::catalog::Catalog;
 use crate::model::record::Record;
-use crate::model::stream::{Block, Sink};
+use crate::model::stream::Block;
 
 /// The numbers of the fields that are used, from `opentelemetry/proto/logs/v1/logs.proto`.
 mod field {
@@ -51,9 +53,8 @@ const LENGTHS: usize = 8;
 /// Records, in parts that each make one request.
 pub struct Batch {
     capture: String,
-    catalog: Catalog,
-    json: Box<dyn Sink>,
-    lines: Lines,
+    catalog: Arc<Catalog>,
+    bodies: Document<OtlpVisitor>,
     /// For the records of a part.
     room: usize,
     parts: Vec<Part>,
@@ -65,34 +66,14 @@ pub struct Part {
     pub records: u64,
 }
 
-#[derive(Clone, Default)]
-struct Lines(Arc<Mutex<Vec<u8>>>);
-
-impl Lines {
-    fn with<T>(&self, call: impl FnOnce(&mut Vec<u8>) -> T) -> T {
-        call(&mut self.0.lock().expect("one thread uses it"))
-    }
-}
-
-impl Write for Lines {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.with(|lines| lines.write(bytes))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 impl Batch {
     /// No request is longer than `cap`, unless it has only one record.
-    pub fn new(capture: &str, catalog: &Catalog, cap: usize) -> io::Result<Self> {
-        let lines = Lines::default();
-        let json = Box::new(json::new(catalog, lines.clone())?);
-        let (capture, catalog) = (capture.into(), catalog.clone());
-        let mut this = Self { capture, catalog, json, lines, room: 0, parts: Vec::new() };
+    pub fn new(capture: &str, catalog: &Catalog, cap: usize) -> Self {
+        let (capture, catalog) = (capture.into(), Arc::new(catalog.clone()));
+        let bodies = Document::new(catalog.clone());
+        let mut this = Self { capture, catalog, bodies, room: 0, parts: Vec::new() };
         this.room = cap.saturating_sub(this.request(&Part::default()).len() + LENGTHS);
-        Ok(this)
+        this
     }
 
     pub fn has_full_part(&self) -> bool {
@@ -100,33 +81,27 @@ impl Batch {
     }
 
     /// Tells `placed` which part each record has gone to.
-    pub fn add(&mut self, block: &Block, mut placed: impl FnMut(&Record, usize)) -> io::Result<()> {
-        self.lines.with(Vec::clear);
-        self.json.write(block).and_then(|()| self.json.flush())?;
-        let described = block.records().filter_map(|it| Some((it, describe(&it, &self.catalog)?)));
+    pub fn add(&mut self, block: &Block, mut placed: impl FnMut(&Record, usize)) {
+        self.bodies.block(block);
         let mut bytes = Vec::new();
-        self.lines.with(|lines| {
-            for ((record, (name, severity)), line) in described.zip(lines.split(|&it| it == b'\n'))
-            {
-                Message(&mut bytes).nested(field::LOG_RECORDS, |log| {
-                    let time = record.header.ts.saturating_add_signed(block.wall_offset);
-                    log.fixed(field::TIME, time);
-                    log.fixed(field::OBSERVED_TIME, time);
-                    log.number(field::SEVERITY, severity);
-                    log.escaped(field::EVENT_NAME, name);
-                    let mut line = serde_json::Deserializer::from_slice(line);
-                    AnyValue(log, field::BODY).deserialize(&mut line)
-                })?;
-                if self.parts.last().is_none_or(|it| it.bytes.len() + bytes.len() > self.room) {
-                    self.parts.push(Part::default());
-                }
-                let last = self.parts.len() - 1;
-                self.parts[last].bytes.append(&mut bytes);
-                self.parts[last].records += 1;
-                placed(&record, last);
+        for record in block.records() {
+            let Some((name, severity)) = describe(&record, &self.catalog) else { continue };
+            Message(&mut bytes).nested(field::LOG_RECORDS, |log| {
+                let time = record.header.ts.saturating_add_signed(block.wall_offset);
+                log.fixed(field::TIME, time);
+                log.fixed(field::OBSERVED_TIME, time);
+                log.number(field::SEVERITY, severity);
+                log.escaped(field::EVENT_NAME, name);
+                log.nested(field::BODY, |body| self.bodies.record(body.0, &record, block));
+            });
+            if self.parts.last().is_none_or(|part| part.bytes.len() + bytes.len() > self.room) {
+                self.parts.push(Part::default());
             }
-            Ok(())
-        })
+            let last = self.parts.len() - 1;
+            self.parts[last].bytes.append(&mut bytes);
+            self.parts[last].records += 1;
+            placed(&record, last);
+        }
     }
 
     pub fn take_parts(&mut self) -> Vec<Part> {
@@ -172,77 +147,79 @@ fn describe<'a>(record: &Record<'a>, catalog: &'a Catalog) -> Option<(&'a [u8], 
     }
 }
 
-/// Writes a JSON value, as it is parsed, as this field of a message.
-struct AnyValue<'m, 'a>(&'m mut Message<'a>, u64);
+/// Writes the fields of an `AnyValue` message.
+struct OtlpVisitor;
 
-impl<'de> DeserializeSeed<'de> for AnyValue<'_, '_> {
-    type Value = ();
-
-    fn deserialize<D: de::Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
-        self.0.nested(self.1, |value| json.deserialize_any(Contents(value)))
-    }
-}
-
-struct Contents<'m, 'a>(&'m mut Message<'a>);
-
-impl<'de> Visitor<'de> for Contents<'_, '_> {
-    type Value = ();
-
-    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("any value")
+impl Visitor for OtlpVisitor {
+    fn key(out: &mut Vec<u8>, name: &[u8]) {
+        nested(out, field::KEY, |out| escape::reversible(out, name));
     }
 
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
+    fn entry(out: &mut Vec<u8>, key: impl FnOnce(&mut Vec<u8>), value: impl FnOnce(&mut Vec<u8>)) {
+        nested(out, field::VALUES, |out| {
+            key(out);
+            nested(out, field::VALUE, value);
+        });
     }
 
-    fn visit_bool<E>(self, truth: bool) -> Result<(), E> {
-        self.0.number(field::BOOL, truth.into());
-        Ok(())
+    fn object(out: &mut Vec<u8>, members: impl FnOnce(&mut Vec<u8>)) {
+        nested(out, field::KVLIST, members);
     }
 
-    fn visit_i64<E>(self, number: i64) -> Result<(), E> {
-        self.0.number(field::INT, number as u64);
-        Ok(())
+    fn array<T>(
+        out: &mut Vec<u8>,
+        items: impl Iterator<Item = T>,
+        mut put: impl FnMut(&mut Vec<u8>, T),
+    ) {
+        nested(out, field::ARRAY, |out| {
+            items.for_each(|item| nested(out, field::VALUES, |out| put(out, item)));
+        });
     }
 
-    /// OTLP has no unsigned integers, and asks for text where one does not fit.
-    fn visit_u64<E: de::Error>(self, number: u64) -> Result<(), E> {
-        match i64::try_from(number) {
-            Ok(number) => self.visit_i64(number),
-            Err(_) => self.visit_str(itoa::Buffer::new().format(number)),
+    fn value(out: &mut Vec<u8>, value: Value) {
+        match value {
+            Value::Unknown => {}
+            Value::Bool(truth) => Message(out).number(field::BOOL, truth.into()),
+            Value::Signed(number) => Message(out).number(field::INT, number as u64),
+            Value::Unsigned(number) if number >> 63 == 0 => Message(out).number(field::INT, number),
+            Value::Float(number) if number.is_finite() => {
+                // A widened `float` gets the digits that JSON shows: 0.1, and not 0.10000000149.
+                let is_narrow = f64::from(number as f32) == number;
+                let shown = is_narrow.then(|| (number as f32).to_string().parse().ok()).flatten();
+                Message(out).double(field::DOUBLE, shown.unwrap_or(number));
+            }
+            // OTLP has no unsigned integers, and asks for text where one does not fit.
+            Value::Unsigned(_) | Value::Pointer(_) | Value::Float(_) => {
+                nested(out, field::STRING, |out| plain::put(out, value));
+            }
+            Value::Text { bytes, .. } => {
+                nested(out, field::STRING, |out| escape::reversible(out, bytes))
+            }
+            Value::Array(array) => Self::array(out, array.elements(), Self::value),
+            Value::CpuMask(mask) => Self::array(out, mask.cpus().map(Value::Unsigned), Self::value),
         }
     }
-
-    fn visit_f64<E>(self, number: f64) -> Result<(), E> {
-        self.0.double(field::DOUBLE, number);
-        Ok(())
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<(), E> {
-        self.0.text(field::STRING, text);
-        Ok(())
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        self.0.nested(field::ARRAY, |array| {
-            while items.next_element_seed(AnyValue(array, field::VALUES))?.is_some() {}
-            Ok(())
-        })
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
-        self.0.nested(field::KVLIST, |list| {
-            while let Some(Name(key)) = members.next_key()? {
-                list.nested(field::VALUES, |pair| {
-                    pair.text(field::KEY, &key);
-                    members.next_value_seed(AnyValue(pair, field::VALUE))
-                })?;
-            }
-            Ok(())
-        })
-    }
 }
 
-#[derive(serde::Deserialize)]
-struct Name<'a>(#[serde(borrow)] std::borrow::Cow<'a, str>);
+impl DocumentFormat for OtlpVisitor {
+    const TERMINATOR: &[u8] = b"";
+
+    fn record(out: &mut Vec<u8>, head: RecordHead, members: impl FnOnce(&mut Vec<u8>)) {
+        let RecordHead { kind, ts, time, seconds: [_, wall] } = head;
+        Self::object(out, |out| {
+            Self::scalar(out, "type", text(kind));
+            Self::scalar(out, "ts", Value::Unsigned(ts));
+            Self::member(out, "time", |out| {
+                let Some(time) = time else { return };
+                nested(out, field::STRING, |out| {
+                    let nanoseconds = wall.put(out, time, |out, seconds| {
+                        out.put_display(utc(seconds).strftime("%Y-%m-%dT%H:%M:%S."));
+                    });
+                    out.put_digits::<9>(nanoseconds);
+                    out.push(b'Z');
+                });
+            });
+            members(out);
+        });
+    }
+}

@@ -15,7 +15,7 @@ use self::entry::Entry;
 use self::side_band::{SideBand, put_timed};
 use super::lines::{Layout, Lines};
 use super::weight::Weights;
-use crate::decode::context;
+use crate::decode::stack;
 use crate::loss::{Cause, Gap, Summary};
 use crate::model::catalog::{Catalog, EventKind};
 use crate::model::record::Record;
@@ -103,7 +103,7 @@ impl Layout for PerfData {
         self.side_band.name(out, record, event.id);
 
         self.chain.clear();
-        let frames = context::frames(record).into_iter().flatten();
+        let frames = stack::frames(record).into_iter().flatten();
         let frames = frames.filter_map(|index| block.frames.get(index)).filter(|it| !it.inlined);
         let mut in_kernel = None;
         for frame in frames {

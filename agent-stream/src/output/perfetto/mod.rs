@@ -8,12 +8,14 @@ mod tracks;
 
 use std::io::{self, Write};
 
-use self::details::{Fields, annotate, put_stack};
+use self::details::{annotate, put_details, put_fields, put_stack};
 use self::proto::{Message, annotation, clock, event, packet, system};
 use self::sched::{Cpus, SchedEvent};
 use self::tracks::Tracks;
 use super::lines::{Layout, Lines};
-use crate::decode::{Value, value};
+use super::visitor::number;
+use crate::decode::visit::{self, EventFields};
+use crate::decode::{Value, stack, value};
 use crate::loss::{Gap, Summary};
 use crate::model::catalog::{Catalog, EventKind, EventType, Field};
 use crate::model::record::Record;
@@ -34,7 +36,7 @@ pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink +
 
 struct Event {
     name: String,
-    fields: Fields,
+    fields: EventFields<()>,
     sched: Option<SchedEvent>,
     /// A data watch's address and new value.
     watched: Option<(Field, Field)>,
@@ -45,7 +47,7 @@ impl Event {
         let field = |name| event.fields.iter().find(|field| field.name == name).cloned();
         Self {
             name: event.name.clone(),
-            fields: Fields::new(event, arch),
+            fields: EventFields::new(event, arch, |_, _| ()),
             sched: SchedEvent::of(event),
             watched: field("addr")
                 .zip(field("new"))
@@ -100,9 +102,10 @@ impl Perfetto {
                 slice.nested(event::ANNOTATIONS, |group| {
                     group.text(annotation::NAME, name);
                     let fields = &self.events[usize::from(record.header.event)].fields;
-                    fields.put(group, annotation::ENTRIES, record);
+                    put_fields(group, annotation::ENTRIES, fields, record);
                 });
             }
+            put_details(slice, &self.events[usize::from(ends[0].header.event)].fields, &ends[0]);
             put_stack(slice, &ends[0], block);
         });
         track_event(out, end, lane, event::SLICE_END, |_| {});
@@ -149,13 +152,15 @@ impl Layout for Perfetto {
         let thread = self.tracks.thread(out, record);
         if let Some(sched) = &event.sched {
             self.cpus.put(out, sched, record);
-            if crate::decode::context::frames(record).is_none() {
+            // The CPU's track shows the fields, but has no place for a stack or for details.
+            if stack::frames(record).is_none() && visit::details(record).next().is_none() {
                 return;
             }
         }
         track_event(out, header.ts, thread, event::INSTANT, |instant| {
             instant.text(event::NAME, &event.name);
-            event.fields.put(instant, event::ANNOTATIONS, record);
+            put_fields(instant, event::ANNOTATIONS, &event.fields, record);
+            put_details(instant, &event.fields, record);
             put_stack(instant, record, block);
         });
         let Some((address, new)) = &event.watched else { return };
@@ -192,10 +197,8 @@ impl Layout for Perfetto {
         let (event, cause) = (&self.events[usize::from(gap.event)].name, <&str>::from(gap.cause));
         track_event(out, start, lane, event::SLICE_BEGIN, |slice| {
             slice.text(event::NAME, &format!("lost {event} ({cause})"));
-            for (name, number) in [("count", gap.count), ("cpu", gap.cpu.map(u64::from))] {
-                let number = number.map_or(Value::Unknown, Value::Unsigned);
-                annotate(slice, event::ANNOTATIONS, name, number);
-            }
+            annotate(slice, event::ANNOTATIONS, "count", number(gap.count));
+            annotate(slice, event::ANNOTATIONS, "cpu", number(gap.cpu));
         });
         track_event(out, gap.ts, lane, event::SLICE_END, |_| {});
     }

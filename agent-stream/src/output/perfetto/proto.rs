@@ -84,6 +84,7 @@ pub mod annotation {
     pub const POINTER: u64 = 7;
     pub const NAME: u64 = 10;
     pub const ENTRIES: u64 = 11;
+    pub const ARRAY_VALUES: u64 = 12;
 }
 
 pub mod ftrace {

@@ -13,7 +13,7 @@ use self::tree::{Sorted, Tree};
 use super::gaps::Gaps;
 use super::weight::{Unit, Weights};
 use crate::decode::plain::put_duration;
-use crate::decode::{context, escape};
+use crate::decode::{escape, stack};
 use crate::loss::Summary;
 use crate::model::catalog::Catalog;
 use crate::model::record::Record;
@@ -136,7 +136,7 @@ impl<W> Stacks<W> {
 
     fn add(&mut self, root: u32, name: u32, record: &Record, block: &Block, weight: u64) {
         self.stack.extend([name, group(&mut self.groups, &mut self.tree, record.comm())]);
-        for at in context::frames(record).into_iter().flatten().rev() {
+        for at in stack::frames(record).into_iter().flatten().rev() {
             if let Some(known) = self.frames.get_mut(at) {
                 let label = || self.tree.label(frame_label(&block.frames[at]));
                 self.stack.push(*known.get_or_insert_with(label));

@@ -18,7 +18,7 @@ use super::gaps::Gaps;
 use super::text::counts;
 use super::weight::{Unit, Weights};
 use crate::decode::put::Put;
-use crate::decode::{context, escape};
+use crate::decode::{escape, stack};
 use crate::loss::Summary;
 use crate::model::catalog::{Catalog, EventKind};
 use crate::model::record::Record;
@@ -237,7 +237,7 @@ impl Summarizer {
 /// What the kernel wrote for a program counts against the program's line, where that is known.
 fn identify_writer(key: &mut Vec<u8>, watch: &str, record: &Record, block: &Block) {
     let stack =
-        || context::frames(record).into_iter().flatten().filter_map(|at| block.frames.get(at));
+        || stack::frames(record).into_iter().flatten().filter_map(|at| block.frames.get(at));
     let blank = Frame::default();
     let frame = stack().find(|it| !it.kernel).or_else(|| stack().next()).map_or(&blank, |it| it);
     key.clear();

@@ -1,27 +1,21 @@
-//! An event's values, and the task's context, as text.
-
-use tripline_common::record::{section, state};
+//! An event's values, and its details, as text.
 
 use crate::decode;
 use crate::decode::print::Print;
 use crate::decode::put::{Put, Snippet};
-use crate::decode::{FlagDecoder, Integer, Value, context, escape, plain};
+use crate::decode::visit::{DetailShape, EventFields, PreparedField, details};
+use crate::decode::{Integer, Value, escape, plain};
 use crate::model::catalog::{EventKind, EventType, Field, Type};
-use crate::model::record::{Record, Section};
+use crate::model::record::Record;
 
 pub struct Fields {
     /// The kernel's own words for the event, where they can be worked out.
     print: Option<Print>,
-    shown: Vec<Shown>,
+    shown: EventFields<(Snippet, Style)>,
 }
 
-struct Shown {
-    /// ` name=`
-    label: Snippet,
-    style: Style,
-    field: Field,
-    decoder: Option<FlagDecoder>,
-}
+/// A field with its label, as ` name=`, and the style of its value.
+type Shown = PreparedField<(Snippet, Style)>;
 
 #[derive(Clone, Copy)]
 enum Style {
@@ -35,18 +29,15 @@ enum Style {
 
 impl Fields {
     pub fn new(event: &EventType, arch: &str) -> Self {
-        let shown = event.fields.iter().zip(decode::decoders(event, arch));
-        let shown = shown.map(|(field, decoder)| Shown {
-            label: Snippet::new(|out| {
+        let shown = EventFields::new(event, arch, |field, has_names| {
+            let label = Snippet::new(|out| {
                 out.push(b' ');
                 escape::text(out, field.name.as_bytes());
                 out.push(b'=');
-            }),
-            style: style(event, field, decoder.is_some()),
-            field: field.clone(),
-            decoder,
+            });
+            (label, style(event, field, has_names))
         });
-        Self { print: Print::of(event).filter(Print::is_complete), shown: shown.collect() }
+        Self { print: Print::of(event).filter(Print::is_complete), shown }
     }
 
     /// Starts with a space, unless there is nothing to say.
@@ -59,8 +50,8 @@ impl Fields {
             }
             out.pop();
         }
-        for shown in &self.shown {
-            shown.label.put(out);
+        for shown in &self.shown.0 {
+            shown.prepared.0.put(out);
             shown.put(out, record);
         }
     }
@@ -68,8 +59,8 @@ impl Fields {
     /// As `(fd=3, count=1)`.
     pub fn put_as_arguments(&self, out: &mut Vec<u8>, record: &Record) {
         let start = out.len();
-        out.put_joined(b",", &self.shown, |out, shown| {
-            shown.label.put(out);
+        out.put_joined(b",", &self.shown.0, |out, shown| {
+            shown.prepared.0.put(out);
             shown.put(out, record);
         });
         match out.get_mut(start) {
@@ -81,7 +72,7 @@ impl Fields {
 
     /// As ` = 3`.
     pub fn put_as_result(&self, out: &mut Vec<u8>, record: &Record) {
-        for shown in &self.shown {
+        for shown in &self.shown.0 {
             out.put(b" = ");
             shown.put(out, record);
         }
@@ -120,7 +111,7 @@ fn style(event: &EventType, field: &Field, has_names: bool) -> Style {
 impl Shown {
     #[inline(always)]
     fn put(&self, out: &mut Vec<u8>, record: &Record) {
-        match self.style {
+        match self.prepared.1 {
             Style::Decimal(integer) if let Some(bits) = integer.bits(record.payload()) => {
                 if integer.signed { out.put_signed(bits as i64) } else { out.put_unsigned(bits) }
             }
@@ -136,7 +127,7 @@ impl Shown {
 
     fn put_unusual(&self, out: &mut Vec<u8>, record: &Record) {
         let value = decode::value(&self.field, record);
-        match (self.style, value.as_integer()) {
+        match (self.prepared.1, value.as_integer()) {
             (Style::Hex, Some(number @ 10..)) => out.put_hex(number as u64),
             (Style::Octal, Some(number @ 1..)) => out.put_display(format_args!("0{number:o}")),
             _ => plain::put(out, value),
@@ -144,40 +135,26 @@ impl Shown {
     }
 }
 
-/// What the agent found out about the record's paths and its task.
-pub fn put_context(out: &mut Vec<u8>, record: &Record) {
-    for section in record.sections() {
-        let label: &[u8] = match section.kind {
-            section::PATH => b" abspath=",
-            section::EXE => b" exe=",
-            section::ARGS => b" args=",
-            section::PARENTS => b" parents=",
-            section::CGROUP => b" cgroup=",
-            section::CONTAINER => b" container=",
-            _ => continue,
-        };
-        out.put(label);
-        put_section(out, section);
-    }
-}
-
-fn put_section(out: &mut Vec<u8>, section: Section) {
-    let cut = section.state == state::CUT;
-    match section.kind {
-        _ if section.state == state::UNREADABLE => plain::put(out, Value::Unknown),
-        section::ARGS => {
-            out.push(b'[');
-            out.put_joined(b",", context::arguments(section.data), escape::quoted);
-            out.put(if cut { b"...]" } else { b"]" });
-        }
-        section::PARENTS => {
-            out.put_joined(b"<", context::parents(section.data), |out, (pid, comm)| {
+/// Writes each detail as ` name=value`.
+pub fn put_details(out: &mut Vec<u8>, record: &Record) {
+    for detail in details(record) {
+        out.push(b' ');
+        out.put(detail.name.as_bytes());
+        out.push(b'=');
+        match detail.shape {
+            _ if detail.is_unreadable() => plain::put(out, Value::Unknown),
+            DetailShape::Text | DetailShape::Path => plain::put(out, detail.text()),
+            DetailShape::Strings { .. } => {
+                out.push(b'[');
+                out.put_joined(b",", detail.strings(), escape::quoted);
+                out.put(if detail.is_cut() { b"...]" } else { b"]" });
+            }
+            DetailShape::Tasks => out.put_joined(b"<", detail.tasks(), |out, (pid, comm)| {
                 escape::text(out, comm);
                 out.push(b'(');
                 out.put_unsigned(pid.into());
                 out.push(b')');
-            });
+            }),
         }
-        _ => plain::put(out, Value::Text { bytes: section.data, cut }),
     }
 }

@@ -10,13 +10,13 @@ use anstyle::{AnsiColor, Style};
 use tripline_common::record::flag;
 
 use self::fields::Fields;
-use super::cache::{Frames, SECOND, Second, Tasks, known, utc};
+use super::cache::{Frames, SECOND, Second, Tasks, utc};
 use super::lines::{Layout, Lines};
 use crate::decode::put::{Put, Snippet};
-use crate::decode::{context, escape, plain};
+use crate::decode::{escape, plain, stack};
 use crate::loss::{Cause, Gap, Summary};
 use crate::model::catalog::{Catalog, EventKind};
-use crate::model::record::Record;
+use crate::model::record::{Record, known};
 use crate::model::span::{Span, Unfinished};
 use crate::model::stream::{Block, Frame, Sink};
 
@@ -159,15 +159,15 @@ impl Origin {
 impl Text {
     /// What few records have. A lone frame stays on its event's line.
     fn put_extras(&mut self, out: &mut Vec<u8>, record: &Record, flags: u16, block: &Block) {
-        fields::put_context(out, record);
+        fields::put_details(out, record);
         FLAGS.iter().filter(|(bit, _)| flags & bit != 0).for_each(|(_, mark)| out.put(mark));
-        if let Some(stack) = context::frames(record) {
+        if let Some(stack) = stack::frames(record) {
             let before: &[u8] = if stack.len() == 1 { b" at " } else { b"\n        " };
             for index in stack {
                 out.put(before);
                 self.frames.put(out, block, index, put_frame);
             }
-            if context::stack_is_cut(record) {
+            if stack::is_cut(record) {
                 out.put(before);
                 out.put(b"...");
             }

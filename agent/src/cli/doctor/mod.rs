@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde::Serialize;
 
 use super::output;
-use super::output::Form;
+use super::output::AnswerFormat;
 use crate::diagnose::error_chain;
 use crate::host::launch::{Child, Inherited};
 use crate::host::pmu::Pmus;
@@ -40,7 +40,7 @@ pub struct Args {
     count: Option<u64>,
     /// What to write
     #[arg(long, value_enum, default_value_t)]
-    format: Form,
+    format: AnswerFormat,
     #[command(flatten)]
     scope: ScopeArgs,
 }
@@ -116,7 +116,11 @@ pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
     let checks = if has_events { events(args, inherited)? } else { capabilities::check() };
     let mut text = String::new();
     for check in &checks {
-        text += &if format == Form::Json { serde_json::to_string(check)? } else { check.text() };
+        text += &if format == AnswerFormat::Json {
+            serde_json::to_string(check)?
+        } else {
+            check.text()
+        };
         text.push('\n');
     }
     output::print(text.as_bytes())?;

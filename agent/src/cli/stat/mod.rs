@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use rustix::thread::CapabilitySet;
 
 use super::capturing::Waiting;
-use super::output::Form;
+use super::output::AnswerFormat;
 use crate::host::launch::Inherited;
 use crate::host::policy::Policy;
 use crate::options::{EventArgs, ScopeArgs, Usage, values};
@@ -43,7 +43,7 @@ pub struct Args {
     no_aggr: bool,
     /// What to write
     #[arg(long, value_enum, default_value_t)]
-    format: Form,
+    format: AnswerFormat,
     /// Write perf's columns with this between them
     #[arg(short = 'x', long, value_name = "SEP", conflicts_with = "format", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     field_separator: Option<String>,
@@ -68,8 +68,8 @@ impl Args {
     fn style(&self) -> Style {
         match (&self.field_separator, self.format) {
             (Some(separator), _) => Style::Separated(separator.replace("\\t", "\t")),
-            (None, Form::Json) => Style::Json,
-            (None, Form::Text) => Style::Table,
+            (None, AnswerFormat::Json) => Style::Json,
+            (None, AnswerFormat::Text) => Style::Table,
         }
     }
 

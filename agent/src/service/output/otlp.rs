@@ -44,7 +44,7 @@ enum CollectorReply {
 
 impl OtlpOutput {
     pub fn new(capture: &str, catalog: &Catalog, settings: &OtlpOptions) -> Result<Self> {
-        let batch = Batch::new(capture, catalog, settings.batch_size as usize)?;
+        let batch = Batch::new(capture, catalog, settings.batch_size as usize);
         let (capture, agent) = (capture.into(), Some(agent(settings)?));
         Ok(Self { capture, settings: settings.clone(), agent, batch, contents: vec![], due: None })
     }
@@ -123,11 +123,10 @@ impl OtlpOutput {
 
 impl Output for OtlpOutput {
     fn write(&mut self, block: &Block) -> Result<()> {
-        let added = self.batch.add(block, |record, part| {
+        self.batch.add(block, |record, part| {
             self.contents.resize_with(part + 1, DroppedRange::default);
             self.contents[part].add_record(record, block.wall_offset);
         });
-        added.inspect_err(|_| _ = (self.batch.take_parts(), self.contents.drain(..)))?;
         let wait =
             if self.batch.has_full_part() { Duration::ZERO } else { self.settings.batch_age };
         let due = Instant::now() + wait;
