@@ -20,9 +20,27 @@ pub enum Error {
     Missing(String),
 }
 
-pub struct KernelTypes(pub Btf);
+pub struct KernelTypes {
+    pub btf: Btf,
+    /// The library scans all types for each name, and every capture asks for the same names.
+    ids_by_name: Mutex<HashMap<String, Vec<u32>>>,
+}
 
 impl KernelTypes {
+    fn new(btf: Btf) -> Self {
+        Self { btf, ids_by_name: Mutex::default() }
+    }
+
+    fn ids_named(&self, name: &str) -> Vec<u32> {
+        let mut known = self.ids_by_name.lock().unwrap_or_else(PoisonError::into_inner);
+        let search = || self.btf.resolve_ids_by_name(name).unwrap_or_default();
+        known.entry(name.into()).or_insert_with(search).clone()
+    }
+
+    fn types_named(&self, name: &str) -> impl Iterator<Item = Type> {
+        self.ids_named(name).into_iter().filter_map(|id| self.btf.resolve_type_by_id(id).ok())
+    }
+
     /// The types take megabytes, so they stay loaded only while someone holds them.
     pub fn shared() -> Result<Arc<Self>, Error> {
         static LOADED: Mutex<Weak<KernelTypes>> = Mutex::new(Weak::new());
@@ -40,7 +58,7 @@ impl KernelTypes {
             Ok(copy)
         };
         let map = |path: &str| Btf::from_file_with_backend(path, Backend::Mmap);
-        Ok(Self(map(VMLINUX).or_else(|_| match copy() {
+        Ok(Self::new(map(VMLINUX).or_else(|_| match copy() {
             Ok(copy) => map(&format!("/proc/self/fd/{}", copy.as_raw_fd())),
             // `ulimit -f` limits a file in memory too.
             Err(_) => Btf::from_file(VMLINUX),
@@ -49,9 +67,9 @@ impl KernelTypes {
 
     /// The kernel's types and a module's own, if it has any.
     pub fn with_module(&self, module: impl AsRef<Path>) -> Option<Self> {
-        Btf::from_split_file(Path::new(VMLINUX).with_file_name(module.as_ref()), &self.0)
+        Btf::from_split_file(Path::new(VMLINUX).with_file_name(module.as_ref()), &self.btf)
             .ok()
-            .map(Self)
+            .map(Self::new)
     }
 
     /// As [`Self::with_module`], for each loaded module in turn.
@@ -63,9 +81,7 @@ impl KernelTypes {
 
     /// These types if they have one of that name and kind, or else those of the one module that does.
     pub fn or_module_with(self, name: &str, is_wanted: impl Fn(&Type) -> bool) -> Self {
-        let has = |types: &Self| {
-            types.0.resolve_types_by_name(name).is_ok_and(|named| named.iter().any(&is_wanted))
-        };
+        let has = |types: &Self| types.types_named(name).any(|ty| is_wanted(&ty));
         if has(&self) {
             return self;
         }
@@ -76,8 +92,7 @@ impl KernelTypes {
     /// The id of the type of a tracepoint's handlers.
     pub fn tracepoint_type(&self, tracepoint: &str) -> Result<u32, Error> {
         let name = format!("btf_trace_{tracepoint}");
-        let ids = self.0.resolve_ids_by_name(&name).unwrap_or_default();
-        ids.first().copied().ok_or(Error::Missing(name))
+        self.ids_named(&name).first().copied().ok_or(Error::Missing(name))
     }
 
     /// What a raw program on a tracepoint is given.
@@ -85,19 +100,19 @@ impl KernelTypes {
         &'a self,
         tracepoint: &'a str,
     ) -> Option<Vec<TracepointParameter<'a>>> {
-        let handler = self.0.resolve_type_by_id(self.tracepoint_type(tracepoint).ok()?).ok()?;
-        let Type::FuncProto(handler) = self.0.chained_type_iter(handler.as_btf_type()?).nth(1)?
+        let handler = self.btf.resolve_type_by_id(self.tracepoint_type(tracepoint).ok()?).ok()?;
+        let Type::FuncProto(handler) = self.btf.chained_type_iter(handler.as_btf_type()?).nth(1)?
         else {
             return None;
         };
         let describe = |parameter| {
-            let chain: Vec<_> = self.0.chained_type_iter(parameter).collect();
+            let chain: Vec<_> = self.btf.chained_type_iter(parameter).collect();
             let is_pointer = chain.iter().any(|ty| matches!(ty, Type::Ptr(_)));
             match chain.into_iter().find_map(body) {
                 _ if !is_pointer => TracepointParameter::Value,
                 None => TracepointParameter::Pointer,
                 Some(body) => TracepointParameter::Structure(Structure {
-                    btf: &self.0,
+                    btf: &self.btf,
                     name: tracepoint,
                     candidates: vec![body],
                 }),
@@ -112,15 +127,15 @@ impl KernelTypes {
     pub fn enumerators(&self, names: &HashSet<&str>) -> HashMap<String, i64> {
         let mut found = HashMap::new();
         let mut note = |member: &dyn BtfType, value: i64| {
-            if let Ok(name) = self.0.resolve_name(member)
+            if let Ok(name) = self.btf.resolve_name(member)
                 && names.contains(name.as_str())
             {
                 // A name with two different values becomes `None`, and stays so.
                 found.entry(name).or_insert(Some(value)).take_if(|earlier| *earlier != value);
             }
         };
-        let first = self.0.split().map_or(1, |module| module.type_id_range().0);
-        for ty in (first..).map_while(|id| self.0.resolve_type_by_id(id).ok()) {
+        let first = self.btf.split().map_or(1, |module| module.type_id_range().0);
+        for ty in (first..).map_while(|id| self.btf.resolve_type_by_id(id).ok()) {
             match ty {
                 Type::Enum(body) if body.is_signed() => body
                     .members
@@ -140,10 +155,11 @@ impl KernelTypes {
 
     /// Where these variables are in each CPU's area.
     pub fn per_cpu_offsets<const N: usize>(&self, names: [&str; N]) -> [Option<u32>; N] {
-        let sections = self.0.resolve_types_by_name(".data..percpu").unwrap_or_default();
-        let Some(Type::Datasec(section)) = sections.first() else { return [None; N] };
+        let Some(Type::Datasec(section)) = self.types_named(".data..percpu").next() else {
+            return [None; N];
+        };
         names.map(|name| {
-            let ids = self.0.resolve_ids_by_name(name).unwrap_or_default();
+            let ids = self.ids_named(name);
             let is_named =
                 |variable: &&VarSecinfo| variable.get_type_id().is_some_and(|id| ids.contains(&id));
             section.variables.iter().find(is_named).map(VarSecinfo::offset)
@@ -151,8 +167,11 @@ impl KernelTypes {
     }
 
     pub fn structure<'a>(&'a self, name: &'a str) -> Structure<'a> {
-        let types = self.0.resolve_types_by_name(name).unwrap_or_default();
-        Structure { btf: &self.0, name, candidates: types.into_iter().filter_map(body).collect() }
+        Structure {
+            btf: &self.btf,
+            name,
+            candidates: self.types_named(name).filter_map(body).collect(),
+        }
     }
 }
 

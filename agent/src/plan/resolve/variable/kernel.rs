@@ -72,7 +72,7 @@ fn typed(wanted: &Wanted, module: Option<&str>) -> Result<Option<Route>, Error> 
         loaded => loaded.map_err(|error| Error::Kernel(error.to_string()))?,
     };
     let is_type = |it: &Type| !matches!(it, Type::Var(_) | Type::Func(_) | Type::Fwd(_));
-    let KernelTypes(btf) = match (module.and_then(|it| types.with_module(it)), cast) {
+    let KernelTypes { btf, .. } = match (module.and_then(|it| types.with_module(it)), cast) {
         (Some(of_module), _) => of_module,
         (None, Some(name)) => types.or_module_with(name, is_type),
         (None, None) => types,

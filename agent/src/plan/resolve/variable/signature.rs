@@ -140,7 +140,7 @@ impl Signature<Btf> {
     /// `None` when BTF lacks it, or has several functions of that name.
     pub fn in_kernel(name: &str) -> Option<Self> {
         let is_function = |it: &btf_rs::Type| matches!(it, btf_rs::Type::Func(_));
-        let btf = KernelTypes::load().ok()?.or_module_with(name, is_function).0;
+        let btf = KernelTypes::load().ok()?.or_module_with(name, is_function).btf;
         let mut functions = btf.resolve_types_by_name(name).ok()?;
         functions.retain(is_function);
         let [btf_rs::Type::Func(function)] = &functions[..] else { return None };
