@@ -52,4 +52,4 @@ pub mod select;
 pub mod spans;
 pub mod suggest;
 mod wire;
-pub mod worker_pool;
+mod worker_pool;

@@ -54,7 +54,7 @@ pub struct Selector<'a> {
     criteria: Criteria<'a>,
     /// Only the selected events, as if no others had been captured.
     pub catalog: Catalog,
-    /// By an event's number in the file.
+    /// What is kept of each event, by its number in the file.
     kept: Vec<Option<Kept>>,
     keeps_all: bool,
     derivation: Option<Derivation>,
@@ -73,7 +73,7 @@ struct Kept {
 
 fn unknown_event(label: &str, catalog: &Catalog) -> Error {
     let mut names: Vec<_> =
-        catalog.events.iter().map(|it| escape::to_text(it.name.as_bytes())).collect();
+        catalog.events.iter().map(|event| escape::to_text(event.name.as_bytes())).collect();
     names.sort_by_cached_key(|name| suggest::edits(label, name));
     let more =
         if names.len() > 8 { format!(" and {} more", names.len() - 8) } else { String::new() };
@@ -103,7 +103,7 @@ impl<'a> Selector<'a> {
             let selection = choices.iter().find(|choice| (choice.matches)(event));
             let is_default = choices.is_empty() && rules.is_empty();
             let is_paired =
-                rules.iter().any(|it| [it.start.event, it.end.event].contains(&old_number));
+                rules.iter().any(|rule| [rule.start.event, rule.end.event].contains(&old_number));
             if selection.is_none() && !is_default && !is_paired {
                 kept.push(None);
                 continue;
@@ -112,17 +112,19 @@ impl<'a> Selector<'a> {
             // As in a live trace, a filter for all events speaks of a span's start if it can.
             let starts = spans::starts_ended_by(&rules, old_number).filter(|_| selection.is_none());
             let mut shared = Expression::parse_all(criteria.filters)?;
-            shared
-                .retain(|it| !starts.iter().flatten().any(|&at| it.applies_to(&whole.events[at])));
+            shared.retain(|filter| {
+                !starts.iter().flatten().any(|&at| filter.applies_to(&whole.events[at]))
+            });
             let filter = filter::compile(event, &own, &shared)?;
             let is_of_subject = |rule: &&Rule| rule.start.event == old_number;
-            let subject = rules.iter().filter(is_of_subject).find_map(|it| it.subject.clone());
+            let subject = rules.iter().filter(is_of_subject).find_map(|rule| rule.subject.clone());
             let number = catalog.events.len() as u16;
             kept.push(Some(Kept { number, filter, is_paired, subject }));
             catalog.events.push(event.clone());
         }
-        shared.iter().try_for_each(|it| it.check_applies(catalog.events.iter()))?;
-        let is_whole = |kept: &Option<Kept>| kept.as_ref().is_some_and(|it| it.filter.is_none());
+        shared.iter().try_for_each(|filter| filter.check_applies(catalog.events.iter()))?;
+        let is_whole =
+            |kept: &Option<Kept>| kept.as_ref().is_some_and(|kept| kept.filter.is_none());
         let Criteria { pids, tids, cpus, time, .. } = &criteria;
         let narrows = !pids.is_empty() || !tids.is_empty() || cpus.is_some() || time.is_some();
         let keeps_all = !narrows && kept.iter().all(is_whole);
@@ -138,7 +140,8 @@ impl<'a> Selector<'a> {
         })
     }
 
-    /// Replaces the time range, which may be relative to the first record and so not known at first.
+    /// Replaces the time range, which may be relative to the first record and so not known at
+    /// first.
     pub fn set_time(&mut self, time: RangeInclusive<u64>) {
         (self.criteria.time, self.keeps_all) = (Some(time), false);
     }
@@ -161,7 +164,8 @@ impl<'a> Selector<'a> {
     fn select(&mut self, record: &Record, out: &mut Vec<u8>) {
         let (header, Criteria { pids, tids, cpus, .. }) = (&record.header, &self.criteria);
         let time = self.criteria.time.clone().unwrap_or(0..=u64::MAX);
-        let on_cpu = |cpu| cpus.as_ref().zip(known(cpu)).is_none_or(|(all, it)| all.contains(&it));
+        let on_cpu =
+            |cpu| cpus.as_ref().zip(known(cpu)).is_none_or(|(all, cpu)| all.contains(&cpu));
         let mut keep = |changes: &[(usize, u16)]| {
             let start = out.len();
             out.extend_from_slice(record.bytes);
@@ -179,6 +183,7 @@ impl<'a> Selector<'a> {
                 keep(&[(HEADER_LEN + offset_of!(GapPayload, event), kept.number)]);
             }
         } else if !time.contains(&header.ts) {
+            // A record outside the time range is not even counted as filtered.
         } else if header.event == meta::DEPARTURE {
             keep(&[]);
         } else if let Some(Some(kept)) = self.kept.get(meta::catalog_index(header.event)) {
@@ -195,6 +200,7 @@ impl<'a> Selector<'a> {
             }
             if let Some(subject) = kept.subject.as_ref().filter(|_| on_cpu(header.cpu)) {
                 let has_subject = any_task || has(&self.threads.header_of(subject, record));
+                // The subject is judged by itself, whatever was decided for the running task.
                 flags = flags & !flag::SUBJECT_OUTSIDE | header.flags & flag::SUBJECT_OUTSIDE;
                 flags |= if has_subject { 0 } else { flag::SUBJECT_OUTSIDE };
             }
@@ -218,12 +224,12 @@ impl<'a> Selector<'a> {
         }
     }
 
-    /// `stored` are the capture's own books. They do not say when things happened, so a time range
-    /// gets books of its own, like a file that has none.
+    /// `stored` are the capture's own counts. They do not say when things happened, so a time range
+    /// gets counts of its own, like a file that has none.
     pub fn summary(&self, stored: Option<&Summary>) -> Summary {
         let mut summary = self.tally.summary();
         let end = self.criteria.time.as_ref().map_or(u64::MAX, |time| *time.end());
-        summary.ended = stored.and_then(|it| it.ended).map(|ended| ended.min(end));
+        summary.ended = stored.and_then(|stored| stored.ended).map(|ended| ended.min(end));
         let Some(stored) = stored.filter(|_| self.criteria.time.is_none()) else { return summary };
         let stored = stored.events.iter().zip(&self.kept).filter(|(_, kept)| kept.is_some());
         for (counts, (stored, _)) in summary.events.iter_mut().zip(stored) {

@@ -6,21 +6,21 @@ use std::sync::mpsc::{self, Receiver};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
-/// More could not be kept busy by the one thread that merges, or the one that writes.
+/// The one thread that merges, or the one that writes, could not keep more workers busy.
 const MAX_THREADS: usize = 8;
 /// A sink that has taken this many bytes of records without a pause is behind.
 const BACKLOG: usize = 4 << 20;
 
-/// Started by the first sink that falls behind. Its threads take that sink's priority.
+/// The first sink that falls behind starts the pool, whose threads take that sink's priority.
 static POOL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
     let cores = std::thread::available_parallelism().ok()?.get();
     let pool = ThreadPoolBuilder::new().thread_name(|_| "tripline-worker".into());
     (cores > 1).then(|| pool.num_threads(cores.min(MAX_THREADS)).build().ok())?
 });
 
-/// A `Hand` is what one job needs, and holds its result when it comes back.
+/// Runs jobs on other threads and returns them in order. A `Job` holds its buffers and its result.
 pub struct WorkerPool<Job> {
-    /// Oldest first.
+    /// The jobs that are running, oldest first.
     busy: VecDeque<Receiver<Job>>,
     since_pause: usize,
 }
@@ -32,13 +32,13 @@ impl<Job> Default for WorkerPool<Job> {
 }
 
 impl<Job: Send + 'static> WorkerPool<Job> {
-    /// Whether to hand these bytes over. Once true, it stays so until the next [`Self::pause`].
+    /// Whether these bytes should go to a worker. Once true, it stays so until [`Self::pause`].
     pub fn is_needed(&mut self, bytes: usize) -> bool {
         self.since_pause = self.since_pause.saturating_add(bytes);
         self.since_pause > BACKLOG && POOL.is_some()
     }
 
-    /// The sink has caught up. Take every hand back first.
+    /// Notes that the sink has caught up. Join every job first.
     pub fn pause(&mut self) {
         self.since_pause = 0;
     }
@@ -53,13 +53,13 @@ impl<Job: Send + 'static> WorkerPool<Job> {
         self.busy.push_back(result);
     }
 
-    /// Whether a hand must come back before another starts.
+    /// Whether a job must be joined before another starts.
     pub fn is_full(&self) -> bool {
         self.busy.len() >= POOL.as_ref().map_or(1, |pool| 2 * pool.current_num_threads())
     }
 
     /// Waits for the oldest job.
-    pub fn take_back(&mut self) -> Option<Job> {
+    pub fn join_oldest(&mut self) -> Option<Job> {
         Some(self.busy.pop_front()?.recv().expect("a job that panics ends the process"))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::put::Put;
 
-/// For a terminal or a log: C's escapes, and `\u{…}` for a character that would not show.
+/// Escapes for a terminal or a log: as C does, and with `\u{…}` for what would not show.
 #[inline]
 pub fn text(out: &mut Vec<u8>, bytes: &[u8]) {
     if is_plain(bytes) { out.put(bytes) } else { escape_text(out, bytes, false) }
@@ -55,6 +55,7 @@ pub fn reversible(out: &mut Vec<u8>, bytes: &[u8]) {
 /// needs no escaping in any format, and says whether it did.
 #[inline(always)]
 pub fn short_and_plain(out: &mut Vec<u8>, bytes: &[u8; 16]) -> bool {
+    // Each byte that is not plain becomes a 1, so the trailing zeros count the plain prefix.
     let stops = u128::from_le_bytes(bytes.map(|byte| u8::from(!is_plain_byte(byte))));
     let len = stops.trailing_zeros() as usize / 8;
     let is_whole = bytes.get(len).is_none_or(|&stop| stop == 0);
@@ -69,7 +70,7 @@ fn is_plain_byte(byte: u8) -> bool {
     matches!(byte, b' '..=b'~') & (byte != b'"') & (byte != b'\\')
 }
 
-/// Without an early exit, so that it compiles to vector instructions.
+/// This has no early exit, so that it compiles to vector instructions.
 #[inline]
 fn is_plain(bytes: &[u8]) -> bool {
     bytes.iter().fold(true, |all, &byte| all & is_plain_byte(byte))
@@ -137,7 +138,7 @@ mod tests {
         let pieces = ["\\", "x", "5c", "\\x41", "\"", "\u{202e}", "\u{9b}", "é", "\u{e0041}"];
         let piece = prop_oneof![
             any::<u8>().prop_map(|byte| vec![byte]),
-            prop::sample::select(pieces.to_vec()).prop_map(|it| it.as_bytes().to_vec()),
+            prop::sample::select(pieces.to_vec()).prop_map(|piece| piece.as_bytes().to_vec()),
         ];
         prop::collection::vec(piece, 0..12).prop_map(|pieces| pieces.concat())
     }

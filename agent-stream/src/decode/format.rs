@@ -14,7 +14,7 @@ pub enum Error {
 pub struct Format<'a> {
     pub name: &'a str,
     pub id: u32,
-    /// Without the common fields.
+    /// The event's own fields, without the common ones.
     pub fields: Vec<Declaration<'a>>,
     /// What follows `print fmt:`.
     pub print: &'a str,
@@ -26,7 +26,7 @@ pub struct Declaration<'a> {
     /// For an array, the type of its elements.
     pub c_type: &'a str,
     pub shape: Shape,
-    /// From the start of the kernel's entry.
+    /// The offset counts from the start of the kernel's entry.
     pub offset: u16,
     pub size: u16,
     pub signed: bool,
@@ -46,8 +46,8 @@ pub fn print_fmt(text: &str) -> &str {
     text.split_once(PRINT_FMT).map_or("", |(_, print)| print.trim())
 }
 
-/// In a kernel built by Clang, `__user` and its like become `__attribute__((btf_type_tag("user")))`.
-/// This leaves the types as GCC's kernels write them.
+/// In a kernel built by Clang, `__user` and its like become
+/// `__attribute__((btf_type_tag("user")))`. This leaves the types as GCC's kernels write them.
 pub fn without_attributes(mut text: String) -> String {
     const START: &str = "__attribute__((";
     let mut from = 0;
@@ -58,7 +58,8 @@ pub fn without_attributes(mut text: String) -> String {
             depth += i32::from(byte == b'(') - i32::from(byte == b')');
             depth == 0
         };
-        if let Some(last) = text[from..].bytes().take_while(|&it| it != b'\n').position(closes) {
+        if let Some(last) = text[from..].bytes().take_while(|&byte| byte != b'\n').position(closes)
+        {
             let end = from + last + 1;
             text.replace_range(start..end + usize::from(text[end..].starts_with(' ')), "");
             from = start;
@@ -79,8 +80,8 @@ pub fn parse(text: &str) -> Result<Format<'_>, Error> {
             _ => {}
         }
     }
-    // Real-time kernels have more than the usual four.
-    let common = fields.iter().take_while(|it| it.name.starts_with("common_")).count();
+    // Real-time kernels have more common fields than the usual four.
+    let common = fields.iter().take_while(|field| field.name.starts_with("common_")).count();
     fields.drain(..common);
     Ok(Format {
         name: name.ok_or(Error::Missing("name"))?,
@@ -94,7 +95,7 @@ pub fn parse(text: &str) -> Result<Format<'_>, Error> {
 fn declaration(line: &str) -> Option<Declaration<'_>> {
     let (declarator, attributes) = line.split_once(';')?;
     let attribute = |key| {
-        let value = attributes.split(';').find_map(|it| it.trim().strip_prefix(key))?;
+        let value = attributes.split(';').find_map(|part| part.trim().strip_prefix(key))?;
         value.parse::<u16>().ok()
     };
     let (offset, size) = (attribute("offset:")?, attribute("size:")?);

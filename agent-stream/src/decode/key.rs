@@ -8,14 +8,14 @@ use crate::model::task_field::TaskField;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Key {
-    /// With its position in the event.
+    /// A field, with its position in the event.
     Field(usize, Field),
     Task(TaskField),
 }
 
 impl Key {
     pub fn named(name: &str, event: &EventType) -> Option<Self> {
-        if let Some(position) = event.fields.iter().position(|it| it.name == name) {
+        if let Some(position) = event.fields.iter().position(|field| field.name == name) {
             return Some(Self::Field(position, event.fields[position].clone()));
         }
         TaskField::named(name).map(Self::Task)
@@ -24,7 +24,7 @@ impl Key {
     #[inline]
     pub fn value<'a>(&self, record: &'a Record) -> Value<'a> {
         let header = &record.header;
-        let id = |number| known(number).map_or(Value::Unknown, |it| Value::Unsigned(it.into()));
+        let id = |number| known(number).map_or(Value::Unknown, |id| Value::Unsigned(id.into()));
         match self {
             Self::Field(_, field) => value(field, record),
             Self::Task(TaskField::Pid) => id(header.pid),

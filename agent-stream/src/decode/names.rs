@@ -10,16 +10,16 @@ use crate::model::record::Record;
 
 /// Names the values of one field.
 #[derive(Clone, Debug)]
-pub struct FlagDecoder(Source);
+pub struct FlagDecoder(NameSource);
 
 #[derive(Clone, Debug)]
-enum Source {
+enum NameSource {
     Errno(Integer),
     Variants(Integer, Vec<(i64, String)>),
     Print(Print),
 }
 
-/// One for each of the event's fields. `arch` is the catalog's.
+/// A decoder for each of the event's fields that has names. `arch` is the catalog's.
 pub fn decoders(event: &EventType, arch: &str) -> Vec<Option<FlagDecoder>> {
     let print = match event.kind.tracepoint() {
         Some(call) if call.system == "syscalls" => {
@@ -28,11 +28,11 @@ pub fn decoders(event: &EventType, arch: &str) -> Vec<Option<FlagDecoder>> {
         _ => Print::of(event),
     };
     let sources = event.fields.iter().enumerate().map(|(position, field)| match &field.ty {
-        Type::SyscallResult => Some(Source::Errno(Integer::of(field)?)),
+        Type::SyscallResult => Some(NameSource::Errno(Integer::of(field)?)),
         Type::Enum { variants, .. } => {
-            Some(Source::Variants(Integer::of(field)?, variants.clone()))
+            Some(NameSource::Variants(Integer::of(field)?, variants.clone()))
         }
-        _ => print.as_ref()?.naming(position).map(Source::Print),
+        _ => print.as_ref()?.naming(position).map(NameSource::Print),
     });
     sources.map(|source| source.map(FlagDecoder)).collect()
 }
@@ -43,19 +43,23 @@ impl FlagDecoder {
     pub fn put(&self, out: &mut Vec<u8>, record: &Record) -> bool {
         let start = out.len();
         match &self.0 {
-            Source::Errno(result) => {
-                if let Some(error @ -4095..0) = result.bits(record.payload()).map(|it| it as i64) {
+            NameSource::Errno(result) => {
+                if let Some(error @ -4095..0) =
+                    result.bits(record.payload()).map(|bits| bits as i64)
+                {
                     out.put(Errno::new(-error as i32).name().unwrap_or_default().as_bytes());
                 }
             }
-            Source::Variants(number, variants) => {
+            NameSource::Variants(number, variants) => {
                 let number = number.bits(record.payload());
-                if let Some((_, name)) = variants.iter().find(|it| Some(it.0 as u64) == number) {
+                if let Some((_, name)) =
+                    variants.iter().find(|variant| Some(variant.0 as u64) == number)
+                {
                     escape::text(out, name.as_bytes());
                 }
             }
             // The kernel's way to say that it knows no name is to give the number.
-            Source::Print(print) => {
+            NameSource::Print(print) => {
                 if print.put(out, record) && out[start..].starts_with(b"0x") {
                     out.truncate(start);
                 }

@@ -30,7 +30,7 @@ pub fn put(out: &mut Vec<u8>, value: Value) {
     }
 }
 
-/// As `0-2,5`.
+/// Writes a set of CPUs as `0-2,5`.
 pub fn put_cpu_list(out: &mut Vec<u8>, mask: CpuMask) {
     let mut cpus = mask.cpus().peekable();
     let ranges = std::iter::from_fn(|| {
@@ -47,7 +47,7 @@ pub fn put_cpu_list(out: &mut Vec<u8>, mask: CpuMask) {
     });
 }
 
-/// In the largest unit that it fills, as `51.200us`; never rounded up.
+/// Writes a time in the largest unit that it fills, as `51.200us`. It is never rounded up.
 pub fn put_duration(out: &mut Vec<u8>, nanoseconds: u64) {
     let (thousandths, unit): (_, &[u8]) = match nanoseconds {
         0..1_000 => {

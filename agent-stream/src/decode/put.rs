@@ -12,6 +12,8 @@ const EIGHT_DIGITS: u64 = 100_000_000;
 /// The eight decimal digits of a number below 10^8, one in each byte, the first in the lowest.
 #[inline(always)]
 fn spread_digits(number: u32) -> u64 {
+    // Each step splits all lanes of the word at once: into fours, pairs and then single digits.
+    // Multiplying by 10,486 / 2^20 divides a lane by 100, and by 103 / 2^10 divides it by 10.
     let fours = u64::from(number / 10_000) | u64::from(number % 10_000) << 32;
     let high_pairs = ((fours * 10_486) >> 20) & 0x7f_0000_007f;
     let pairs = high_pairs | (fours - 100 * high_pairs) << 16;
@@ -21,17 +23,17 @@ fn spread_digits(number: u32) -> u64 {
 
 pub trait Put {
     fn put(&mut self, bytes: &[u8]);
-    /// The first `len` of `bytes`.
+    /// Appends the first `len` of `bytes`.
     fn put_part<const N: usize>(&mut self, bytes: &[u8; N], len: usize);
     fn put_unsigned(&mut self, number: u64);
     fn put_signed(&mut self, number: i64);
-    /// Exactly `N` digits, for a number below 10^N and an `N` up to 9.
+    /// Appends exactly `N` digits, for a number below 10^N and an `N` up to 9.
     fn put_digits<const N: usize>(&mut self, number: u32);
-    /// With `0x`.
+    /// Appends the number in hexadecimal, after `0x`.
     fn put_hex(&mut self, number: u64);
     fn put_hex_digits(&mut self, number: u64);
     fn put_hex_byte(&mut self, byte: u8);
-    /// For what is rare or cached.
+    /// This is slow, so it is for what is rare or cached.
     fn put_display(&mut self, value: impl Display);
     fn put_joined<T>(
         &mut self,
@@ -182,10 +184,12 @@ mod tests {
 
     #[test]
     fn numbers_read_as_the_standard_library_writes_them() {
-        let powers = (0..20).map(|it| 10u64.pow(it)).chain((0..64).map(|it| 1 << it));
-        let edges = powers.flat_map(|it| [it - 1, it, !it]);
-        // Every value of each group of four digits.
-        for number in edges.chain((0..10_000).map(|it| it * 10_001)) {
+        let powers = (0..20)
+            .map(|exponent| 10u64.pow(exponent))
+            .chain((0..64).map(|exponent| 1 << exponent));
+        let edges = powers.flat_map(|power| [power - 1, power, !power]);
+        // The last run of numbers has every value of each group of four digits.
+        for number in edges.chain((0..10_000).map(|group| group * 10_001)) {
             let (signed, nine, six) = (number as i64, number % 1_000_000_000, number % 1_000_000);
             let mut out = Vec::new();
             out.put_unsigned(number);

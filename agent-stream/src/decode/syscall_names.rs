@@ -1,9 +1,10 @@
 //! The names of system calls' flags, which tracefs does not give. The numbers are the kernel's ABI.
 
-type Names = &'static [(u64, &'static str)];
+type FlagNames = &'static [(u64, &'static str)];
 
-const ACCESS_MODES: Names = &[(0, "O_RDONLY"), (1, "O_WRONLY"), (2, "O_RDWR"), (3, "O_ACCMODE")];
-const OPEN: Names = &[
+const ACCESS_MODES: FlagNames =
+    &[(0, "O_RDONLY"), (1, "O_WRONLY"), (2, "O_RDWR"), (3, "O_ACCMODE")];
+const OPEN: FlagNames = &[
     (0o100, "O_CREAT"),
     (0o200, "O_EXCL"),
     (0o400, "O_NOCTTY"),
@@ -17,20 +18,20 @@ const OPEN: Names = &[
     (0o10000000, "O_PATH"),
     (0o20000000, "O_TMPFILE"),
 ];
-const OPEN_GENERIC: Names = &[
+const OPEN_GENERIC: FlagNames = &[
     (0o40000, "O_DIRECT"),
     (0o100000, "O_LARGEFILE"),
     (0o200000, "O_DIRECTORY"),
     (0o400000, "O_NOFOLLOW"),
 ];
-const OPEN_ARM64: Names = &[
+const OPEN_ARM64: FlagNames = &[
     (0o40000, "O_DIRECTORY"),
     (0o100000, "O_NOFOLLOW"),
     (0o200000, "O_DIRECT"),
     (0o400000, "O_LARGEFILE"),
 ];
-const PROTECTION: Names = &[(1, "PROT_READ"), (2, "PROT_WRITE"), (4, "PROT_EXEC")];
-const MAPPING: Names = &[
+const PROTECTION: FlagNames = &[(1, "PROT_READ"), (2, "PROT_WRITE"), (4, "PROT_EXEC")];
+const MAPPING: FlagNames = &[
     (3, "MAP_SHARED_VALIDATE"),
     (1, "MAP_SHARED"),
     (2, "MAP_PRIVATE"),
@@ -67,10 +68,10 @@ pub fn print_fmt(tracepoint: &str, arch: &str) -> String {
     }
 }
 
-fn flags(value: &str, names: &[Names]) -> String {
+fn flags(value: &str, names: &[FlagNames]) -> String {
     format!(r#"__print_flags({value}, "|"{})"#, table(names))
 }
 
-fn table(names: &[Names]) -> String {
+fn table(names: &[FlagNames]) -> String {
     names.concat().iter().map(|(number, name)| format!(r#", {{ {number}, "{name}" }}"#)).collect()
 }

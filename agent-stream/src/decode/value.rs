@@ -7,7 +7,7 @@ use crate::model::record::{Record, until_nul};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value<'a> {
-    /// Unreadable when the event fired, or beyond what the record holds.
+    /// The value was unreadable when the event fired, or lies beyond what the record holds.
     Unknown,
     Signed(i64),
     Unsigned(u64),
@@ -24,13 +24,13 @@ pub enum Value<'a> {
 }
 
 impl Value<'_> {
-    /// Wide enough to compare signed values with unsigned ones.
+    /// An `i128` is wide enough to compare signed values with unsigned ones.
     #[inline]
     pub fn as_integer(self) -> Option<i128> {
         match self {
-            Self::Signed(it) => Some(it.into()),
-            Self::Unsigned(it) | Self::Pointer(it) => Some(it.into()),
-            Self::Bool(it) => Some(it.into()),
+            Self::Signed(number) => Some(number.into()),
+            Self::Unsigned(number) | Self::Pointer(number) => Some(number.into()),
+            Self::Bool(truth) => Some(truth.into()),
             _ => None,
         }
     }
@@ -102,7 +102,7 @@ impl Integer {
         64 - self.down
     }
 
-    /// Extended to 64 bits by its sign.
+    /// The field's bits, extended to 64 by its sign.
     #[inline(always)]
     pub fn bits(self, payload: &[u8]) -> Option<u64> {
         let rest = payload.get(self.offset.into()..)?;

@@ -25,8 +25,8 @@ impl<P> EventFields<P> {
         Self(fields.collect())
     }
 
-    /// The field whose file a [`Detail`] of the shape [`DetailShape::Path`] names.
-    pub fn of_path(&self, path: &Detail) -> Option<&Field> {
+    /// The field whose file a [`RecordDetail`] of the shape [`DetailShape::Path`] names.
+    pub fn of_path(&self, path: &RecordDetail) -> Option<&Field> {
         let index = path.section.index;
         let mut fields = self.0.iter().map(|entry| &entry.field);
         let text = fields.clone().find(|field| field.place == Place::Text { index });
@@ -36,7 +36,7 @@ impl<P> EventFields<P> {
 
 /// Something that the agent found out about a hit's task or files.
 #[derive(Clone, Copy)]
-pub struct Detail<'a> {
+pub struct RecordDetail<'a> {
     pub name: &'static str,
     pub shape: DetailShape,
     section: Section<'a>,
@@ -47,16 +47,16 @@ pub enum DetailShape {
     Text,
     /// Text that belongs to one field; see [`EventFields::of_path`].
     Path,
-    /// [`Detail::strings`], with the name of the member that says that the list was cut.
+    /// [`RecordDetail::strings`], with the name of the member that says that the list was cut.
     Strings {
         if_cut: &'static str,
     },
-    /// [`Detail::tasks`].
+    /// [`RecordDetail::tasks`].
     Tasks,
 }
 
 /// A record's details. A new one needs a line here, and no change to any output.
-pub fn details<'a>(record: &Record<'a>) -> impl Iterator<Item = Detail<'a>> + use<'a> {
+pub fn details<'a>(record: &Record<'a>) -> impl Iterator<Item = RecordDetail<'a>> + use<'a> {
     record.sections().filter_map(|section| {
         let (name, shape) = match section.kind {
             section::PATH => ("abspath", DetailShape::Path),
@@ -67,11 +67,11 @@ pub fn details<'a>(record: &Record<'a>) -> impl Iterator<Item = Detail<'a>> + us
             section::CONTAINER => ("container", DetailShape::Text),
             _ => return None,
         };
-        Some(Detail { name, shape, section })
+        Some(RecordDetail { name, shape, section })
     })
 }
 
-impl<'a> Detail<'a> {
+impl<'a> RecordDetail<'a> {
     pub fn is_unreadable(&self) -> bool {
         self.section.state == state::UNREADABLE
     }

@@ -4,21 +4,21 @@ use std::collections::HashMap;
 
 use tripline_common::filter::{MATCH, MISMATCH, Transitions};
 
-use super::glob::Token;
+use super::glob::GlobToken;
 
-/// Each takes 512 bytes.
+/// Each state takes 512 bytes.
 pub const MAX_STATES: usize = 8192;
 pub const START: u32 = 2;
 
 /// How many tokens the text has matched, and whether the last may go on, as UTF-8 does.
-type Place = (usize, bool);
+type PatternPosition = (usize, bool);
 
 /// The subset construction. A state is the sorted places in the pattern that the text has reached.
-/// `None` if it needs too many.
-pub fn build(tokens: &[Token]) -> Option<Vec<Transitions>> {
-    let is_star = |&(at, _): &Place| matches!(tokens.get(at), Some(Token::Star));
+/// Returns `None` if the pattern needs too many states.
+pub fn build(tokens: &[GlobToken]) -> Option<Vec<Transitions>> {
+    let is_star = |&(at, _): &PatternPosition| matches!(tokens.get(at), Some(GlobToken::Star));
     // Whatever could match from before a star can match from the star too.
-    let settle = |mut places: Vec<Place>| {
+    let normalize = |mut places: Vec<PatternPosition>| {
         if let Some((star, _)) = places.iter().copied().filter(is_star).max() {
             places.retain(|&(at, _)| at > star);
             places.extend([(star, false), (star + 1, false)]);
@@ -27,9 +27,9 @@ pub fn build(tokens: &[Token]) -> Option<Vec<Transitions>> {
         places.dedup();
         places
     };
-    let is_end = |&(at, _): &Place| at == tokens.len();
+    let is_end = |&(at, _): &PatternPosition| at == tokens.len();
     let mut rows = vec![[0; 256]; START as usize];
-    let mut states = vec![settle(vec![(0, false)])];
+    let mut states = vec![normalize(vec![(0, false)])];
     let mut numbers = HashMap::from([(states[0].clone(), START as u16)]);
     while let Some(places) = states.get(rows.len() - START as usize).cloned() {
         if states.len() > MAX_STATES {
@@ -39,14 +39,19 @@ pub fn build(tokens: &[Token]) -> Option<Vec<Transitions>> {
             if byte == 0 {
                 return if places.iter().any(is_end) { MATCH } else { MISMATCH } as u16;
             }
-            let step = |&(at, goes_on): &Place| match tokens.get(at) {
+            // In UTF-8, the top bits 11 start a character of several bytes, and 10 continue it.
+            let step = |&(at, goes_on): &PatternPosition| match tokens.get(at) {
                 _ if goes_on && byte >> 6 == 0b10 => Some((at, true)),
-                Some(Token::Star) => Some((at, false)),
-                Some(Token::Byte(wanted)) if byte == usize::from(*wanted) => Some((at + 1, false)),
-                Some(Token::OneOf(allowed)) if allowed[byte] => Some((at + 1, byte >> 6 == 0b11)),
+                Some(GlobToken::Star) => Some((at, false)),
+                Some(GlobToken::Byte(wanted)) if byte == usize::from(*wanted) => {
+                    Some((at + 1, false))
+                }
+                Some(GlobToken::OneOf(allowed)) if allowed[byte] => {
+                    Some((at + 1, byte >> 6 == 0b11))
+                }
                 _ => None,
             };
-            let next = settle(places.iter().filter_map(step).collect());
+            let next = normalize(places.iter().filter_map(step).collect());
             match &next[..] {
                 [] => MISMATCH as u16,
                 [star, end] if is_star(star) && is_end(end) => MATCH as u16,

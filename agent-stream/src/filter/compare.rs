@@ -1,12 +1,12 @@
-//! Every comparison of numbers as tests of the form "these bits lie in this range".
+//! Turns every comparison of numbers into tests of the form "these bits lie in this range".
 
 use tripline_common::filter::{Test, kind};
 use tripline_common::record::HEADER_LEN;
 use zerocopy::FromZeros;
 
 use super::logic::Logic;
-use super::operand::Operand;
-use super::parse::Operator;
+use super::operand::FilterOperand;
+use super::parse::FilterOperator;
 use crate::decode::c_type;
 use crate::model::catalog::{EventKind, EventType, Place, Type};
 use crate::suggest;
@@ -21,7 +21,7 @@ pub struct Bits {
 }
 
 impl Bits {
-    pub fn of(operand: &Operand) -> Option<Self> {
+    pub fn of(operand: &FilterOperand) -> Option<Self> {
         let signed = match operand.ty {
             Type::Int { signed } | Type::Enum { signed, .. } => signed,
             Type::SyscallResult => true,
@@ -33,7 +33,7 @@ impl Bits {
             Place::Bits { offset, shift, width } => (offset, shift.into(), width.into()),
             _ => return None,
         };
-        let offset = offset.checked_add(operand.base).filter(|&it| it < u16::MAX - 8)?;
+        let offset = offset.checked_add(operand.base).filter(|&offset| offset < u16::MAX - 8)?;
         (width > 0 && shift + width <= 64).then_some(Self { offset, shift, width, signed })
     }
 
@@ -63,28 +63,28 @@ impl Bits {
         fits.then_some(()).ok_or(format!("it holds {least} to {most}, and {value} is outside that"))
     }
 
-    pub fn compare(self, operator: Operator, value: i128) -> Result<Logic, String> {
-        self.holds(value, operator == Operator::AnyBit)?;
+    pub fn compare(self, operator: FilterOperator, value: i128) -> Result<Logic, String> {
+        self.holds(value, operator == FilterOperator::AnyBit)?;
         let (least, most) = self.limits();
         let never = |side| format!("it holds {least} to {most}, so it is never {side} {value}");
         Ok(match operator {
-            Operator::Equal => self.within(value, value),
-            Operator::NotEqual => self.within(value, value).not(),
-            Operator::Less if value == least => return Err(never("below")),
-            Operator::Less => self.within(least, value - 1),
-            Operator::AtMost => self.within(least, value),
-            Operator::Greater if value == most => return Err(never("above")),
-            Operator::Greater => self.within(value + 1, most),
-            Operator::AtLeast => self.within(value, most),
-            Operator::AnyBit => self.compare_masked(value, Operator::NotEqual, 0)?,
-            Operator::Matches => return Err("it is a number, and ~ matches text".into()),
+            FilterOperator::Equal => self.within(value, value),
+            FilterOperator::NotEqual => self.within(value, value).not(),
+            FilterOperator::Less if value == least => return Err(never("below")),
+            FilterOperator::Less => self.within(least, value - 1),
+            FilterOperator::AtMost => self.within(least, value),
+            FilterOperator::Greater if value == most => return Err(never("above")),
+            FilterOperator::Greater => self.within(value + 1, most),
+            FilterOperator::AtLeast => self.within(value, most),
+            FilterOperator::AnyBit => self.compare_masked(value, FilterOperator::NotEqual, 0)?,
+            FilterOperator::Matches => return Err("it is a number, and ~ matches text".into()),
         })
     }
 
     pub fn compare_masked(
         self,
         mask: i128,
-        operator: Operator,
+        operator: FilterOperator,
         value: i128,
     ) -> Result<Logic, String> {
         self.holds(mask, true).and(self.holds(value, true))?;
@@ -95,13 +95,13 @@ impl Bits {
             _ if test.low & !test.mask != 0 => {
                 Err(format!("{value:#x} has bits that the mask {mask:#x} leaves out"))
             }
-            Operator::Equal => Ok(Logic::Test(test)),
-            Operator::NotEqual => Ok(Logic::Test(test).not()),
+            FilterOperator::Equal => Ok(Logic::Test(test)),
+            FilterOperator::NotEqual => Ok(Logic::Test(test).not()),
             _ => Err("its bits under a mask take == or !=".into()),
         }
     }
 
-    pub fn compare_fields(self, operator: Operator, other: Self) -> Result<Logic, String> {
+    pub fn compare_fields(self, operator: FilterOperator, other: Self) -> Result<Logic, String> {
         if self != (Self { offset: self.offset, ..other }) {
             return Err("two fields must have the same type to be compared".into());
         } else if self == other {
@@ -114,48 +114,50 @@ impl Bits {
         };
         let differ = || Logic::Any(vec![less(self, other), less(other, self)]);
         Ok(match operator {
-            Operator::Equal => differ().not(),
-            Operator::NotEqual => differ(),
-            Operator::Less => less(self, other),
-            Operator::AtMost => less(other, self).not(),
-            Operator::Greater => less(other, self),
-            Operator::AtLeast => less(self, other).not(),
-            Operator::AnyBit | Operator::Matches => return Err("& and ~ take a constant".into()),
+            FilterOperator::Equal => differ().not(),
+            FilterOperator::NotEqual => differ(),
+            FilterOperator::Less => less(self, other),
+            FilterOperator::AtMost => less(other, self).not(),
+            FilterOperator::Greater => less(other, self),
+            FilterOperator::AtLeast => less(self, other).not(),
+            FilterOperator::AnyBit | FilterOperator::Matches => {
+                return Err("& and ~ take a constant".into());
+            }
         })
     }
 
     /// Floats of one sign are ordered like their bits, so a range of them is two of integers.
-    pub fn compare_float(self, operator: Operator, value: f64) -> Result<Logic, String> {
+    pub fn compare_float(self, operator: FilterOperator, value: f64) -> Result<Logic, String> {
         let (magnitude, value, below, above): (fn(f64) -> i128, _, _, _) = match self.width {
             32 => {
                 let (typed, value) = (value, value as f32);
                 if !value.is_finite() || (value == 0.0) != (typed == 0.0) {
                     return Err(format!("it is a float of 4 bytes, which cannot hold {typed:e}"));
                 }
-                let bits = |it: f64| (it as f32).abs().to_bits().into();
+                let bits = |float: f64| (float as f32).abs().to_bits().into();
                 (bits, value.into(), value.next_down().into(), value.next_up().into())
             }
-            64 => (|it| it.abs().to_bits().into(), value, value.next_down(), value.next_up()),
+            64 => (|float| float.abs().to_bits().into(), value, value.next_down(), value.next_up()),
             _ => return Err("only floats of 4 and 8 bytes can be compared".into()),
         };
         let (low, high) = match operator {
-            Operator::Equal | Operator::NotEqual => (value, value),
-            Operator::Less => (f64::NEG_INFINITY, below),
-            Operator::AtMost => (f64::NEG_INFINITY, value),
-            Operator::Greater => (above, f64::INFINITY),
-            Operator::AtLeast => (value, f64::INFINITY),
-            Operator::AnyBit | Operator::Matches => return Err("it is a float".into()),
+            FilterOperator::Equal | FilterOperator::NotEqual => (value, value),
+            FilterOperator::Less => (f64::NEG_INFINITY, below),
+            FilterOperator::AtMost => (f64::NEG_INFINITY, value),
+            FilterOperator::Greater => (above, f64::INFINITY),
+            FilterOperator::AtLeast => (value, f64::INFINITY),
+            FilterOperator::AnyBit | FilterOperator::Matches => return Err("it is a float".into()),
         };
         let sign = 1 << (self.width - 1);
         let positive = (high >= 0.0).then(|| self.within(magnitude(low.max(0.0)), magnitude(high)));
         let negative = (low <= 0.0)
             .then(|| self.within(sign + magnitude(high.min(0.0)), sign + magnitude(low)));
         let inside = Logic::Any(positive.into_iter().chain(negative).collect());
-        Ok(if operator == Operator::NotEqual { inside.not() } else { inside })
+        Ok(if operator == FilterOperator::NotEqual { inside.not() } else { inside })
     }
 }
 
-/// As C and the kernel read it, or the name of one of the type's values.
+/// Reads an integer as C and the kernel do, or the name of one of the type's values.
 pub fn integer(text: &str, ty: &Type) -> Option<i128> {
     let (sign, unsigned) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
     let named = || match ty {
@@ -165,25 +167,32 @@ pub fn integer(text: &str, ty: &Type) -> Option<i128> {
             Some(if *signed { value.into() } else { (value as u64).into() })
         }
         Type::SyscallResult | Type::Int { signed: true } if sign < 0 => {
-            errno(unsigned).map(|it| -it)
+            errno(unsigned).map(|number| -number)
         }
         _ => None,
     };
-    c_type::constant(unsigned).map(|(it, _)| sign * i128::from(it)).or_else(named)
+    c_type::constant(unsigned).map(|(value, _)| sign * i128::from(value)).or_else(named)
 }
 
 fn errno(name: &str) -> Option<i128> {
-    (1..4096).find(|&it| syscalls::Errno::new(it).name() == Some(name)).map(i128::from)
+    (1..4096).find(|&number| syscalls::Errno::new(number).name() == Some(name)).map(i128::from)
 }
 
 /// Among a system call's arguments, -1 and 4294967295 are the same `int`: a user id may be either.
-pub fn as_argument(event: &EventType, operand: &Operand, operator: Operator, value: i128) -> i128 {
+pub fn as_argument(
+    event: &EventType,
+    operand: &FilterOperand,
+    operator: FilterOperator,
+    value: i128,
+) -> i128 {
     let is_int = matches!(
         (&event.kind, operand.place, &operand.ty),
         (EventKind::SyscallEnter(_), Place::Fixed { size: 4, .. }, Type::Int { signed: true })
     );
     match u32::try_from(value) {
-        Ok(bits) if is_int && matches!(operator, Operator::Equal | Operator::NotEqual) => {
+        Ok(bits)
+            if is_int && matches!(operator, FilterOperator::Equal | FilterOperator::NotEqual) =>
+        {
             bits.cast_signed().into()
         }
         _ => value,
@@ -200,7 +209,7 @@ pub fn no_integer(text: &str, ty: &Type) -> String {
             let nearest = suggest::nearest(&name, variants.iter().map(|(_, variant)| variant));
             nearest.map(|name| format!("; its nearest name is {name}")).unwrap_or_default()
         }
-        _ if unsigned.starts_with('0') && unsigned.bytes().all(|it| it.is_ascii_digit()) => {
+        _ if unsigned.starts_with('0') && unsigned.bytes().all(|byte| byte.is_ascii_digit()) => {
             "; a leading 0 means octal".into()
         }
         _ if text.parse::<f64>().is_ok() => {

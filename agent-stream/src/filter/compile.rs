@@ -6,10 +6,10 @@ use zerocopy::FromZeros;
 
 use super::compare::Bits;
 use super::compiled::Filter;
-use super::glob::Token;
+use super::glob::GlobToken;
 use super::logic::Logic;
-use super::operand::Operand;
-use super::parse::{Comparison, Node, Operator};
+use super::operand::FilterOperand;
+use super::parse::{Comparison, FilterNode, FilterOperator};
 use super::{Error, Expression, automaton, compare, glob, operand, satisfy};
 use crate::model::catalog::{EventType, Place, TRACEPOINT_PREFIX, Type};
 
@@ -20,13 +20,15 @@ pub fn all_of<'a>(
 ) -> Result<Filter, Error> {
     let expressions = Vec::from_iter(expressions);
     let mut binder = Binder { event, filter: Filter::default(), comparisons: 0, literals: vec![] };
-    let logic = Logic::All(binder.bind_each(expressions.iter().map(|it| &it.root))?);
+    let logic =
+        Logic::All(binder.bind_each(expressions.iter().map(|expression| &expression.root))?);
     if logic.tests() > MAX_TESTS as usize {
         return Err(Error::TooManyTests);
     }
     logic.lay_out(ACCEPT, REJECT, &mut binder.filter.tests);
     if !satisfy::can_accept(&binder.filter, &binder.literals) {
-        let texts = Vec::from_iter(expressions.iter().map(|it| format!("{:?}", it.text)));
+        let texts =
+            Vec::from_iter(expressions.iter().map(|expression| format!("{:?}", expression.text)));
         let hint = if texts.len() > 1 { ". Every filter must hold; || allows either" } else { "" };
         let (event, text) = (event.name.clone(), texts.join(" and "));
         return Err(Error::Contradiction { event, text, hint });
@@ -43,16 +45,19 @@ struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    fn bind_each(&mut self, nodes: impl Iterator<Item = &'a Node>) -> Result<Vec<Logic>, Error> {
+    fn bind_each(
+        &mut self,
+        nodes: impl Iterator<Item = &'a FilterNode>,
+    ) -> Result<Vec<Logic>, Error> {
         nodes.map(|node| self.bind(node)).collect()
     }
 
-    fn bind(&mut self, node: &'a Node) -> Result<Logic, Error> {
+    fn bind(&mut self, node: &'a FilterNode) -> Result<Logic, Error> {
         Ok(match node {
-            Node::Compare(comparison) => self.comparison(comparison)?,
-            Node::Not(inner) => self.bind(inner)?.not(),
-            Node::All(nodes) => Logic::All(self.bind_each(nodes.iter())?),
-            Node::Any(nodes) => Logic::Any(self.bind_each(nodes.iter())?),
+            FilterNode::Compare(comparison) => self.comparison(comparison)?,
+            FilterNode::Not(inner) => self.bind(inner)?.not(),
+            FilterNode::All(nodes) => Logic::All(self.bind_each(nodes.iter())?),
+            FilterNode::Any(nodes) => Logic::Any(self.bind_each(nodes.iter())?),
         })
     }
 
@@ -76,19 +81,20 @@ impl<'a> Binder<'a> {
     }
 
     /// The field that an unquoted value names.
-    fn other_field(&self, comparison: &Comparison) -> Option<Operand> {
+    fn other_field(&self, comparison: &Comparison) -> Option<FilterOperand> {
         operand::find(self.event, &comparison.value).filter(|_| !comparison.quoted)
     }
 
-    fn number(&self, comparison: &Comparison, operand: &Operand) -> Result<Logic, String> {
+    fn number(&self, comparison: &Comparison, operand: &FilterOperand) -> Result<Logic, String> {
         let &Comparison { operator, ref value, ref mask, .. } = comparison;
         let bits = Bits::of(operand).ok_or("only numbers, array elements and text compare")?;
         let other = self.other_field(comparison);
-        if operand.ty == Type::Float || other.as_ref().is_some_and(|it| it.ty == Type::Float) {
+        if operand.ty == Type::Float || other.as_ref().is_some_and(|other| other.ty == Type::Float)
+        {
             if other.is_some() || mask.is_some() {
                 return Err("a float compares only with a constant, and has no bits".into());
             }
-            let number = value.parse().ok().filter(|it: &f64| it.is_finite());
+            let number = value.parse().ok().filter(|number: &f64| number.is_finite());
             let number = number.ok_or(format!("it is a number, and {value:?} is not"))?;
             return bits.compare_float(operator, number);
         }
@@ -106,16 +112,16 @@ impl<'a> Binder<'a> {
     }
 
     /// Whether a match makes the comparison false, and what to match.
-    fn tokens(&self, comparison: &Comparison) -> Result<(bool, Vec<Token>), String> {
+    fn tokens(&self, comparison: &Comparison) -> Result<(bool, Vec<GlobToken>), String> {
         let Comparison { operator, value, mask, .. } = comparison;
-        if self.other_field(comparison).is_some_and(|it| it.ty == Type::Text) {
+        if self.other_field(comparison).is_some_and(|other| other.ty == Type::Text) {
             return Err(format!("two texts cannot be compared; quote {value} to mean that word"));
         }
         Ok(match (operator, value.strip_prefix('!'), mask) {
-            (Operator::Matches, Some(pattern), None) => (true, glob::pattern(pattern)?),
-            (Operator::Matches, None, None) => (false, glob::pattern(value)?),
-            (Operator::Equal, _, None) => (false, glob::literal(value)?),
-            (Operator::NotEqual, _, None) => (true, glob::literal(value)?),
+            (FilterOperator::Matches, Some(pattern), None) => (true, glob::pattern(pattern)?),
+            (FilterOperator::Matches, None, None) => (false, glob::pattern(value)?),
+            (FilterOperator::Equal, _, None) => (false, glob::literal(value)?),
+            (FilterOperator::NotEqual, _, None) => (true, glob::literal(value)?),
             _ => return Err("it is text, which takes ==, != or ~".into()),
         })
     }
@@ -123,7 +129,7 @@ impl<'a> Binder<'a> {
     fn pattern(
         &mut self,
         of: &'a Comparison,
-        tokens: &[Token],
+        tokens: &[GlobToken],
         test: Test,
     ) -> Result<Logic, Error> {
         let rows = of.automaton.get_or_init(|| automaton::build(tokens).unwrap_or_default());
@@ -131,7 +137,7 @@ impl<'a> Binder<'a> {
             return Err(Error::TooManyStates);
         }
         let start_state = automaton::START + self.filter.add_automaton(rows);
-        if of.operator != Operator::Matches {
+        if of.operator != FilterOperator::Matches {
             self.literals.push((start_state, &of.value));
         }
         Ok(Logic::Test(Test { start_state, ..test }))
@@ -139,13 +145,17 @@ impl<'a> Binder<'a> {
 }
 
 /// A test that finds the text, and has no pattern yet.
-fn text_test(comparison: &Comparison, operand: &Operand, tokens: &[Token]) -> Result<Test, String> {
+fn text_test(
+    comparison: &Comparison,
+    operand: &FilterOperand,
+    tokens: &[GlobToken],
+) -> Result<Test, String> {
     let at = |offset: u16| operand.base.saturating_add(offset);
     let (kind, offset, other) = match operand.place {
         Place::Fixed { offset, size } => {
             // The kernel cuts a task's name to fit, with its NUL.
             let room = usize::from(size) - usize::from(usize::from(size) == COMM_LEN);
-            if tokens.iter().filter(|it| !matches!(it, Token::Star)).count() > room {
+            if tokens.iter().filter(|token| !matches!(token, GlobToken::Star)).count() > room {
                 let value = &comparison.value;
                 return Err(format!("it holds at most {room} bytes, so it is never {value:?}"));
             }

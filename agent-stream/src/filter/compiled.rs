@@ -10,14 +10,14 @@ use crate::model::record::{Record, known};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Filter {
     pub tests: Vec<Test>,
-    /// Indexed by state. The first two rows, those of the final states, are unused.
+    /// One row for each state. The first two rows, those of the final states, are unused.
     pub transitions: Vec<Transitions>,
 }
 
 impl Filter {
     #[inline]
     pub fn verdict(&self, record: &Record) -> Verdict {
-        filter::verdict(&Run { filter: self, record: record.bytes }, 0)
+        filter::verdict(&FilterRun { filter: self, record: record.bytes }, 0)
     }
 
     /// Adds a second filter's tests after these, and returns the index of the first, unless the
@@ -48,12 +48,12 @@ impl Filter {
     }
 }
 
-struct Run<'a> {
+struct FilterRun<'a> {
     filter: &'a Filter,
     record: &'a [u8],
 }
 
-impl Machine for Run<'_> {
+impl Machine for FilterRun<'_> {
     #[inline]
     fn word(&self, offset: u32) -> u64 {
         let rest = self.record.get(offset as usize..).unwrap_or_default();

@@ -2,31 +2,31 @@
 
 use tripline_common::filter::MAX_TESTS;
 
-pub enum Token {
+pub enum GlobToken {
     Star,
     Byte(u8),
     /// One character: these bytes, and what continues one of them in UTF-8.
     OneOf(Box<[bool; 256]>),
 }
 
-fn one_of(allowed: impl Fn(u8) -> bool) -> Token {
-    Token::OneOf(Box::new(std::array::from_fn(|byte| allowed(byte as u8))))
+fn one_of(allowed: impl Fn(u8) -> bool) -> GlobToken {
+    GlobToken::OneOf(Box::new(std::array::from_fn(|byte| allowed(byte as u8))))
 }
 
 /// Text to be matched as it is. A wildcard in it is far more often a slip than a name.
-pub fn literal(text: &str) -> Result<Vec<Token>, String> {
+pub fn literal(text: &str) -> Result<Vec<GlobToken>, String> {
     let bytes = text.as_bytes();
-    let is_class = |it: &[u8]| matches!(it, [b'[', b'!', _, _] | [b'[', _, b'-', _]);
+    let is_class = |window: &[u8]| matches!(window, [b'[', b'!', _, _] | [b'[', _, b'-', _]);
     if text.contains(['*', '?']) || bytes.windows(4).any(is_class) || braces(text).is_some() {
         return Err(format!(
             "{text:?} is a pattern, which takes ~; there, a \\ before a wildcard makes it plain"
         ));
     }
-    Ok(bytes.iter().map(|&byte| Token::Byte(byte)).collect())
+    Ok(bytes.iter().map(|&byte| GlobToken::Byte(byte)).collect())
 }
 
-/// As in the kernel: `*` crosses slashes, and a `[` that is never closed is itself.
-pub fn pattern(text: &str) -> Result<Vec<Token>, String> {
+/// As in the kernel's `glob_match`, `*` crosses slashes, and a `[` that is never closed is itself.
+pub fn pattern(text: &str) -> Result<Vec<GlobToken>, String> {
     let (mut tokens, mut pattern) = (Vec::new(), text.as_bytes());
     while let [first, rest @ ..] = pattern {
         let token;
@@ -35,13 +35,13 @@ pub fn pattern(text: &str) -> Result<Vec<Token>, String> {
                 pattern = rest;
                 continue;
             }
-            (b'*', _) => (Token::Star, rest),
+            (b'*', _) => (GlobToken::Star, rest),
             (b'?', _) => (one_of(|_| true), rest),
-            (b'\\', [escaped, rest @ ..]) => (Token::Byte(*escaped), rest),
+            (b'\\', [escaped, rest @ ..]) => (GlobToken::Byte(*escaped), rest),
             (b'[', _) if let Some((members, rest)) = class(rest) => (class_token(members)?, rest),
             (b'^', _) if tokens.is_empty() => return Err(not_a_glob(*first)),
             (b'$', []) | (b'|', _) => return Err(not_a_glob(*first)),
-            _ => (Token::Byte(*first), rest),
+            _ => (GlobToken::Byte(*first), rest),
         };
         tokens.push(token);
     }
@@ -64,7 +64,7 @@ fn class(pattern: &[u8]) -> Option<(&[u8], &[u8])> {
     Some((&pattern[..len], &pattern[len + 1..]))
 }
 
-fn class_token(class: &[u8]) -> Result<Token, String> {
+fn class_token(class: &[u8]) -> Result<GlobToken, String> {
     let mut rest = match class {
         [b'^', _, ..] => return Err("write [!a] for any character but a, and not [^a]".into()),
         [b'[', b':', .., b':'] => return Err("write a class as a range, such as [0-9]".into()),
@@ -111,7 +111,7 @@ pub fn alternatives(pattern: &str) -> Option<Vec<String>> {
         if let Some(marks) = braces(&pattern) {
             (marks.len() <= MAX_TESTS as usize + 1).then_some(())?;
             let (before, after) = (&pattern[..marks[0]], &pattern[marks[marks.len() - 1] + 1..]);
-            let choices = marks.windows(2).rev().map(|it| &pattern[it[0] + 1..it[1]]);
+            let choices = marks.windows(2).rev().map(|pair| &pattern[pair[0] + 1..pair[1]]);
             pending.extend(choices.map(|choice| [before, choice, after].concat()));
         } else if !plain.contains(&pattern) {
             plain.push(pattern);

@@ -17,7 +17,7 @@ use tripline_common::filter::MAX_TESTS;
 
 use self::compiled::Filter;
 pub use self::kernel_syntax::for_counting;
-use self::parse::Node;
+use self::parse::FilterNode;
 use crate::model::catalog::EventType;
 
 #[derive(Debug, thiserror::Error)]
@@ -46,7 +46,7 @@ pub enum Error {
 
 pub struct Expression {
     text: String,
-    root: Node,
+    root: FilterNode,
 }
 
 impl Expression {

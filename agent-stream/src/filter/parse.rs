@@ -9,14 +9,14 @@ use super::{Error, glob};
 pub const MAX_LEN: usize = 16 << 10;
 pub const MAX_DEPTH: usize = 32;
 
-pub enum Node {
+pub enum FilterNode {
     Compare(Comparison),
-    Not(Box<Node>),
-    All(Vec<Node>),
-    Any(Vec<Node>),
+    Not(Box<FilterNode>),
+    All(Vec<FilterNode>),
+    Any(Vec<FilterNode>),
 }
 
-impl Node {
+impl FilterNode {
     fn lone_comparison(&self) -> Option<&Comparison> {
         match self {
             Self::Compare(comparison) => Some(comparison),
@@ -37,17 +37,17 @@ impl Node {
 #[derive(Clone)]
 pub struct Comparison {
     pub field: String,
-    /// As in `flags & 3 == 1`.
+    /// The mask, which is the 3 in `flags & 3 == 1`.
     pub mask: Option<String>,
-    pub operator: Operator,
+    pub operator: FilterOperator,
     pub value: String,
     pub quoted: bool,
-    /// Built once, since a filter may serve thousands of events.
+    /// The automaton is built once, since a filter may serve thousands of events.
     pub automaton: OnceCell<Vec<Transitions>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Operator {
+pub enum FilterOperator {
     Equal,
     NotEqual,
     AtMost,
@@ -59,33 +59,33 @@ pub enum Operator {
 }
 
 /// Longer spellings come before their prefixes.
-pub const OPERATORS: [(&str, Operator); 8] = [
-    ("==", Operator::Equal),
-    ("!=", Operator::NotEqual),
-    ("<=", Operator::AtMost),
-    (">=", Operator::AtLeast),
-    ("<", Operator::Less),
-    (">", Operator::Greater),
-    ("&", Operator::AnyBit),
-    ("~", Operator::Matches),
+pub const OPERATORS: [(&str, FilterOperator); 8] = [
+    ("==", FilterOperator::Equal),
+    ("!=", FilterOperator::NotEqual),
+    ("<=", FilterOperator::AtMost),
+    (">=", FilterOperator::AtLeast),
+    ("<", FilterOperator::Less),
+    (">", FilterOperator::Greater),
+    ("&", FilterOperator::AnyBit),
+    ("~", FilterOperator::Matches),
 ];
 
-pub fn expression(text: &str) -> Result<Node, Error> {
+pub fn expression(text: &str) -> Result<FilterNode, Error> {
     if text.len() > MAX_LEN {
         return Err(Error::TooLong);
     }
-    let mut parser = Parser { text, rest: text.trim_start() };
+    let mut parser = FilterParser { text, rest: text.trim_start() };
     let node = parser.any(0)?;
     if parser.rest.is_empty() { Ok(node) } else { Err(parser.expected("&&, || or the end")) }
 }
 
-struct Parser<'a> {
+struct FilterParser<'a> {
     text: &'a str,
-    /// Never starts with a space.
+    /// The text that is left, which never starts with a space.
     rest: &'a str,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> FilterParser<'a> {
     fn expected(&self, expected: &'static str) -> Error {
         let column = self.text[..self.text.len() - self.rest.len()].chars().count() + 1;
         Error::Syntax { text: self.text.replace(char::is_control, " "), column, expected }
@@ -111,8 +111,8 @@ impl<'a> Parser<'a> {
     fn list(
         &mut self,
         separator: &str,
-        item: impl Fn(&mut Self) -> Result<Node, Error>,
-    ) -> Result<Vec<Node>, Error> {
+        item: impl Fn(&mut Self) -> Result<FilterNode, Error>,
+    ) -> Result<Vec<FilterNode>, Error> {
         let mut nodes = vec![item(self)?];
         while self.eat(separator) {
             nodes.push(item(self)?);
@@ -120,58 +120,67 @@ impl<'a> Parser<'a> {
         Ok(nodes)
     }
 
-    fn any(&mut self, depth: usize) -> Result<Node, Error> {
-        let all = |parser: &mut Self| parser.list("&&", |it| it.unary(depth)).map(Node::All);
-        self.list("||", all).map(Node::Any)
+    fn any(&mut self, depth: usize) -> Result<FilterNode, Error> {
+        let all =
+            |parser: &mut Self| parser.list("&&", |inner| inner.unary(depth)).map(FilterNode::All);
+        self.list("||", all).map(FilterNode::Any)
     }
 
-    fn unary(&mut self, depth: usize) -> Result<Node, Error> {
+    fn unary(&mut self, depth: usize) -> Result<FilterNode, Error> {
         if depth > MAX_DEPTH {
             Err(Error::TooDeep)
         } else if self.eat("!") {
-            Ok(Node::Not(Box::new(self.unary(depth + 1)?)))
+            Ok(FilterNode::Not(Box::new(self.unary(depth + 1)?)))
         } else if self.eat("(") {
             let node = self.any(depth + 1)?;
             if !self.eat(")") {
                 return Err(self.expected("&&, || or )"));
             }
             match node.lone_comparison() {
-                Some(inner) if inner.operator == Operator::AnyBit => self.masked(inner.clone()),
+                Some(inner) if inner.operator == FilterOperator::AnyBit => {
+                    self.masked(inner.clone())
+                }
                 _ => Ok(node),
             }
         } else {
             match self.comparison()? {
-                bits @ Comparison { operator: Operator::AnyBit, .. } => self.masked(bits),
-                glob @ Comparison { operator: Operator::Matches, .. } => expand_braces(glob),
-                other => Ok(Node::Compare(other)),
+                bits @ Comparison { operator: FilterOperator::AnyBit, .. } => self.masked(bits),
+                glob @ Comparison { operator: FilterOperator::Matches, .. } => expand_braces(glob),
+                other => Ok(FilterNode::Compare(other)),
             }
         }
     }
 
     /// `&` binds tighter than a comparison that follows it, as people mean and unlike C.
-    fn masked(&mut self, bits: Comparison) -> Result<Node, Error> {
-        let Some(operator) = self.operator() else { return Ok(Node::Compare(bits)) };
+    fn masked(&mut self, bits: Comparison) -> Result<FilterNode, Error> {
+        let Some(operator) = self.operator() else { return Ok(FilterNode::Compare(bits)) };
         let (value, quoted) = self.value()?;
-        Ok(Node::Compare(Comparison { mask: Some(bits.value), operator, value, quoted, ..bits }))
+        Ok(FilterNode::Compare(Comparison {
+            mask: Some(bits.value),
+            operator,
+            value,
+            quoted,
+            ..bits
+        }))
     }
 
-    fn operator(&mut self) -> Option<Operator> {
+    fn operator(&mut self) -> Option<FilterOperator> {
         (!self.rest.starts_with("&&")).then_some(())?;
-        OPERATORS.into_iter().find(|(spelling, _)| self.eat(spelling)).map(|it| it.1)
+        OPERATORS.into_iter().find(|(spelling, _)| self.eat(spelling)).map(|entry| entry.1)
     }
 
     fn comparison(&mut self) -> Result<Comparison, Error> {
-        let in_name = |it: char| it.is_alphanumeric() || "_.[]".contains(it);
-        let field = self.word(|it| !in_name(it), "a field's name")?.to_owned();
+        let in_name = |character: char| character.is_alphanumeric() || "_.[]".contains(character);
+        let field = self.word(|character| !in_name(character), "a field's name")?.to_owned();
         let operator =
             self.operator().ok_or_else(|| self.expected("one of == != < <= > >= & ~"))?;
         let (value, quoted) = self.value()?;
         Ok(Comparison { field, mask: None, operator, value, quoted, automaton: OnceCell::new() })
     }
 
-    /// Also says whether it was quoted.
+    /// Returns the value, and whether it was quoted.
     fn value(&mut self) -> Result<(String, bool), Error> {
-        let quote = self.rest.chars().next().filter(|it| "\"'".contains(*it));
+        let quote = self.rest.chars().next().filter(|character| "\"'".contains(*character));
         let value = match quote {
             Some(quote) => {
                 let len = self.rest[1..].find(quote);
@@ -180,7 +189,9 @@ impl<'a> Parser<'a> {
             }
             None => {
                 // The `!` of a `!=` is no part of a mask before it.
-                let ends = self.rest.find(|it: char| it.is_whitespace() || "()&|=".contains(it));
+                let ends = self.rest.find(|character: char| {
+                    character.is_whitespace() || "()&|=".contains(character)
+                });
                 match ends.into_iter().chain(self.rest.find("!=")).min().unwrap_or(self.rest.len())
                 {
                     0 => return Err(self.expected("a value")),
@@ -193,13 +204,14 @@ impl<'a> Parser<'a> {
 }
 
 /// `f ~ *.{c,h}` is `f ~ *.c || f ~ *.h`, which a counter's filter can say too.
-fn expand_braces(comparison: Comparison) -> Result<Node, Error> {
+fn expand_braces(comparison: Comparison) -> Result<FilterNode, Error> {
     let patterns = glob::alternatives(&comparison.value).ok_or(Error::TooManyTests)?;
-    let each =
-        patterns.into_iter().map(|value| Node::Compare(Comparison { value, ..comparison.clone() }));
+    let each = patterns
+        .into_iter()
+        .map(|value| FilterNode::Compare(Comparison { value, ..comparison.clone() }));
     Ok(if comparison.value.starts_with('!') {
-        Node::All(each.collect())
+        FilterNode::All(each.collect())
     } else {
-        Node::Any(each.collect())
+        FilterNode::Any(each.collect())
     })
 }

@@ -10,20 +10,22 @@ use super::compiled::Filter;
 /// The ways through 30 tests are too many to try for each of a thousand events.
 const MAX_STEPS: u32 = 4096;
 
-/// Errs towards `true`. `literals` has the start state and text of each `==` and `!=` on text.
+/// It errs towards `true`. `literals` has the start state and text of each `==` and `!=` on text.
 pub fn can_accept(filter: &Filter, literals: &[(u32, &str)]) -> bool {
     let tests = &filter.tests;
     let value = |test: &Test| (test.kind, test.offset, test.other, test.mask);
     let outcomes = |test: &Test| {
-        let peers = || tests.iter().filter(|it| value(it) == value(test));
-        let literal = |it: &Test| literals.iter().find(|(start, _)| *start == it.start_state);
+        let peers = || tests.iter().filter(|peer| value(peer) == value(test));
+        let literal = |peer: &Test| literals.iter().find(|(start, _)| *start == peer.start_state);
         let (holds, is_exact): (Vec<_>, _) = match test.kind {
             kind::RANGE => {
-                // Each class starts at a range's start, or just past its end.
-                let past = |it: &Test| (it.low.wrapping_add(it.span) | !it.mask).wrapping_add(1);
+                // Each class starts at a range's start, or just past its end. Setting the bits
+                // outside the mask makes the increment carry into the masked value.
+                let past =
+                    |peer: &Test| (peer.low.wrapping_add(peer.span) | !peer.mask).wrapping_add(1);
                 let within =
-                    |it: u64| (it & test.mask).wrapping_sub(test.low) & test.mask <= test.span;
-                (peers().flat_map(|it| [it.low, past(it)]).map(within).collect(), true)
+                    |bits: u64| (bits & test.mask).wrapping_sub(test.low) & test.mask <= test.span;
+                (peers().flat_map(|peer| [peer.low, past(peer)]).map(within).collect(), true)
             }
             kind::LESS => (Vec::new(), false),
             _ => {
@@ -32,13 +34,14 @@ pub fn can_accept(filter: &Filter, literals: &[(u32, &str)]) -> bool {
                 (holds.collect(), false)
             }
         };
-        let bits =
-            |wanted| holds.iter().fold(0u64, |bits, &it| bits << 1 | u64::from(it == wanted));
+        let bits = |wanted| {
+            holds.iter().fold(0u64, |bits, &outcome| bits << 1 | u64::from(outcome == wanted))
+        };
         // Any other text differs from each literal, and may or may not match a pattern.
         let other = if is_exact { 0 } else { 1 << 63 };
         let may_hold = test.kind == kind::LESS || literal(test).is_none();
         Outcomes {
-            value: tests.iter().position(|it| value(it) == value(test)).unwrap_or_default(),
+            value: tests.iter().position(|peer| value(peer) == value(test)).unwrap_or_default(),
             branches: [
                 (test.if_true, bits(true) | if may_hold { other } else { 0 }),
                 (test.if_false, bits(false) | other),

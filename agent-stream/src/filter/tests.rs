@@ -143,7 +143,7 @@ proptest! {
             text += &format!("{joint} {}bits {operator} {value} ", if *negated { "!" } else { "" });
         }
         let passes = |bits: i8| {
-            let holds = |it: &(bool, &str, i8, bool)| compare(bits, it.1, it.2) != it.0;
+            let holds = |term: &(bool, &str, i8, bool)| compare(bits, term.1, term.2) != term.0;
             parts.chunk_by(|_, next| !next.3).any(|all| all.iter().all(holds))
         };
         prop_assert_eq!(compiled(&text).is_ok(), (-4..4).any(passes), "{}", text);

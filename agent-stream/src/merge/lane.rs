@@ -8,11 +8,11 @@ use zerocopy::FromBytes;
 
 /// Time, then CPU, then the run's arrival, packed so that comparing is branch-free.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key(u128);
+pub struct SortKey(u128);
 
 const RUN_BITS: u32 = 48;
 
-impl Key {
+impl SortKey {
     pub fn last_at(ts: u64) -> Self {
         Self::new(ts, u64::MAX)
     }
@@ -26,13 +26,13 @@ impl Key {
     }
 }
 
-pub struct Run {
+pub struct SortedRun {
     pub bytes: Bytes,
     pub number: u64,
 }
 
 /// Describes consecutive records whose times never decrease.
-pub struct Sorted {
+pub struct SortedPrefix {
     pub len: usize,
     pub events: usize,
     pub first: u64,
@@ -48,27 +48,31 @@ pub fn time_and_size(records: &[u8]) -> Option<(u64, usize)> {
 
 /// The first record, and those after it for as long as `extends(so_far, ts, size)`.
 #[inline]
-fn prefix(records: &[u8], extends: impl Fn(&Sorted, u64, usize) -> bool) -> Option<Sorted> {
+fn prefix(
+    records: &[u8],
+    extends: impl Fn(&SortedPrefix, u64, usize) -> bool,
+) -> Option<SortedPrefix> {
     let (first, len) = time_and_size(records)?;
-    let mut sorted = Sorted { len, events: 1, first, last: first };
+    let mut sorted = SortedPrefix { len, events: 1, first, last: first };
     while let Some((ts, size)) = time_and_size(&records[sorted.len..])
         && extends(&sorted, ts, size)
     {
-        sorted = Sorted { len: sorted.len + size, events: sorted.events + 1, first, last: ts };
+        sorted =
+            SortedPrefix { len: sorted.len + size, events: sorted.events + 1, first, last: ts };
     }
     Some(sorted)
 }
 
-pub fn sorted_prefix(records: &[u8], max_len: usize) -> Option<Sorted> {
+pub fn sorted_prefix(records: &[u8], max_len: usize) -> Option<SortedPrefix> {
     prefix(records, |so_far, ts, size| so_far.last <= ts && so_far.len + size <= max_len)
 }
 
 pub struct Lane {
     cpu: u32,
-    /// Empty only when the whole lane is.
+    /// The rest of the first run, which is empty only when the whole lane is.
     front: Bytes,
     tie_break: u64,
-    waiting: VecDeque<Run>,
+    waiting: VecDeque<SortedRun>,
     newest: u64,
 }
 
@@ -82,7 +86,7 @@ impl Lane {
     }
 
     /// Returns the lane's head if it had none before.
-    pub fn push(&mut self, run: Run, last: u64) -> Option<Key> {
+    pub fn push(&mut self, run: SortedRun, last: u64) -> Option<SortKey> {
         self.newest = last;
         self.waiting.push_back(run);
         if self.front.is_empty() { self.advance(0) } else { None }
@@ -90,15 +94,15 @@ impl Lane {
 
     /// The head, and the records after it in its run that do not pass `bound`.
     #[inline]
-    pub fn peek_up_to(&self, bound: Key) -> (&[u8], Sorted) {
-        let sorted = prefix(&self.front, |_, ts, _| Key::new(ts, self.tie_break) <= bound)
+    pub fn peek_up_to(&self, bound: SortKey) -> (&[u8], SortedPrefix) {
+        let sorted = prefix(&self.front, |_, ts, _| SortKey::new(ts, self.tie_break) <= bound)
             .expect("a lane in the heap has a record");
         (&self.front[..sorted.len], sorted)
     }
 
     /// Drops `len` bytes, and returns the new head.
     #[inline]
-    pub fn advance(&mut self, len: usize) -> Option<Key> {
+    pub fn advance(&mut self, len: usize) -> Option<SortKey> {
         self.front.advance(len);
         if self.front.is_empty() {
             // An empty view would still keep its chunk from being reused.
@@ -107,6 +111,6 @@ impl Lane {
             self.front = run.bytes;
             self.tie_break = u64::from(self.cpu) << RUN_BITS | run.number & ((1 << RUN_BITS) - 1);
         }
-        time_and_size(&self.front).map(|(ts, _)| Key::new(ts, self.tie_break))
+        time_and_size(&self.front).map(|(ts, _)| SortKey::new(ts, self.tie_break))
     }
 }

@@ -25,13 +25,13 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use tripline_common::record::{HEADER_LEN, Header, flag};
 
-use self::lane::{Key, Lane, Run};
-use self::pool::{CHUNK_LEN, Pool};
+use self::lane::{Lane, SortKey, SortedRun};
+use self::pool::{CHUNK_LEN, ChunkPool};
 
 /// How far a flush goes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flush {
-    /// Everything older than a proved watermark.
+    /// Everything older than the watermark, a time before which no more records can arrive.
     Round { watermark: u64, held_by: u32 },
     /// The older half of the time that the queue spans, with no proof. For a full queue only.
     Half,
@@ -45,9 +45,9 @@ pub struct Merger {
     lanes: Vec<Lane>,
     lanes_of_cpu: HashMap<u32, Vec<usize>>,
     /// The first record of each lane that has one.
-    heads: BinaryHeap<Reverse<(Key, usize)>>,
-    queue: Pool,
-    blocks: Pool,
+    heads: BinaryHeap<Reverse<(SortKey, usize)>>,
+    queue: ChunkPool,
+    blocks: ChunkPool,
     runs_seen: u64,
     held_bytes: usize,
     held_events: usize,
@@ -64,8 +64,8 @@ impl Merger {
             lanes: Vec::new(),
             lanes_of_cpu: HashMap::default(),
             heads: BinaryHeap::new(),
-            queue: Pool::default(),
-            blocks: Pool::default(),
+            queue: ChunkPool::default(),
+            blocks: ChunkPool::default(),
             runs_seen: 0,
             held_bytes: 0,
             held_events: 0,
@@ -102,7 +102,7 @@ impl Merger {
             }
             self.queue.current().extend_from_slice(bytes);
             self.runs_seen += 1;
-            let run = Run { bytes: self.queue.take(), number: self.runs_seen };
+            let run = SortedRun { bytes: self.queue.take(), number: self.runs_seen };
             self.held_bytes += sorted.len;
             self.held_events += sorted.events;
             self.newest_queued = self.newest_queued.max(sorted.last);
@@ -112,9 +112,9 @@ impl Merger {
         last
     }
 
-    fn enqueue(&mut self, cpu: u32, run: Run, first: u64, last: u64) {
+    fn enqueue(&mut self, cpu: u32, run: SortedRun, first: u64, last: u64) {
         let candidates = self.lanes_of_cpu.entry(cpu).or_default();
-        let continued = candidates.iter().copied().find(|&it| self.lanes[it].accepts(first));
+        let continued = candidates.iter().copied().find(|&lane| self.lanes[lane].accepts(first));
         let index = continued.unwrap_or_else(|| {
             candidates.push(self.lanes.len());
             self.lanes.push(Lane::new(cpu));
@@ -138,7 +138,7 @@ impl Merger {
         if self.debug >= 1 {
             debug::before_flush(flush, self.held_events, limit, self.newest_queued);
         }
-        self.merge_up_to(Key::last_at(limit), &mut emit);
+        self.merge_up_to(SortKey::last_at(limit), &mut emit);
         if !self.blocks.current().is_empty() {
             emit(self.blocks.take());
         }
@@ -147,12 +147,12 @@ impl Merger {
         }
     }
 
-    fn merge_up_to(&mut self, limit: Key, emit: &mut impl FnMut(Bytes)) {
+    fn merge_up_to(&mut self, limit: SortKey, emit: &mut impl FnMut(Bytes)) {
         loop {
             // The heap's first two children hold the runner-up, which ends the leader's turn.
             let rivals = self.heads.as_slice().iter().skip(1).take(2);
             let bound = rivals.fold(limit, |bound, Reverse((key, _))| bound.min(*key));
-            let Some(mut leader) = self.heads.peek_mut().filter(|it| it.0.0 <= limit) else {
+            let Some(mut leader) = self.heads.peek_mut().filter(|head| head.0.0 <= limit) else {
                 return;
             };
             let Reverse((head, index)) = *leader;

@@ -7,14 +7,14 @@ use bytes::{Bytes, BytesMut};
 pub const CHUNK_LEN: usize = 128 << 10;
 
 #[derive(Default)]
-pub struct Pool {
+pub struct ChunkPool {
     current: BytesMut,
-    /// Oldest first, which is nearly the order in which they come free.
+    /// The full chunks, oldest first, which is nearly the order in which they come free.
     retired: VecDeque<BytesMut>,
     chunks: usize,
 }
 
-impl Pool {
+impl ChunkPool {
     pub fn allocated(&self) -> usize {
         self.chunks * CHUNK_LEN
     }

@@ -30,13 +30,13 @@ fn deliveries() -> impl Strategy<Value = Vec<Delivery>> {
 }
 
 #[derive(Default)]
-struct Run {
+struct SortedRun {
     sent: Vec<Hit>,
     received: Vec<(Hit, bool)>,
     halves: usize,
 }
 
-impl Run {
+impl SortedRun {
     fn push(&mut self, merger: &mut Merger, (cpu, times, size): &Delivery) {
         let mut bytes = Vec::new();
         for &ts in times {
@@ -86,7 +86,7 @@ proptest! {
 
     #[test]
     fn equals_a_full_sort(deliveries in deliveries()) {
-        let run = Run::of(&deliveries, usize::MAX);
+        let run = SortedRun::of(&deliveries, usize::MAX);
         let expected: Vec<_> = run.sent.iter().map(|&hit| (hit, false)).collect();
         prop_assert_eq!(run.received, expected);
     }
@@ -96,7 +96,7 @@ proptest! {
         deliveries in deliveries(),
         capacity in 1..5000usize,
     ) {
-        let run = Run::of(&deliveries, capacity);
+        let run = SortedRun::of(&deliveries, capacity);
         let mut newest = 0;
         for &(hit, late) in &run.received {
             prop_assert_eq!(late, hit.ts < newest);
@@ -119,7 +119,7 @@ proptest! {
 
 #[test]
 fn a_steady_stream_reuses_its_memory() {
-    let (mut run, mut merger) = (Run::default(), Merger::new(usize::MAX, 0));
+    let (mut run, mut merger) = (SortedRun::default(), Merger::new(usize::MAX, 0));
     for ts in 0..2000 {
         run.push(&mut merger, &((ts % 3) as u32, vec![ts], 4000));
         run.flush(&mut merger, Flush::Round { watermark: ts.saturating_sub(10), held_by: 0 });

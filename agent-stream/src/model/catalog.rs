@@ -7,13 +7,13 @@ pub struct Catalog {
     pub host: String,
     pub boot_id: String,
     pub kernel: String,
-    /// As `uname -m` gives it.
+    /// The architecture, as `uname -m` gives it.
     pub arch: String,
     /// Whether the user asked to see each event's uid.
     pub show_uid: bool,
     /// Whether any event was asked for its call stack.
     pub stacks: bool,
-    /// Indexed by a record's event number.
+    /// A record's event number is an index into these.
     pub events: Vec<EventType>,
     pub narrowing: Narrowing,
 }
@@ -31,7 +31,7 @@ pub struct Narrowing {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EventType {
-    /// Unique in its catalog.
+    /// The name is unique in its catalog.
     pub name: String,
     pub kind: EventKind,
     pub fields: Vec<Field>,
@@ -45,7 +45,7 @@ pub enum EventKind {
     SyscallEnter(Tracepoint),
     /// The payload is `ret`, an `i64`.
     SyscallExit(Tracepoint),
-    /// Fields: `addr`, and for a data watch `old` and `new`.
+    /// A watchpoint. Its fields are `addr`, and for a data watchpoint `old` and `new`.
     Breakpoint,
     /// `function` is the same for an entry probe and its return probe.
     Probe {
@@ -55,7 +55,7 @@ pub enum EventKind {
         /// no other live call in the process has. `None` at a marker or inside a function.
         frame: Option<u16>,
     },
-    /// Field: `period`.
+    /// A sampled event, whose one field is `period`.
     Sampled,
     /// One of Tripline's own, such as the start or the end of a span.
     Synthetic,
@@ -75,7 +75,9 @@ pub struct Tracepoint {
 impl EventKind {
     pub fn tracepoint(&self) -> Option<&Tracepoint> {
         match self {
-            Self::Tracepoint(it) | Self::SyscallEnter(it) | Self::SyscallExit(it) => Some(it),
+            Self::Tracepoint(tracepoint)
+            | Self::SyscallEnter(tracepoint)
+            | Self::SyscallExit(tracepoint) => Some(tracepoint),
             _ => None,
         }
     }
@@ -130,7 +132,7 @@ pub enum Type {
         signed: bool,
         variants: Vec<(i64, String)>,
     },
-    /// Ends at the first NUL, if there is one.
+    /// A string, which ends at its first NUL if it has one.
     Text,
     Array {
         element_size: u8,

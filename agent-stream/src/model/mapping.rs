@@ -10,11 +10,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mapping {
     pub range: Range<u64>,
-    /// Of `range.start`, in the file.
+    /// Where `range.start` is in the file.
     pub offset: u64,
     pub executable: bool,
     pub device: u64,
-    /// Zero when there is no file.
+    /// The inode is zero when there is no file.
     pub inode: u64,
     #[serde(serialize_with = "write_path", deserialize_with = "read_path")]
     pub path: PathBuf,

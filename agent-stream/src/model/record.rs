@@ -31,10 +31,10 @@ impl<'a> Section<'a> {
     }
 }
 
-/// `None` for a CPU or an id that an imported file did not give.
+/// Returns `None` for a CPU or an id that an imported file did not give.
 #[inline]
 pub fn known(number: u32) -> Option<u32> {
-    Some(number).filter(|&it| it != u32::MAX)
+    Some(number).filter(|&number| number != u32::MAX)
 }
 
 /// The bytes before the first NUL.
@@ -71,7 +71,7 @@ impl<'a> Record<'a> {
         until_nul(&self.header.comm)
     }
 
-    /// With zeroes after its NUL, so that equal names compare equal.
+    /// The task's name with zeroes after its NUL, so that equal names compare equal.
     #[inline]
     pub fn padded_comm(&self) -> [u8; COMM_LEN] {
         let mut comm = self.header.comm;
@@ -98,7 +98,7 @@ impl<'a> Record<'a> {
 
     #[inline]
     pub fn section(&self, kind: u16, index: u16) -> Option<Section<'a>> {
-        self.sections().find(|it| it.kind == kind && it.index == index)
+        self.sections().find(|section| section.kind == kind && section.index == index)
     }
 
     /// The gap that ends here.

@@ -8,9 +8,9 @@ use super::record::{Record, RecordWriter, Section};
 
 /// The event number of a span's record. Its header is the start's, with the end's time.
 pub const SPAN: u16 = meta::FIRST + 16;
-/// The same for a span with no end. Its payload is its duration, and whether its thread has gone.
+/// The event number of a span with no end. Its payload is its duration, and whether it exited.
 pub const UNFINISHED: u16 = SPAN + 1;
-/// What became of one `--span`'s starts since the last such record.
+/// The event number of a record that adds to one `--span`'s counts.
 const COUNTS: u16 = SPAN + 2;
 /// The largest record that can be an end of a span.
 pub const MAX_END_LEN: usize = 32_000;
@@ -106,7 +106,7 @@ impl SpanCounts {
             .section(Section::whole(NAME, 0, name.as_bytes()));
     }
 
-    /// What such a record holds.
+    /// Reads the span's name and the counts from a record that [`Self::write_since`] wrote.
     pub fn read<'a>(record: &Record<'a>) -> Option<(&'a [u8], Self)> {
         (record.header.event == COUNTS).then_some(())?;
         let [emitted, filtered, discarded, evicted, unfinished] =

@@ -30,27 +30,27 @@ impl Block {
 pub struct Frame {
     pub ip: u64,
     pub kernel: bool,
-    /// Inlined into the next frame, which has the same `ip`.
+    /// Whether it was inlined into the next frame, which has the same `ip`.
     pub inlined: bool,
     pub symbol: Option<String>,
-    /// From the symbol's start, or the module's when there is no symbol.
+    /// The distance from the symbol's start, or from the module's when there is no symbol.
     pub offset: u64,
     pub module: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
     /// Where `ip` is in the module's file.
     pub file_offset: Option<u64>,
-    /// The module's; empty when it is not known.
+    /// The module's build id, which is empty when it is not known.
     pub build_id: Vec<u8>,
     /// For a kernel frame, the distance from its symbol to the next; otherwise 0.
     pub symbol_size: u32,
 }
 
-/// The end of a stream. It is made from the catalog, and writes its opening then.
+/// Consumes a stream. A sink is made from the catalog, and writes its opening then.
 pub trait Sink: Send {
     fn write(&mut self, block: &Block) -> io::Result<()>;
 
-    /// No block is waiting: make what was written visible.
+    /// Makes what was written visible. It is called when no block is waiting.
     fn flush(&mut self) -> io::Result<()>;
 
     fn finish(&mut self, summary: &Summary) -> io::Result<()>;

@@ -4,7 +4,7 @@ use super::catalog::{EventKind, EventType, Field, Tracepoint};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Subject<'a> {
-    /// Holds its id in the initial PID namespace.
+    /// The field that holds the thread's id in the initial PID namespace.
     pub tid: &'a Field,
     pub comm: Option<&'a Field>,
     /// Whether the running task acts on the subject, and so would be taken for the cause.
@@ -28,9 +28,9 @@ impl EventType {
 
     pub fn can_be_in_interrupt(&self) -> bool {
         // An interrupt's own events need no mark, and a switch is never in one.
-        let needs_no_mark = |it: &Tracepoint| {
-            ["irq", "irq_vectors", "ipi", "nmi"].contains(&it.system.as_str())
-                || it.name == "sched_switch"
+        let needs_no_mark = |tracepoint: &Tracepoint| {
+            ["irq", "irq_vectors", "ipi", "nmi"].contains(&tracepoint.system.as_str())
+                || tracepoint.name == "sched_switch"
         };
         self.is_of_kernel() && !self.kind.tracepoint().is_some_and(needs_no_mark)
     }

@@ -27,7 +27,7 @@ pub const STATES: [(u32, &str); 7] = [
     (task_state::IDLE, "I"),
 ];
 
-/// Those of `enum req_op` that have had one number since Linux 5.10.
+/// The values of `enum req_op` that have had one number since Linux 5.10.
 const OPERATIONS: [(u32, &str); 8] = [
     (0, "read"),
     (1, "write"),

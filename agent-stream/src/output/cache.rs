@@ -1,4 +1,4 @@
-//! The parts of a line that the last lines probably had too.
+//! Caches the parts of a line that the previous lines probably had too.
 
 use std::ops::Range;
 
@@ -12,12 +12,12 @@ pub const SECOND: u64 = 1_000_000_000;
 
 /// The text of a clock's current second.
 #[derive(Default)]
-pub struct Second {
+pub struct SecondCache {
     nanoseconds: Range<u64>,
     text: Snippet,
 }
 
-impl Second {
+impl SecondCache {
     /// Appends what `write` makes of the whole seconds, and returns the nanoseconds left over.
     #[inline(always)]
     pub fn put(&mut self, out: &mut Vec<u8>, time: u64, write: fn(&mut Vec<u8>, u64)) -> u32 {
@@ -41,17 +41,17 @@ pub fn utc(unix_seconds: u64) -> Timestamp {
 }
 
 /// The text of the CPU and task of recent records.
-pub struct Tasks(Box<[(Option<TaskKey>, Snippet); 256]>);
+pub struct TaskCache(Box<[(Option<TaskKey>, Snippet); 256]>);
 
 type TaskKey = ([u32; 4], [u8; COMM_LEN]);
 
-impl Default for Tasks {
+impl Default for TaskCache {
     fn default() -> Self {
         Self(Box::new(std::array::from_fn(|_| Default::default())))
     }
 }
 
-impl Tasks {
+impl TaskCache {
     #[inline(always)]
     pub fn put(&mut self, out: &mut Vec<u8>, header: &Header, write: impl FnOnce(&mut Vec<u8>)) {
         let key = Some(([header.tid, header.pid, header.uid, header.cpu], header.comm));
@@ -67,12 +67,12 @@ impl Tasks {
 
 /// The text of the frames of one block.
 #[derive(Default)]
-pub struct Frames {
+pub struct FrameCache {
     places: Vec<Option<Range<usize>>>,
     text: Vec<u8>,
 }
 
-impl Frames {
+impl FrameCache {
     pub fn reset(&mut self, block: &Block) {
         self.text.clear();
         self.places.clear();

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tripline_common::record::flag;
 
-use super::cache::{Frames, Second, Tasks};
-use super::lines::Layout;
+use super::cache::{FrameCache, SecondCache, TaskCache};
+use super::lines::RecordLayout;
 use super::visitor::{Visitor, number, put_details, text};
 use crate::decode::put::{Put, Snippet};
 use crate::decode::visit::{EventFields, PreparedField};
@@ -50,13 +50,13 @@ pub struct RecordHead<'a> {
     /// In Unix nanoseconds, if the stream has dates.
     pub time: Option<u64>,
     /// The format's own text of the latest second of `ts`, and of `time`.
-    pub seconds: &'a mut [Second; 2],
+    pub seconds: &'a mut [SecondCache; 2],
 }
 
 pub struct Document<F> {
     catalog: Arc<Catalog>,
     events: Vec<DocumentEvent>,
-    seconds: [Second; 2],
+    seconds: [SecondCache; 2],
     caches: MemberCaches,
     format: PhantomData<F>,
 }
@@ -64,8 +64,8 @@ pub struct Document<F> {
 #[derive(Default)]
 struct MemberCaches {
     show_uid: bool,
-    tasks: Tasks,
-    frames: Frames,
+    tasks: TaskCache,
+    frames: FrameCache,
     /// Holds a value's name until it is escaped.
     scratch: Vec<u8>,
 }
@@ -119,7 +119,7 @@ impl<F: DocumentFormat> Document<F> {
     }
 }
 
-impl<F: DocumentFormat> Layout for Document<F> {
+impl<F: DocumentFormat> RecordLayout for Document<F> {
     const FOR_WORKER: Option<fn(&Self) -> Self> = Some(|this| Self::new(this.catalog.clone()));
 
     fn opening(&mut self, out: &mut Vec<u8>) {
@@ -183,7 +183,7 @@ fn head<'a>(
     kind: &'static str,
     record: &Record,
     block: &Block,
-    seconds: &'a mut [Second; 2],
+    seconds: &'a mut [SecondCache; 2],
 ) -> RecordHead<'a> {
     let ts = record.header.ts;
     let time = (block.wall_offset != 0).then(|| ts.saturating_add_signed(block.wall_offset));

@@ -3,12 +3,12 @@
 use std::io::{self, Write};
 
 use super::gaps::CAVEAT;
-use super::stacks::{Profile, Stacks};
+use super::stacks::{Profile, StackSink};
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
 
 pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink + use<W>> {
-    Ok(Stacks::new(catalog, draw, out))
+    Ok(StackSink::new(catalog, draw, out))
 }
 
 fn draw(out: &mut dyn Write, profiles: &[Profile]) -> io::Result<()> {

@@ -17,12 +17,12 @@ pub const CAVEAT: &str = "caveat";
 pub struct Gaps {
     /// The event and cause of each kind that was seen, and whether its hits were counted.
     seen: BTreeSet<(u16, Cause, bool)>,
-    /// By event: the records that were kept since a filter could not read its value.
+    /// For each event, how many records were kept because a filter could not read a value.
     undecided: BTreeMap<u16, u64>,
 }
 
 impl Gaps {
-    /// Takes any record.
+    /// Notes the record if it is a gap or is undecided.
     #[inline]
     pub fn note(&mut self, record: &Record) {
         if let Some(gap) = record.gap() {
@@ -38,9 +38,11 @@ impl Gaps {
     /// What is amiss with the events that `concerns` accepts, if anything, in sentences.
     pub fn of_events(&self, summary: &Summary, concerns: impl Fn(u16) -> bool) -> Option<String> {
         let undecided = |noun, is_span| {
-            let dropped =
-                self.undecided.iter().filter(|it| concerns(*it.0) && (*it.0 == SPAN) == is_span);
-            let count: u64 = dropped.map(|it| it.1).sum();
+            let dropped = self
+                .undecided
+                .iter()
+                .filter(|entry| concerns(*entry.0) && (*entry.0 == SPAN) == is_span);
+            let count: u64 = dropped.map(|entry| entry.1).sum();
             (count > 0).then(|| {
                 format!("Undecided: {count} {noun} were kept though a filter could not tell.")
             })
@@ -57,7 +59,9 @@ impl Gaps {
         let mut causes = BTreeSet::from_iter(seen().map(|(_, cause, _)| *cause));
         let mut lost = 0u64;
         let counts = (0..).zip(&summary.events).filter(|(event, _)| concerns(*event));
-        for (&cause, &count) in counts.flat_map(|(_, it)| &it.lost).filter(|(_, it)| **it > 0) {
+        for (&cause, &count) in
+            counts.flat_map(|(_, counts)| &counts.lost).filter(|(_, count)| **count > 0)
+        {
             lost = lost.saturating_add(count);
             causes.insert(cause);
         }
@@ -71,9 +75,10 @@ impl Gaps {
         Some(format!("Incomplete: the stream has gaps, with {amount} ({causes})."))
     }
 
-    /// The same for all events, with the spans that were given up.
+    /// As [`Self::of_events`] for all events, and with the spans that were given up.
     pub fn of_spans(&self, summary: &Summary) -> Option<String> {
-        let given_up: u64 = summary.spans.iter().map(|(_, it)| it.discarded + it.evicted).sum();
+        let given_up: u64 =
+            summary.spans.iter().map(|(_, counts)| counts.discarded + counts.evicted).sum();
         let given_up = (given_up > 0).then(|| {
             format!("Incomplete: {given_up} spans were discarded or evicted, as long ones most often are.")
         });
@@ -86,16 +91,16 @@ fn sentences(all: impl IntoIterator<Item = Option<String>>) -> Option<String> {
 }
 
 /// Warns at the end of an export, since a reader of the file may never see what it lacks.
-pub fn announced(next: Box<dyn Sink>) -> Box<dyn Sink> {
-    Box::new(Announced { gaps: Gaps::default(), next })
+pub fn with_warning(next: Box<dyn Sink>) -> Box<dyn Sink> {
+    Box::new(GapWarning { gaps: Gaps::default(), next })
 }
 
-struct Announced {
+struct GapWarning {
     gaps: Gaps,
     next: Box<dyn Sink>,
 }
 
-impl Sink for Announced {
+impl Sink for GapWarning {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         block.records().for_each(|record| self.gaps.note(&record));
         self.next.write(block)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::cache::{SECOND, utc};
 use super::document::{Document, DocumentFormat, RecordHead};
-use super::lines::Lines;
+use super::lines::LayoutSink;
 use super::visitor::{Visitor, put_field, text};
 use crate::decode::put::Put;
 use crate::decode::{self, Value, escape, plain};
@@ -18,7 +18,7 @@ const SCHEMA: u64 = 1;
 
 /// Writes and flushes the `start` line.
 pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink + use<W>> {
-    Lines::new(Document::<JsonVisitor>::new(Arc::new(catalog.clone())), out)
+    LayoutSink::new(Document::<JsonVisitor>::new(Arc::new(catalog.clone())), out)
 }
 
 /// Every key starts with a comma, and an object writes its brace over the first.

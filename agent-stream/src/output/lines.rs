@@ -1,4 +1,4 @@
-//! What the line formats share: a buffer, the dispatch on a record's kind, and a crew.
+//! What the formats that write each record share: a buffer, dispatch by kind, and a worker pool.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -10,22 +10,22 @@ use crate::model::span::{Span, Unfinished};
 use crate::model::stream::{Block, Sink};
 use crate::worker_pool::WorkerPool;
 
-/// Large enough to make system calls rare, and small enough to stay in a core's cache.
+/// Writes of this size make system calls rare, and stay in a core's cache.
 const WRITE_SIZE: usize = 256 << 10;
-/// The records of one job.
+/// One job lays out this many bytes of records.
 const PIECE_LEN: usize = 256 << 10;
 /// Deep stacks with long names can swell a piece a thousandfold. Past this, its job stops.
 const MAX_PIECE_TEXT: usize = 4 << 20;
 
-/// Appends whole lines.
-pub trait Layout: Send + Sized + 'static {
-    /// Makes another that can lay out any run of records, if no line depends on those before it.
+/// A format that writes each record as it comes. Each method appends whole lines or messages.
+pub trait RecordLayout: Send + Sized + 'static {
+    /// Makes a copy for a worker. Set it only if no line depends on those before it.
     const FOR_WORKER: Option<fn(&Self) -> Self> = None;
 
     fn opening(&mut self, out: &mut Vec<u8>);
-    /// Comes before the block's first line.
+    /// Writes what comes before the block's first line.
     fn heading(&mut self, _: &mut Vec<u8>, _: &Block) {}
-    /// Comes before any run of the block's records.
+    /// Prepares for a run of the block's records.
     fn block(&mut self, _: &Block) {}
     fn event(&mut self, out: &mut Vec<u8>, record: &Record, block: &Block);
     fn span(&mut self, out: &mut Vec<u8>, record: &Record, span: &Span, block: &Block);
@@ -48,12 +48,12 @@ pub trait Layout: Send + Sized + 'static {
     }
 }
 
-struct Page<L> {
+struct TextBuffer<L> {
     layout: L,
     text: Vec<u8>,
 }
 
-impl<L: Layout> Page<L> {
+impl<L: RecordLayout> TextBuffer<L> {
     /// Takes records off the front of `left`, until the text is `limit` bytes long.
     fn fill(&mut self, block: &Block, left: &mut Range<usize>, limit: usize) {
         let Self { layout, text } = self;
@@ -90,24 +90,24 @@ impl<L: Layout> Page<L> {
     }
 }
 
-pub struct Lines<L, W> {
-    page: Page<L>,
-    /// A page comes back with its block, and the part of its piece that it had no room for.
-    workers: WorkerPool<(Page<L>, Arc<Block>, Range<usize>)>,
-    spare: Vec<Page<L>>,
+pub struct LayoutSink<L, W> {
+    page: TextBuffer<L>,
+    /// A buffer comes back with its block, and with the records that it had no room for.
+    workers: WorkerPool<(TextBuffer<L>, Arc<Block>, Range<usize>)>,
+    spare: Vec<TextBuffer<L>>,
     out: W,
 }
 
-impl<L: Layout, W: Write + Send> Lines<L, W> {
+impl<L: RecordLayout, W: Write + Send> LayoutSink<L, W> {
     pub fn new(layout: L, out: W) -> io::Result<Self> {
-        let mut page = Page { layout, text: Vec::with_capacity(2 * WRITE_SIZE) };
+        let mut page = TextBuffer { layout, text: Vec::with_capacity(2 * WRITE_SIZE) };
         page.layout.opening(&mut page.text);
         let mut lines = Self { page, workers: WorkerPool::default(), spare: Vec::new(), out };
         lines.flush()?;
         Ok(lines)
     }
 
-    fn hand_over(
+    fn start_job(
         &mut self,
         for_worker: fn(&L) -> L,
         block: Arc<Block>,
@@ -116,7 +116,7 @@ impl<L: Layout, W: Write + Send> Lines<L, W> {
         if self.workers.is_full() {
             self.write_oldest()?;
         }
-        let new = || Page { layout: for_worker(&self.page.layout), text: Vec::new() };
+        let new = || TextBuffer { layout: for_worker(&self.page.layout), text: Vec::new() };
         let mut page = self.spare.pop().unwrap_or_else(new);
         self.workers.start(move || {
             page.layout.block(&block);
@@ -126,9 +126,9 @@ impl<L: Layout, W: Write + Send> Lines<L, W> {
         Ok(())
     }
 
-    /// Says whether there was one.
+    /// Writes the oldest job's text, and returns whether there was a job.
     fn write_oldest(&mut self) -> io::Result<bool> {
-        let Some((mut page, block, left)) = self.workers.take_back() else { return Ok(false) };
+        let Some((mut page, block, left)) = self.workers.join_oldest() else { return Ok(false) };
         page.put(&mut self.out, &block, left)?;
         page.drain(&mut self.out)?;
         self.spare.push(page);
@@ -136,7 +136,7 @@ impl<L: Layout, W: Write + Send> Lines<L, W> {
     }
 }
 
-impl<L: Layout, W: Write + Send> Sink for Lines<L, W> {
+impl<L: RecordLayout, W: Write + Send> Sink for LayoutSink<L, W> {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         self.page.layout.heading(&mut self.page.text, block);
         let Some(for_worker) =
@@ -149,12 +149,12 @@ impl<L: Layout, W: Write + Send> Sink for Lines<L, W> {
         let (shared, mut piece) = (Arc::new(block.clone()), 0..0);
         for record in block.records() {
             if piece.len() >= PIECE_LEN {
-                self.hand_over(for_worker, shared.clone(), piece.clone())?;
+                self.start_job(for_worker, shared.clone(), piece.clone())?;
                 piece.start = piece.end;
             }
             piece.end += record.bytes.len();
         }
-        self.hand_over(for_worker, shared, piece)
+        self.start_job(for_worker, shared, piece)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -75,7 +75,7 @@ fn written_bytes<S: Sink>(
 #[test]
 fn json_follows_its_schema() {
     let text = written(super::json::new);
-    let lines: Vec<Value> = text.lines().map(|it| serde_json::from_str(it).unwrap()).collect();
+    let lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let expected = [
         json!({"type": "start", "schema": 1, "host": "", "boot_id": "", "kernel": "", "events": ["probe"]}),
         json!({
@@ -102,7 +102,7 @@ fn json_follows_its_schema() {
 }
 
 #[test]
-fn text_is_aligned_and_ends_with_the_books() {
+fn text_is_aligned_and_ends_with_the_counts() {
     let expected = r#"
 # UTC           MONOTONIC     CPU            COMM     PID/TID       UID EVENT
 08:08:10.000000 489.000000123   1       a\x1b\xff      70/71          9 probe new=DEAD ratio=0.1 from="lo\"ng"... to=<unreadable> abspath="/srv/x" args=["rm",""] parents=init(1) [filter undecided] [late]
@@ -123,7 +123,7 @@ fn nested<'a>(message: &'a [u8], path: &[u64]) -> Vec<&'a [u8]> {
     path.iter().fold(vec![message], |messages, &number| {
         let fields = messages.into_iter().flat_map(protobuf::fields);
         let wanted = fields.filter_map(|(found, value)| match value {
-            protobuf::Field::Bytes(bytes) if found == number => Some(bytes),
+            protobuf::WireValue::Bytes(bytes) if found == number => Some(bytes),
             _ => None,
         });
         wanted.collect()
@@ -151,10 +151,10 @@ fn any_value(message: &[u8]) -> Value {
     let member = |pair| (text(nested(pair, &[1])[0]), any_value(nested(pair, &[2])[0]));
     match protobuf::fields(message).next() {
         None => Value::Null,
-        Some((1, protobuf::Field::Bytes(bytes))) => text(bytes).into(),
-        Some((2, protobuf::Field::Number(truth))) => (truth != 0).into(),
-        Some((3, protobuf::Field::Number(number))) => (number as i64).into(),
-        Some((4, protobuf::Field::Bytes(bits))) => {
+        Some((1, protobuf::WireValue::Bytes(bytes))) => text(bytes).into(),
+        Some((2, protobuf::WireValue::Number(truth))) => (truth != 0).into(),
+        Some((3, protobuf::WireValue::Number(number))) => (number as i64).into(),
+        Some((4, protobuf::WireValue::Bytes(bits))) => {
             f64::from_le_bytes(bits.try_into().unwrap()).into()
         }
         Some((5, _)) => nested(message, &[5, 1]).into_iter().map(any_value).collect(),
@@ -174,9 +174,9 @@ fn an_otlp_body_is_the_json_line() {
     assert_eq!(bodies, lines[1..3]);
 }
 
-/// A sink that is flushed after each block never calls on its crew.
+/// A sink that is flushed after each block never uses its workers.
 #[test]
-fn a_crew_writes_what_one_thread_would() {
+fn the_workers_write_what_one_thread_would() {
     fn check<S: Sink>(new: impl Fn(&Catalog, std::fs::File) -> std::io::Result<S>) {
         let numbered = |n: i64, copies| {
             let Block { records, wall_offset, frames } = block();
@@ -187,7 +187,7 @@ fn a_crew_writes_what_one_thread_would() {
             }
         };
         let mut blocks: Vec<_> = (0..20).map(|n| numbered(n, 100 * n as usize)).collect();
-        // Too much text for one job.
+        // This block makes too much text for one job.
         let long = Frame { symbol: Some("x".repeat(4000)), ..Frame::default() };
         blocks.push(Block { frames: vec![long.into(); 2], ..numbered(20, 1500) });
         blocks.push(numbered(21, 3000));

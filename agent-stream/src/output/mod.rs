@@ -2,12 +2,12 @@
 //!
 //! # Adding an output
 //!
-//! 1. Write a module with a function `new` that returns a [`Sink`]. A format that writes each record
-//!    as it comes implements `lines::RecordLayout`, as `perfetto` does, and gets a record's fields
-//!    and `--with` details from [`crate::decode::visit`], or as a tree through a `visitor::Visitor`.
-//!    One that adds up stacks needs only a function that draws them, as in `folded`.
-//! 2. Add a variant to [`OutputFormat`], and an arm to [`OutputFormat::sink`]. The command line takes
-//!    the value of `--format`, and its help, from the variant.
+//! 1. Write a module with a function `new` that returns a [`Sink`]. A format that writes each
+//!    record as it comes implements `lines::RecordLayout`, as `perfetto` does. It gets fields and
+//!    `--with` details from [`crate::decode::visit`], or as a tree through a `visitor::Visitor`.
+//!    A format that adds up stacks needs only a function that draws them, as in `folded`.
+//! 2. Add a variant to [`OutputFormat`], and an arm to [`OutputFormat::sink`]. The command line
+//!    takes the value of `--format`, and its help, from the variant.
 
 mod cache;
 mod document;
@@ -25,7 +25,7 @@ pub mod prometheus;
 mod protobuf;
 mod stacks;
 pub mod summary;
-pub mod table;
+mod table;
 pub mod text;
 mod visitor;
 mod weight;
@@ -94,6 +94,6 @@ impl OutputFormat {
             Self::Perfetto => Box::new(perfetto::new(catalog, out)?),
             Self::PerfData => Box::new(perf_data::new(catalog, out)?),
         };
-        Ok(if self.is_export() { gaps::announced(sink) } else { sink })
+        Ok(if self.is_export() { gaps::with_warning(sink) } else { sink })
     }
 }

@@ -23,7 +23,7 @@ impl Labels {
     }
 }
 
-/// Samples in any order. The format wants each family's together.
+/// Takes samples in any order, and keeps each family's together as the format requires.
 #[derive(Default)]
 pub struct Exposition(BTreeMap<Family, String>);
 

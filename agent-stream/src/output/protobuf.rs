@@ -7,9 +7,9 @@ const FIXED_64: u64 = 1;
 const DELIMITED: u64 = 2;
 const FIXED_32: u64 = 5;
 
-pub struct Message<'a>(pub &'a mut Vec<u8>);
+pub struct ProtoMessage<'a>(pub &'a mut Vec<u8>);
 
-impl Message<'_> {
+impl ProtoMessage<'_> {
     /// A negative number is its two's complement in 64 bits.
     #[inline]
     pub fn number(&mut self, field: u64, value: u64) {
@@ -46,6 +46,7 @@ impl Message<'_> {
         let end = self.0.len();
         let len = end - start;
         self.0[start - 1] = len as u8;
+        // One byte was kept for the length. Any more are appended, and rotated into place.
         if len >= 0x80 {
             self.0[start - 1] |= 0x80;
             put_varint(self.0, len as u64 >> 7);
@@ -56,24 +57,24 @@ impl Message<'_> {
     }
 }
 
-/// [`Message::nested`], for a writer of plain bytes.
+/// [`ProtoMessage::nested`], for a writer of plain bytes.
 #[inline]
 pub fn nested(out: &mut Vec<u8>, field: u64, write: impl FnOnce(&mut Vec<u8>)) {
-    Message(out).nested(field, |message| write(message.0));
+    ProtoMessage(out).nested(field, |message| write(message.0));
 }
 
-pub enum Field<'a> {
+pub enum WireValue<'a> {
     Number(u64),
     Bytes(&'a [u8]),
 }
 
 /// Each field's number and value, up to the first that is malformed.
-pub fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, Field<'_>)> {
+pub fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, WireValue<'_>)> {
     std::iter::from_fn(move || take_field(&mut message))
 }
 
 /// The first field with this number.
-pub fn find(message: &[u8], field: u64) -> Option<Field<'_>> {
+pub fn find(message: &[u8], field: u64) -> Option<WireValue<'_>> {
     fields(message).find_map(|(number, value)| (number == field).then_some(value))
 }
 
@@ -87,15 +88,15 @@ pub fn is_message(mut bytes: &[u8]) -> bool {
     true
 }
 
-fn take_field<'a>(message: &mut &'a [u8]) -> Option<(u64, Field<'a>)> {
+fn take_field<'a>(message: &mut &'a [u8]) -> Option<(u64, WireValue<'a>)> {
     let tag = take_varint(message)?;
     let found = match tag & 7 {
-        VARINT => Field::Number(take_varint(message)?),
-        FIXED_64 => Field::Bytes(message.split_off(..8)?),
-        FIXED_32 => Field::Bytes(message.split_off(..4)?),
+        VARINT => WireValue::Number(take_varint(message)?),
+        FIXED_64 => WireValue::Bytes(message.split_off(..8)?),
+        FIXED_32 => WireValue::Bytes(message.split_off(..4)?),
         DELIMITED => {
             let len = take_varint(message)?.try_into().ok()?;
-            Field::Bytes(message.split_off(..len)?)
+            WireValue::Bytes(message.split_off(..len)?)
         }
         _ => return None,
     };

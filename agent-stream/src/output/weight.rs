@@ -7,8 +7,8 @@ use crate::perf_format::PERIOD_SECTION;
 
 /// What a weight counts. Only weights of one unit have a sum or a share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Unit {
-    /// Hits of tracepoints, probes and watches.
+pub enum WeightUnit {
+    /// Hits of tracepoints, probes and watchpoints.
     Hits,
     /// Whatever the sampled event with this number counts: cycles, faults, nanoseconds.
     Sampled(u16),
@@ -29,10 +29,10 @@ impl Weights {
     }
 
     #[inline]
-    pub fn unit(&self, event: u16) -> Unit {
+    pub fn unit(&self, event: u16) -> WeightUnit {
         match self.periods.get(usize::from(event)) {
-            Some(Some(_)) => Unit::Sampled(event),
-            _ => Unit::Hits,
+            Some(Some(_)) => WeightUnit::Sampled(event),
+            _ => WeightUnit::Hits,
         }
     }
 
@@ -41,14 +41,14 @@ impl Weights {
         let period = match self.periods.get(usize::from(record.header.event)) {
             Some(Some(field)) => field.bits(record.payload()),
             _ => (record.section(PERIOD_SECTION, 0))
-                .and_then(|it| Some(u64::from_le_bytes(*it.data.first_chunk()?))),
+                .and_then(|section| Some(u64::from_le_bytes(*section.data.first_chunk()?))),
         };
         period.unwrap_or(1)
     }
 }
 
-impl Unit {
-    /// Of its sampled event, escaped for a terminal.
+impl WeightUnit {
+    /// The name of its sampled event, escaped for a terminal.
     pub fn name(self, catalog: &Catalog) -> Option<String> {
         let Self::Sampled(event) = self else { return None };
         Some(escape::to_text(catalog.events[usize::from(event)].name.as_bytes()))

@@ -19,7 +19,8 @@ const REACH: NonZero<u64> = NonZero::new(4 * STEP).unwrap();
 pub struct WriteBehind {
     file: File,
     since_step: u64,
-    /// Started at the first step. A slow disk makes it miss steps, and never holds up the writer.
+    /// Wakes the thread that calls `fadvise`. A slow disk makes it miss steps, and never blocks
+    /// writes.
     adviser: Option<SyncSender<()>>,
 }
 
@@ -33,7 +34,7 @@ impl WriteBehind {
         std::thread::Builder::new().name("tripline-cache".into()).spawn(move || {
             for () in steps {
                 // The last step stays, since it is still being written. A pipe has no length.
-                let len = file.metadata().map_or(0, |it| it.len());
+                let len = file.metadata().map_or(0, |metadata| metadata.len());
                 if let Some(start) = len.checked_sub(STEP + REACH.get()) {
                     let _ = fadvise(&file, start, Some(REACH), Advice::DontNeed);
                 }

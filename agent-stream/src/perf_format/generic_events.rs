@@ -29,7 +29,7 @@ const SOFTWARE: [&str; 12] = [
     "bpf-output",
     "cgroup-switches",
 ];
-/// Each with the operations that it can see.
+/// Each cache, with the operations that it can see.
 const CACHES: [(&str, &[usize]); 7] = [
     ("L1-dcache", &[0, 1, 2]),
     ("L1-icache", &[0, 2]),
@@ -39,20 +39,20 @@ const CACHES: [(&str, &[usize]); 7] = [
     ("branch", &[0]),
     ("node", &[0, 1, 2]),
 ];
-/// Accesses, then misses.
+/// The names of each operation's accesses, and then of its misses.
 const OPERATIONS: [[&str; 2]; 3] =
     [["loads", "load-misses"], ["stores", "store-misses"], ["prefetches", "prefetch-misses"]];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Generic {
-    /// The usual one first.
+    /// The event's names, the usual one first.
     pub names: Vec<String>,
     /// `PERF_TYPE_HARDWARE`, `PERF_TYPE_SOFTWARE` or `PERF_TYPE_HW_CACHE`.
     pub type_: u32,
     pub config: u64,
 }
 
-/// All of them, whether or not this host can count them.
+/// Every generic event, whether or not the host can count it.
 pub fn all() -> Vec<Generic> {
     let mut all = Vec::new();
     for (type_, table) in [(PERF_TYPE_HARDWARE, &HARDWARE[..]), (PERF_TYPE_SOFTWARE, &SOFTWARE)] {
@@ -76,9 +76,14 @@ pub fn all() -> Vec<Generic> {
 pub fn name_of(type_: u32, config: u64) -> Option<String> {
     // On a hybrid CPU the high half names the PMU.
     let config = if type_ == PERF_TYPE_SOFTWARE { config } else { config & u64::from(u32::MAX) };
-    all().into_iter().find(|it| (it.type_, it.config) == (type_, config))?.names.into_iter().next()
+    all()
+        .into_iter()
+        .find(|event| (event.type_, event.config) == (type_, config))?
+        .names
+        .into_iter()
+        .next()
 }
 
 pub fn named(name: &str) -> Option<Generic> {
-    all().into_iter().find(|event| event.names.iter().any(|it| it.eq_ignore_ascii_case(name)))
+    all().into_iter().find(|event| event.names.iter().any(|known| known.eq_ignore_ascii_case(name)))
 }

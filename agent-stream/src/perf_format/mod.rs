@@ -36,6 +36,6 @@ pub mod feature {
     pub const CLOCK_DATA: u64 = 29;
 }
 
-/// The section in which an imported tracepoint or watch has its period, a `u64`, when perf did not
+/// The section in which an imported tracepoint or watchpoint has its `u64` period, if perf did not
 /// sample every hit. Recordings never hold it.
 pub const PERIOD_SECTION: u16 = 48;

@@ -13,8 +13,8 @@ pub const VERSION: u32 = 2;
 pub const FILE_HEADER_LEN: usize = MAGIC.len() + 4;
 
 pub const SYNC: [u8; 4] = *b"TLC1";
-pub const HEADER_LEN: usize = size_of::<Header>();
-/// Of a chunk's body, of its content, and of the records that the content stands for.
+pub const HEADER_LEN: usize = size_of::<ChunkHeader>();
+/// The greatest length of a chunk's body, of its content, and of the records that it stands for.
 pub const MAX_LEN: usize = 8 << 20;
 
 pub mod kind {
@@ -28,7 +28,7 @@ pub type Marker = [u8; 12];
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
-pub struct Header {
+pub struct ChunkHeader {
     pub marker: Marker,
     pub kind: U32,
     pub body_len: U32,
@@ -45,7 +45,7 @@ pub struct Header {
 
 const _: () = assert!(HEADER_LEN == 68);
 
-impl Header {
+impl ChunkHeader {
     /// The header at the start of `bytes`, if it is intact.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (header, _) = Self::read_from_prefix(bytes).ok()?;
@@ -62,9 +62,9 @@ impl Header {
 /// A compressed chunk. Its header learns its marker and position when it is written to a file.
 #[derive(Clone)]
 pub struct Chunk {
-    pub header: Header,
+    pub header: ChunkHeader,
     pub body: Vec<u8>,
-    /// Not stored, and empty unless its encoder was counting.
+    /// The counts are not stored, and are empty unless the encoder was counting.
     pub counts: Subtotal,
 }
 
@@ -91,12 +91,12 @@ impl Compressor {
         if content_len.max(body.len()) > MAX_LEN {
             return Err(io::Error::other("a part of the recording is over its limit of 8 MiB"));
         }
-        let header = Header {
+        let header = ChunkHeader {
             kind: kind.into(),
             body_len: (body.len() as u32).into(),
             content_len: (content_len as u32).into(),
             body_crc: crc32fast::hash(&body).into(),
-            ..Header::default()
+            ..ChunkHeader::default()
         };
         Ok(Chunk { header, body, counts: Subtotal::default() })
     }

@@ -16,15 +16,15 @@ use crate::model::stream::Block;
 use crate::wire::{ByteCursor, unzigzag};
 
 #[derive(Default)]
-pub struct Decoder {
+pub struct ChunkDecoder {
     decompressor: zstd::bulk::Decompressor<'static>,
     content: Vec<u8>,
-    /// Of the previous block, as a guess at the next.
+    /// The length of the previous block, as a guess at the next.
     block_len: usize,
 }
 
-impl Decoder {
-    pub fn content(&mut self, header: &chunk::Header, body: &[u8]) -> Option<&[u8]> {
+impl ChunkDecoder {
+    pub fn content(&mut self, header: &chunk::ChunkHeader, body: &[u8]) -> Option<&[u8]> {
         let len = header.content_len.get() as usize;
         self.content.clear();
         self.content.reserve_exact(len);
@@ -33,7 +33,12 @@ impl Decoder {
     }
 
     /// `events` is the size of the catalog.
-    pub fn block(&mut self, header: &chunk::Header, body: &[u8], events: usize) -> Option<Block> {
+    pub fn block(
+        &mut self,
+        header: &chunk::ChunkHeader,
+        body: &[u8],
+        events: usize,
+    ) -> Option<Block> {
         let mut out = Vec::with_capacity(self.block_len);
         let mut content = ByteCursor(self.content(header, body)?);
         let lengths = [(); COLUMNS].map(|()| content.varint());
@@ -42,12 +47,12 @@ impl Decoder {
             columns.iter().all(Option::is_some).then(|| columns.map(Option::unwrap))?;
         let frames = frames::read(frames)?;
 
-        let (mut contexts, mut ts) = (Vec::<Context>::new(), 0u64);
+        let (mut contexts, mut ts) = (Vec::<DecodedContext>::new(), 0u64);
         for _ in 0..header.records.get() {
             let start = out.len();
             let number = numbers.varint()? as usize;
             if number == contexts.len() {
-                contexts.push(Context::first_use(&mut table, &mut out, events)?);
+                contexts.push(DecodedContext::first_use(&mut table, &mut out, events)?);
             } else {
                 let context = contexts.get_mut(number)?;
                 out.extend_from_within(context.previous..context.previous + context.fixed_len);
@@ -61,7 +66,7 @@ impl Decoder {
                 context.append_variable_part(&mut bytes, &mut out, frames.len())?;
             }
             let is_sound = |record: Record| {
-                record.gap().or(record.gap_ahead()).is_some_and(|it| events > it.event.into())
+                record.gap().or(record.gap_ahead()).is_some_and(|gap| events > gap.event.into())
             };
             if out.len() > MAX_LEN || context.is_gap && !is_sound(Record::parse(&out[start..])?) {
                 return None;
@@ -72,17 +77,17 @@ impl Decoder {
     }
 }
 
-struct Context {
+struct DecodedContext {
     /// Where its latest record starts in the output, which is the template for the next.
     previous: usize,
-    /// Of the header and the words that are stored as differences.
+    /// The length of the header and of the words that are stored as differences.
     fixed_len: usize,
     rest_len: usize,
     sections: u16,
     is_gap: bool,
 }
 
-impl Context {
+impl DecodedContext {
     /// Reads a context, and appends a record of it that is otherwise zero.
     fn first_use(table: &mut ByteCursor, out: &mut Vec<u8>, events: usize) -> Option<Self> {
         let (event, flags) = (table.u16()?, table.u16()?);

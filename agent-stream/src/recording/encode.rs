@@ -39,17 +39,17 @@ const PARENT_LEN: usize = 4 + COMM_LEN;
 
 /// The first 40 bytes of a stored context.
 #[derive(Clone, Copy, Eq)]
-struct Key([u64; 5]);
+struct ContextKey([u64; 5]);
 
-/// The derived one calls `memcmp`, which costs a third of the encoding.
-impl PartialEq for Key {
+/// The derived comparison calls `memcmp`, which costs a third of the encoding.
+impl PartialEq for ContextKey {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.0.iter().zip(other.0).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
     }
 }
 
-impl Hash for Key {
+impl Hash for ContextKey {
     #[inline]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.0.iter().for_each(|&word| hasher.write_u64(word));
@@ -57,9 +57,9 @@ impl Hash for Key {
 }
 
 #[derive(Clone, Copy)]
-struct Context {
+struct EncodedContext {
     number: u32,
-    /// Where its previous payload is in [`Encoder::words`].
+    /// Where its previous payload is in [`ChunkEncoder::words`].
     first_word: u32,
     words: u32,
 }
@@ -76,29 +76,29 @@ struct Columns {
 
 /// What is known of the chunk being filled.
 #[derive(Default)]
-struct Progress {
+struct ChunkProgress {
     records: u32,
     decoded_len: usize,
     earliest: Option<u64>,
     latest: u64,
     previous_ts: u64,
-    previous: Option<(Key, Context)>,
+    previous: Option<(ContextKey, EncodedContext)>,
 }
 
-pub struct Encoder {
+pub struct ChunkEncoder {
     scrubbers: Vec<Scrubber>,
     compressor: Compressor,
     columns: Columns,
     frames: FrameTable,
-    contexts: HashMap<Key, Context>,
+    contexts: HashMap<ContextKey, EncodedContext>,
     words: Vec<u64>,
     scratch: Vec<u8>,
     wall_offset: i64,
-    progress: Progress,
+    progress: ChunkProgress,
     tally: Option<Tally>,
 }
 
-impl Encoder {
+impl ChunkEncoder {
     pub fn new(catalog: &Catalog) -> Self {
         Self {
             scrubbers: catalog.events.iter().map(Scrubber::new).collect(),
@@ -109,12 +109,12 @@ impl Encoder {
             words: Vec::new(),
             scratch: Vec::new(),
             wall_offset: 0,
-            progress: Progress::default(),
+            progress: ChunkProgress::default(),
             tally: None,
         }
     }
 
-    /// One whose chunks come with their books.
+    /// An encoder whose chunks come with their event counts.
     pub fn counting(catalog: &Catalog) -> Self {
         Self { tally: Some(Tally::new(catalog.events.len())), ..Self::new(catalog) }
     }
@@ -146,7 +146,7 @@ impl Encoder {
         Ok(full)
     }
 
-    /// Leaves nothing unsealed.
+    /// Encodes the blocks, and seals the last chunk too.
     pub fn encode_all(&mut self, blocks: &[Block]) -> io::Result<Vec<Chunk>> {
         let mut chunks = Vec::new();
         for block in blocks {
@@ -158,7 +158,7 @@ impl Encoder {
 
     /// Ends the chunk being filled, unless it is empty.
     pub fn seal(&mut self) -> io::Result<Option<Chunk>> {
-        let Progress { records, earliest: Some(earliest), latest, .. } =
+        let ChunkProgress { records, earliest: Some(earliest), latest, .. } =
             std::mem::take(&mut self.progress)
         else {
             return Ok(None);
@@ -211,7 +211,7 @@ impl Encoder {
     }
 
     #[inline]
-    fn context(&mut self, header: &Header, sections: u16) -> Context {
+    fn context(&mut self, header: &Header, sections: u16) -> EncodedContext {
         let key = key(header, sections);
         if let Some((previous, context)) = &self.progress.previous
             && *previous == key
@@ -228,14 +228,14 @@ impl Encoder {
             self.columns.contexts.push(words as u8);
             let first_word = self.words.len();
             self.words.resize(first_word + words, 0);
-            Context { number, first_word: first_word as u32, words: words as u32 }
+            EncodedContext { number, first_word: first_word as u32, words: words as u32 }
         });
         self.progress.previous = Some((key, context));
         context
     }
 
     #[inline]
-    fn payload(&mut self, record: &Record, context: Context) {
+    fn payload(&mut self, record: &Record, context: EncodedContext) {
         let payload = match self.scrubbers.get(meta::catalog_index(record.header.event)) {
             Some(scrubber) => scrubber.scrub(record.payload(), &mut self.scratch),
             None => record.payload(),
@@ -246,6 +246,7 @@ impl Encoder {
         let last = partial.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
         let word = |index: usize| whole.get(index).map_or(last, |&word| u64::from_le_bytes(word));
 
+        // A mask of the words that changed comes first, and then the difference of each.
         let mut changed = 0;
         for (index, &previous) in previous.iter().enumerate() {
             changed |= u64::from(word(index) != previous) << index;
@@ -291,7 +292,7 @@ fn is_stored(section: &Section) -> bool {
 }
 
 #[inline]
-fn key(header: &Header, sections: u16) -> Key {
+fn key(header: &Header, sections: u16) -> ContextKey {
     let &Header { ts: _, size: _, payload_len, event, flags, tid, pid, uid, cpu, comm } = header;
     let flags = flags & STORED_FLAGS;
     let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
@@ -301,7 +302,7 @@ fn key(header: &Header, sections: u16) -> Key {
     let comm = u128::from_le_bytes(comm);
     let nuls = comm.wrapping_sub(ONES) & !comm & (ONES << 7);
     let comm = comm & (nuls ^ nuls.wrapping_sub(1));
-    Key([
+    ContextKey([
         pair(halves(event, flags), halves(payload_len, sections)),
         pair(tid, pid),
         pair(uid, cpu),

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use super::chunk::Chunk;
-use super::decode::Decoder;
-use super::encode::Encoder;
+use super::decode::ChunkDecoder;
+use super::encode::ChunkEncoder;
 use super::timer::Timed;
 use super::writer::ChunkFile;
 use crate::loss::Summary;
@@ -23,7 +23,7 @@ pub struct FlightLimits {
     pub window: Duration,
     /// How long to go on after a trigger.
     pub tail: Duration,
-    /// Of the compressed window.
+    /// The most bytes that the compressed window may take.
     pub max_bytes: usize,
 }
 
@@ -62,7 +62,7 @@ pub struct Flight<S> {
     snapshots: S,
     /// Tells the time on the clock that stamps the records.
     now: Box<dyn Fn() -> u64 + Send>,
-    encoder: Encoder,
+    encoder: ChunkEncoder,
     chunks: VecDeque<Chunk>,
     held_bytes: usize,
     started: u64,
@@ -94,7 +94,7 @@ impl<S: Snapshots> Flight<S> {
             snapshots,
             started: now(),
             now: Box::new(now),
-            encoder: Encoder::counting(catalog),
+            encoder: ChunkEncoder::counting(catalog),
             chunks: VecDeque::new(),
             held_bytes: 0,
             capped_at: 0,
@@ -144,13 +144,14 @@ impl<S: Snapshots> Flight<S> {
     }
 
     fn trim(&self, chunk: &Chunk, from: u64) -> io::Result<Vec<Chunk>> {
-        let block = Decoder::default().block(&chunk.header, &chunk.body, self.catalog.events.len());
+        let block =
+            ChunkDecoder::default().block(&chunk.header, &chunk.body, self.catalog.events.len());
         let mut block =
             block.ok_or_else(|| io::Error::other("the window holds a malformed record"))?;
-        let until = |it: &Record| it.gap_ahead().map_or(it.header.ts, |gap| gap.ts);
+        let until = |record: &Record| record.gap_ahead().map_or(record.header.ts, |gap| gap.ts);
         let recent = block.records().filter(|record| until(record) >= from);
         block.records = Vec::from_iter(recent.map(|record| record.bytes)).concat().into();
-        let mut encoder = Encoder::counting(&self.catalog);
+        let mut encoder = ChunkEncoder::counting(&self.catalog);
         let mut chunks = encoder.push(&block)?;
         chunks.extend(encoder.seal()?);
         Ok(chunks)
@@ -220,7 +221,7 @@ impl<S: Snapshots> Sink for Flight<S> {
         }
     }
 
-    /// A snapshot has books of its own, so the capture's are not needed.
+    /// A snapshot has counts of its own, so the capture's are not needed.
     fn finish(&mut self, _: &Summary) -> io::Result<()> {
         self.trigger_now("the end of the capture");
         self.seal_and_snapshot()

@@ -2,15 +2,15 @@
 
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 
-/// Small, so that stepping from header to header reads little besides.
+/// Reads are small, so that stepping from header to header reads little besides.
 const MIN_READ: usize = 4096;
 
-pub trait Source: Read + Seek + Send {}
+pub trait InputSource: Read + Seek + Send {}
 
-impl<T: Read + Seek + Send> Source for T {}
+impl<T: Read + Seek + Send> InputSource for T {}
 
 pub struct Input {
-    source: Box<dyn Source>,
+    source: Box<dyn InputSource>,
     len: Option<u64>,
     buffer: Vec<u8>,
     /// The unconsumed part of `buffer`.
@@ -20,7 +20,7 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn new(mut source: impl Source + 'static) -> io::Result<Self> {
+    pub fn new(mut source: impl InputSource + 'static) -> io::Result<Self> {
         let len = match source.seek(SeekFrom::End(0)) {
             Ok(len) => source.rewind().map(|()| Some(len))?,
             Err(error) if error.kind() == ErrorKind::NotSeekable => None,
@@ -36,7 +36,7 @@ impl Input {
         })
     }
 
-    /// `None` for a pipe, which cannot seek.
+    /// The file's size, or `None` for a pipe, which cannot seek.
     pub fn size(&self) -> Option<u64> {
         self.len
     }

@@ -50,7 +50,7 @@ pub trait Replay {
 
     fn input(&self) -> &Input;
 
-    /// The capture's own books, after the last block, if the file has them.
+    /// The capture's own counts, after the last block, if the file has them.
     fn summary(&self) -> Option<&Summary>;
 
     fn faults(&self) -> &Faults;
@@ -76,7 +76,7 @@ pub enum Error {
 
 impl Error {
     /// Names what people are likely to pass by mistake.
-    fn for_stranger(head: &[u8]) -> Self {
+    fn for_unknown_format(head: &[u8]) -> Self {
         Self::Stranger(match head {
             [] => "empty",
             [b'{', ..] => "JSON",

@@ -3,8 +3,8 @@
 use std::ops::{Range, RangeInclusive};
 use std::{fmt, io};
 
-use super::chunk::{FILE_HEADER_LEN, Header, MAGIC, MAX_LEN, VERSION, kind};
-use super::decode::Decoder;
+use super::chunk::{ChunkHeader, FILE_HEADER_LEN, MAGIC, MAX_LEN, VERSION, kind};
+use super::decode::ChunkDecoder;
 use super::input::Input;
 use super::scanner::Scanner;
 use super::{Error, Replay, Seconds, schema};
@@ -14,7 +14,7 @@ use crate::model::stream::Block;
 
 pub struct Reader {
     scanner: Scanner,
-    decoder: Decoder,
+    decoder: ChunkDecoder,
     catalog: Catalog,
     summary: Option<Summary>,
     wanted: RangeInclusive<u64>,
@@ -31,7 +31,7 @@ pub struct Reader {
 impl Reader {
     pub fn open(mut input: Input) -> Result<Self, Error> {
         let head = input.peek(FILE_HEADER_LEN)?;
-        let stranger = Error::for_stranger(head);
+        let unknown_format = Error::for_unknown_format(head);
         let version = head.strip_prefix(&MAGIC).and_then(|rest| rest.try_into().ok());
         let version = version.map(u32::from_le_bytes).filter(|&version| version != 0);
         if let Some(version) = version.filter(|&version| version > VERSION) {
@@ -41,9 +41,9 @@ impl Reader {
         input.skip(good_until)?;
         let mut scanner = Scanner::new(input);
         if version.is_none() && scanner.header(MAX_LEN as u64)?.is_none() {
-            return Err(stranger);
+            return Err(unknown_format);
         }
-        let mut decoder = Decoder::default();
+        let mut decoder = ChunkDecoder::default();
         let catalog = find_catalog(&mut scanner, &mut decoder)?.ok_or(Error::NoCatalog)?;
         if scanner.input.position() != good_until && scanner.input.size().is_some() {
             scanner.input.seek(good_until)?;
@@ -68,7 +68,7 @@ impl Reader {
     }
 
     /// Whether the chunk is good. Its records, if they are wanted, are left in `waiting`.
-    fn read_chunk(&mut self, header: &Header) -> io::Result<bool> {
+    fn read_chunk(&mut self, header: &ChunkHeader) -> io::Result<bool> {
         if header.records_before < self.records {
             return Ok(false);
         }
@@ -92,10 +92,11 @@ impl Reader {
 
     /// Notes what lies between the latest good chunk and `next`, which starts at `position`, and
     /// returns gaps if records may have been there.
-    fn account(&mut self, position: u64, next: Option<&Header>) -> Option<Block> {
+    fn account(&mut self, position: u64, next: Option<&ChunkHeader>) -> Option<Block> {
         let following = next.filter(|header| header.kind == kind::RECORDS);
         let first = self.waiting.as_ref().and_then(|block| block.records().next());
-        let before = first.map(|it| it.header.ts).or(following.map(|it| it.earliest.get()));
+        let before =
+            first.map(|record| record.header.ts).or(following.map(|chunk| chunk.earliest.get()));
         let damage = Damage {
             bytes: self.good_until..position,
             records: match next {
@@ -117,8 +118,9 @@ impl Reader {
             Gap { from, ts, cpu: None, event, count: None, cause: Cause::Damaged }
                 .write(&mut records);
         }
-        let wall_offset =
-            following.map(|it| it.wall_offset.get()).or(self.latest.map(|it| it.1))?;
+        let wall_offset = following
+            .map(|chunk| chunk.wall_offset.get())
+            .or(self.latest.map(|latest| latest.1))?;
         Some(Block { records: records.into(), wall_offset, frames: Vec::new() })
     }
 }
@@ -172,7 +174,7 @@ impl Replay for Reader {
 }
 
 /// Stops at the first catalog that can be read, without consuming it.
-fn find_catalog(scanner: &mut Scanner, decoder: &mut Decoder) -> io::Result<Option<Catalog>> {
+fn find_catalog(scanner: &mut Scanner, decoder: &mut ChunkDecoder) -> io::Result<Option<Catalog>> {
     while let Some(header) = scanner.header(u64::MAX)? {
         let Some(body) = scanner.body(&header)? else {
             scanner.skip_damaged_chunk()?;

@@ -4,14 +4,14 @@ use std::io;
 
 use memchr::memmem;
 
-use super::chunk::{HEADER_LEN, Header, Marker, SYNC};
+use super::chunk::{ChunkHeader, HEADER_LEN, Marker, SYNC};
 use super::input::Input;
 
 const SEARCH_LEN: usize = 64 << 10;
 
 pub struct Scanner {
     pub input: Input,
-    /// That of the first intact header.
+    /// The marker of the first intact header.
     marker: Option<Marker>,
 }
 
@@ -21,11 +21,11 @@ impl Scanner {
     }
 
     /// Moves to the next intact header that starts before `limit`, and does not consume it.
-    pub fn header(&mut self, limit: u64) -> io::Result<Option<Header>> {
+    pub fn header(&mut self, limit: u64) -> io::Result<Option<ChunkHeader>> {
         while self.input.position() < limit {
             let bytes = self.input.peek(HEADER_LEN)?;
             let len = bytes.len();
-            if let Some(header) = Header::parse(bytes)
+            if let Some(header) = ChunkHeader::parse(bytes)
                 && *self.marker.get_or_insert(header.marker) == header.marker
             {
                 return Ok(Some(header));
@@ -41,7 +41,7 @@ impl Scanner {
     }
 
     /// The body after the header just found, if it is intact.
-    pub fn body(&mut self, header: &Header) -> io::Result<Option<&[u8]>> {
+    pub fn body(&mut self, header: &ChunkHeader) -> io::Result<Option<&[u8]>> {
         let len = header.body_len.get() as usize;
         let body = &self.input.peek(HEADER_LEN + len)?[HEADER_LEN..];
         // Looking for a marker first keeps a file of nothing but headers from being summed once
@@ -52,7 +52,7 @@ impl Scanner {
         Ok(is_intact.then_some(body))
     }
 
-    pub fn skip_chunk(&mut self, header: &Header) -> io::Result<()> {
+    pub fn skip_chunk(&mut self, header: &ChunkHeader) -> io::Result<()> {
         self.input.skip(HEADER_LEN as u64 + u64::from(header.body_len.get()))
     }
 

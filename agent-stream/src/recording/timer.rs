@@ -13,15 +13,15 @@ pub trait Timed: Sink {
 }
 
 /// A sink with a thread that sleeps until the deadline, and for ever when there is none.
-pub struct Timer<S>(Remote<S>);
+pub struct Timer<S>(TimerHandle<S>);
 
 /// Reaches the sink inside a [`Timer`] from another thread.
-pub struct Remote<S>(Arc<(Mutex<State<S>>, Condvar)>);
+pub struct TimerHandle<S>(Arc<(Mutex<TimerState<S>>, Condvar)>);
 
-struct State<S> {
-    /// `None` once it has failed or the timer is dropped.
+struct TimerState<S> {
+    /// The sink is `None` once it has failed or the timer is dropped.
     sink: Option<S>,
-    /// From a call that nobody was waiting for; the next call returns it.
+    /// The error of a call that nobody was waiting for. The next call returns it.
     error: Option<io::Error>,
     wakes_at: Option<Instant>,
 }
@@ -30,25 +30,25 @@ const POISONED: &str = "a sink panicked";
 
 impl<S: Timed + 'static> Timer<S> {
     pub fn new(sink: S) -> io::Result<Self> {
-        let state = State { sink: Some(sink), error: None, wakes_at: None };
-        let timer = Self(Remote(Arc::new((Mutex::new(state), Condvar::new()))));
+        let state = TimerState { sink: Some(sink), error: None, wakes_at: None };
+        let timer = Self(TimerHandle(Arc::new((Mutex::new(state), Condvar::new()))));
         let remote = timer.remote();
-        thread::Builder::new().name("tripline-timer".into()).spawn(move || remote.keep_time())?;
+        thread::Builder::new().name("tripline-timer".into()).spawn(move || remote.run())?;
         Ok(timer)
     }
 
-    pub fn remote(&self) -> Remote<S> {
-        Remote(self.0.0.clone())
+    pub fn remote(&self) -> TimerHandle<S> {
+        TimerHandle(self.0.0.clone())
     }
 }
 
-impl<S> Remote<S> {
-    fn lock(&self) -> MutexGuard<'_, State<S>> {
+impl<S> TimerHandle<S> {
+    fn lock(&self) -> MutexGuard<'_, TimerState<S>> {
         self.0.0.lock().expect(POISONED)
     }
 }
 
-impl<S: Timed> Remote<S> {
+impl<S: Timed> TimerHandle<S> {
     /// Does nothing once the sink has failed or is gone.
     pub fn tell(&self, call: impl FnOnce(&mut S)) {
         self.lock().sink.as_mut().map(call);
@@ -67,7 +67,7 @@ impl<S: Timed> Remote<S> {
         result
     }
 
-    fn keep_time(&self) {
+    fn run(&self) {
         let mut state = self.lock();
         while let Some(sink) = &mut state.sink {
             if let Err(error) = sink.flush() {

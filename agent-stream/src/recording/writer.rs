@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
 use super::chunk::{Chunk, Compressor, MAGIC, Marker, SYNC, VERSION, kind};
-use super::encode::{Encoder, FULL_LEN};
+use super::encode::{ChunkEncoder, FULL_LEN};
 use super::schema;
 use super::timer::Timed;
 use crate::loss::Summary;
@@ -61,11 +61,11 @@ impl<W: Write> ChunkFile<W> {
 pub struct Writer<W> {
     file: ChunkFile<W>,
     catalog: Catalog,
-    encoder: Encoder,
+    encoder: ChunkEncoder,
     /// Chunks do not depend on each other, so each job makes its own of a run of blocks.
-    workers: WorkerPool<(Encoder, io::Result<Vec<Chunk>>)>,
-    spare: Vec<Encoder>,
-    /// For the next job.
+    workers: WorkerPool<(ChunkEncoder, io::Result<Vec<Chunk>>)>,
+    spare: Vec<ChunkEncoder>,
+    /// The blocks that the next job will encode.
     gathered: Vec<Block>,
     gathered_len: usize,
     deadline: Option<Instant>,
@@ -76,7 +76,7 @@ impl<W: Write> Writer<W> {
         Ok(Self {
             file: ChunkFile::create(out, catalog)?,
             catalog: catalog.clone(),
-            encoder: Encoder::new(catalog),
+            encoder: ChunkEncoder::new(catalog),
             workers: WorkerPool::default(),
             spare: Vec::new(),
             gathered: Vec::new(),
@@ -109,7 +109,7 @@ impl<W: Write> Writer<W> {
             if self.workers.is_full() {
                 self.append_oldest()?;
             }
-            let mut encoder = self.spare.pop().unwrap_or_else(|| Encoder::new(&self.catalog));
+            let mut encoder = self.spare.pop().unwrap_or_else(|| ChunkEncoder::new(&self.catalog));
             let blocks = self.take_gathered();
             self.workers.start(move || {
                 let chunks = encoder.encode_all(&blocks);
@@ -127,9 +127,9 @@ impl<W: Write> Writer<W> {
         std::mem::take(&mut self.gathered)
     }
 
-    /// Says whether there was a job.
+    /// Appends the oldest job's chunks, and returns whether there was a job.
     fn append_oldest(&mut self) -> io::Result<bool> {
-        let Some((encoder, chunks)) = self.workers.take_back() else { return Ok(false) };
+        let Some((encoder, chunks)) = self.workers.join_oldest() else { return Ok(false) };
         self.spare.push(encoder);
         chunks?.iter().try_for_each(|chunk| self.file.append(chunk)).map(|()| true)
     }

@@ -77,8 +77,8 @@ impl OutputArgs {
         if output.is_terminal() && self.format.is_binary() {
             bail!(Usage("that format is binary: give -o FILE, or a pipe".into()));
         }
-        let colour =
-            output.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+        let colour = output.is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         self.format.sink(catalog, out, colour).context(CANNOT_WRITE)
     }
 

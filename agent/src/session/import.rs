@@ -93,7 +93,7 @@ impl Import {
                     let catalog = &self.file.catalog;
                     let pointees = Pointees::new(catalog);
                     let has_frames = catalog.stacks
-                        || catalog.events.iter().any(|it| it.kind.tracepoint().is_none());
+                        || catalog.events.iter().any(|event| event.kind.tracepoint().is_none());
                     if (has_frames || pointees.is_some())
                         && let Some((table, shift)) =
                             kernel_symbols(catalog, &symbol, address, &build_id)

@@ -17,7 +17,7 @@ pub enum Address {
 }
 
 impl Address {
-    /// From the letters after `%p`. IPv6 is always shown in its short form.
+    /// Parses the letters after `%p`. IPv6 is always shown in its short form.
     pub fn parse(extension: &[u8]) -> Option<Self> {
         Some(match extension {
             b"I4" | b"I4n" | b"I4b" => Self::Ipv4,

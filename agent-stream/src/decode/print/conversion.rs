@@ -1,10 +1,10 @@
 //! One `%` conversion of the kernel's `printf`, bound to its arguments.
 
 use super::address::Address;
-use super::number::{CType, Node, Number};
-use super::parse::Term;
+use super::number::{CType, IntExpr, IntNode};
+use super::parse::CTerm;
 use super::text;
-use super::text::Text;
+use super::text::TextExpr;
 use crate::decode;
 use crate::decode::put::Put;
 use crate::decode::{escape, plain};
@@ -16,28 +16,28 @@ const MAX_WIDTH: u64 = 256;
 
 #[derive(Clone, Debug)]
 pub struct Conversion {
-    pub what: What,
+    pub kind: ConversionKind,
     left_aligned: bool,
     zero_filled: bool,
-    width: Option<Number>,
-    precision: Option<Number>,
+    width: Option<IntExpr>,
+    precision: Option<IntExpr>,
 }
 
 #[derive(Clone, Debug)]
-pub enum What {
-    Decimal(Number, CType),
-    /// In the base that the conversion's letter names; `%p` is `%#lx`.
+pub enum ConversionKind {
+    Decimal(IntExpr, CType),
+    /// A number in the base that the conversion's letter names; `%p` is `%#lx`.
     Digits {
-        number: Number,
+        number: IntExpr,
         ty: CType,
         letter: u8,
         prefixed: bool,
     },
-    Character(Number),
-    Text(Text),
+    Character(IntExpr),
+    Text(TextExpr),
     Symbol {
         field: usize,
-        address: Number,
+        address: IntExpr,
         with_offset: bool,
     },
     Address {
@@ -48,7 +48,7 @@ pub enum What {
 }
 
 /// The text of a conversion, after its `%`.
-pub struct Spec<'a> {
+pub struct ConversionSpec<'a> {
     flags: &'a [u8],
     width: &'a [u8],
     precision: Option<&'a [u8]>,
@@ -57,29 +57,33 @@ pub struct Spec<'a> {
     extension: &'a [u8],
 }
 
-impl<'a> Spec<'a> {
+impl<'a> ConversionSpec<'a> {
     pub fn take(format: &mut &'a [u8]) -> Option<Self> {
         fn span<'a>(format: &mut &'a [u8], wanted: impl Fn(&u8) -> bool) -> &'a [u8] {
-            let (taken, rest) = format.split_at(format.iter().take_while(|it| wanted(it)).count());
+            let (taken, rest) =
+                format.split_at(format.iter().take_while(|byte| wanted(byte)).count());
             *format = rest;
             taken
         }
         let count = |byte: &u8| byte.is_ascii_digit() || *byte == b'*';
-        let flags = span(format, |it| b"-+ #0".contains(it));
+        let flags = span(format, |byte| b"-+ #0".contains(byte));
         let width = span(format, count);
-        let precision = (!span(format, |it| *it == b'.').is_empty()).then(|| span(format, count));
-        let length = span(format, |it| b"hlLzZtj".contains(it));
+        let precision =
+            (!span(format, |byte| *byte == b'.').is_empty()).then(|| span(format, count));
+        let length = span(format, |byte| b"hlLzZtj".contains(byte));
         let letter = *format.split_off_first()?;
-        let extension = span(format, |it| letter == b'p' && it.is_ascii_alphanumeric());
+        let extension = span(format, |byte| letter == b'p' && byte.is_ascii_alphanumeric());
         Some(Self { flags, width, precision, length, letter, extension })
     }
 
     /// Takes this conversion's arguments, whether or not they can be evaluated.
-    pub fn bind(&self, arguments: &mut impl Iterator<Item = Option<Term>>) -> Option<Conversion> {
+    pub fn bind(&self, arguments: &mut impl Iterator<Item = Option<CTerm>>) -> Option<Conversion> {
         let mut count = |text: &[u8]| match text {
             b"" => Some(None),
             b"*" => Some(Some(arguments.next()??.number()?)),
-            _ => Some(Some(Number::constant(str::from_utf8(text).ok()?.parse().ok()?, CType::INT))),
+            _ => {
+                Some(Some(IntExpr::constant(str::from_utf8(text).ok()?.parse().ok()?, CType::INT)))
+            }
         };
         let (width, precision) = (count(self.width), count(self.precision.unwrap_or_default()));
         let (term, mut width, precision) = (arguments.next()??, width?, precision?);
@@ -89,47 +93,50 @@ impl<'a> Spec<'a> {
             b"" => CType { width: 32, signed },
             _ => CType { width: 64, signed },
         };
-        let what = match self.letter {
-            b'd' | b'i' | b'u' => What::Decimal(term.number()?, ty(self.letter != b'u')),
+        let kind = match self.letter {
+            b'd' | b'i' | b'u' => ConversionKind::Decimal(term.number()?, ty(self.letter != b'u')),
             letter @ (b'x' | b'X' | b'o') => {
                 let prefixed = self.flags.contains(&b'#');
-                What::Digits { number: term.number()?, ty: ty(false), letter, prefixed }
+                ConversionKind::Digits { number: term.number()?, ty: ty(false), letter, prefixed }
             }
-            b'c' => What::Character(term.number()?),
-            b's' => What::Text(term.text()?),
+            b'c' => ConversionKind::Character(term.number()?),
+            b's' => ConversionKind::Text(term.text()?),
             b'p' => pointer(self.extension, term, &mut width)?,
             _ => return None,
         };
         let (left_aligned, zero_filled) = (self.flags.contains(&b'-'), self.flags.contains(&b'0'));
-        Some(Conversion { what, left_aligned, zero_filled, width, precision })
+        Some(Conversion { kind, left_aligned, zero_filled, width, precision })
     }
 }
 
 /// Some extensions take the width as their data's length.
-fn pointer(extension: &[u8], term: Term, width: &mut Option<Number>) -> Option<What> {
+fn pointer(extension: &[u8], term: CTerm, width: &mut Option<IntExpr>) -> Option<ConversionKind> {
     Some(match (extension, term) {
-        (b"" | b"x" | b"K", Term::Number(number)) => {
-            What::Digits { number, ty: CType::UNSIGNED_LONG, letter: b'x', prefixed: true }
-        }
-        ([style @ (b's' | b'S' | b'f' | b'F' | b'B'), ..], Term::Number(address)) => {
+        (b"" | b"x" | b"K", CTerm::Number(number)) => ConversionKind::Digits {
+            number,
+            ty: CType::UNSIGNED_LONG,
+            letter: b'x',
+            prefixed: true,
+        },
+        ([style @ (b's' | b'S' | b'f' | b'F' | b'B'), ..], CTerm::Number(address)) => {
             let with_offset = style.is_ascii_uppercase();
-            What::Symbol { field: address.as_field()?, address, with_offset }
+            ConversionKind::Symbol { field: address.as_field()?, address, with_offset }
         }
-        (b"b" | b"bl", Term::Bytes(_, field)) => {
+        (b"b" | b"bl", CTerm::Bytes(_, field)) => {
             *width = None;
-            What::Text(Text::Cpus(field))
+            ConversionKind::Text(TextExpr::Cpus(field))
         }
-        ([b'h', style @ ..], Term::Bytes(_, field)) => {
+        ([b'h', style @ ..], CTerm::Bytes(_, field)) => {
             let separator: &[u8] = match style {
                 b"C" => b":",
                 b"D" => b"-",
                 b"N" => b"",
                 _ => b" ",
             };
-            What::Text(Text::Hex { field, len: width.take()?, separator })
+            ConversionKind::Text(TextExpr::Hex { field, len: width.take()?, separator })
         }
-        (_, Term::Bytes(position, field)) => {
-            What::Address { address: Address::parse(extension)?, position, field }
+        (_, CTerm::Bytes(position, field)) => {
+            ConversionKind::Address { address: Address::parse(extension)?, position, field }
         }
         _ => return None,
     })
@@ -139,20 +146,20 @@ impl Conversion {
     #[inline(always)]
     pub fn put(&self, out: &mut Vec<u8>, record: &Record) -> Option<()> {
         if self.width.is_none() && self.precision.is_none() {
-            return self.what.put(out, record, usize::MAX);
+            return self.kind.put(out, record, usize::MAX);
         }
         self.put_padded(out, record)
     }
 
     #[inline(never)]
     fn put_padded(&self, out: &mut Vec<u8>, record: &Record) -> Option<()> {
-        let count = |number: &Option<Number>| number.as_ref()?.evaluate(record);
+        let count = |number: &Option<IntExpr>| number.as_ref()?.evaluate(record);
         let (width, precision) = (count(&self.width).unwrap_or(0), count(&self.precision));
         let start = out.len();
-        self.what.put(out, record, precision.map_or(usize::MAX, |it| it as usize))?;
+        self.kind.put(out, record, precision.map_or(usize::MAX, |limit| limit as usize))?;
 
         let width = width.min(MAX_WIDTH) as usize;
-        if matches!(self.what, What::Decimal(..) | What::Digits { .. }) {
+        if matches!(self.kind, ConversionKind::Decimal(..) | ConversionKind::Digits { .. }) {
             let prefix = match out[start..] {
                 [b'-', ..] => 1,
                 [b'0', b'x' | b'X', ..] => 2,
@@ -176,7 +183,7 @@ impl Conversion {
     }
 }
 
-impl What {
+impl ConversionKind {
     #[inline(always)]
     fn put(&self, out: &mut Vec<u8>, record: &Record, limit: usize) -> Option<()> {
         match self {
@@ -184,10 +191,10 @@ impl What {
                 bits if ty.signed => out.put_signed(bits as i64),
                 bits => out.put_unsigned(bits),
             },
-            Self::Text(Text::Field(field))
+            Self::Text(TextExpr::Field(field))
                 if limit >= 16
                     && decode::short_text(field, record)
-                        .is_some_and(|it| escape::short_and_plain(out, it)) => {}
+                        .is_some_and(|text| escape::short_and_plain(out, text)) => {}
             Self::Digits { number, ty, letter, prefixed } => {
                 let (start, bits) = (out.len(), ty.wrap(number.evaluate(record)?));
                 match (letter, prefixed) {
@@ -217,7 +224,7 @@ impl What {
     /// The field whose value this puts into words.
     pub fn subject(&self) -> Option<usize> {
         match self {
-            Self::Character(number @ Number { node: Node::Choice(_), .. }) => number.subject(),
+            Self::Character(number @ IntExpr { node: IntNode::Choice(_), .. }) => number.subject(),
             Self::Text(text) => text.subject(),
             Self::Symbol { field, .. } | Self::Address { position: field, .. } => Some(*field),
             _ => None,

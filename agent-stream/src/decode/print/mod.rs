@@ -7,9 +7,9 @@ mod parse;
 mod text;
 mod token;
 
-use self::conversion::{Conversion, Spec, What};
-use self::text::Text;
-use self::token::Token;
+use self::conversion::{Conversion, ConversionKind, ConversionSpec};
+use self::text::TextExpr;
+use self::token::CToken;
 use super::put::Snippet;
 use super::{escape, format};
 use crate::model::catalog::{EventKind, EventType, Field};
@@ -34,8 +34,8 @@ impl Print {
     /// System calls have none: their formats show every argument as a hexadecimal `long`.
     pub fn of(event: &EventType) -> Option<Self> {
         match &event.kind {
-            EventKind::Tracepoint(it) if it.system != "syscalls" => {
-                Self::compile(format::print_fmt(&it.format), &event.fields)
+            EventKind::Tracepoint(tracepoint) if tracepoint.system != "syscalls" => {
+                Self::compile(format::print_fmt(&tracepoint.format), &event.fields)
             }
             _ => None,
         }
@@ -44,7 +44,7 @@ impl Print {
     pub fn compile(source: &str, fields: &[Field]) -> Option<Self> {
         let tokens = token::tokenize(source)?;
         let parts = token::split_at_commas(&tokens);
-        let [[Token::Text(format)], arguments @ ..] = &parts[..] else { return None };
+        let [[CToken::Text(format)], arguments @ ..] = &parts[..] else { return None };
         let mut arguments = arguments.iter().map(|tokens| parse::argument(tokens, fields));
 
         let (mut format, mut pieces, mut text) = (format.trim_ascii_end(), Vec::new(), Vec::new());
@@ -55,7 +55,7 @@ impl Print {
                 format = rest;
                 text.push(byte);
             } else {
-                let conversion = Spec::take(&mut format)?.bind(&mut arguments);
+                let conversion = ConversionSpec::take(&mut format)?.bind(&mut arguments);
                 pieces.push((visible(&std::mem::take(&mut text)), conversion));
             }
         }
@@ -72,7 +72,7 @@ impl Print {
         let start = out.len();
         for (before, conversion) in &self.pieces {
             before.put(out);
-            if conversion.as_ref().and_then(|it| it.put(out, record)).is_none() {
+            if conversion.as_ref().and_then(|conversion| conversion.put(out, record)).is_none() {
                 out.truncate(start);
                 return false;
             }
@@ -83,10 +83,12 @@ impl Print {
 
     /// The first run of conversions that puts one field into words, as `%s%s` does `prev_state`.
     pub fn naming(&self, field: usize) -> Option<Self> {
-        let names = |it: &Option<Conversion>| it.as_ref().and_then(|it| it.what.subject());
-        let mut from = self.pieces.iter().skip_while(|(_, it)| names(it) != Some(field));
+        let names =
+            |piece: &Option<Conversion>| piece.as_ref().and_then(|piece| piece.kind.subject());
+        let mut from = self.pieces.iter().skip_while(|(_, piece)| names(piece) != Some(field));
         let first = (Snippet::default(), from.next()?.1.clone());
-        let more = from.take_while(|(before, it)| before.is_empty() && names(it) == Some(field));
+        let more =
+            from.take_while(|(before, piece)| before.is_empty() && names(piece) == Some(field));
         let pieces = std::iter::once(first).chain(more.cloned()).collect();
         Some(Self { pieces, tail: Snippet::default() })
     }
@@ -94,11 +96,11 @@ impl Print {
     /// The fields, by position, whose records need a `POINTEE` section.
     pub fn pointees(&self) -> Vec<(usize, Pointee)> {
         let mut found = Vec::new();
-        for what in self.conversions() {
-            match what {
-                What::Symbol { field, .. } => found.push((*field, Pointee::Symbol)),
-                What::Text(text) => text.visit(&mut |text| {
-                    if let Text::Pointee { field, .. } = text {
+        for kind in self.conversions() {
+            match kind {
+                ConversionKind::Symbol { field, .. } => found.push((*field, Pointee::Symbol)),
+                ConversionKind::Text(text) => text.visit(&mut |text| {
+                    if let TextExpr::Pointee { field, .. } = text {
                         found.push((*field, Pointee::String));
                     }
                 }),
@@ -112,21 +114,21 @@ impl Print {
 
     /// Whether this shows a field as an address or in hexadecimal, and so not as a string.
     pub fn shows_bytes_of(&self, name: &str) -> bool {
-        self.conversions().any(|what| {
-            matches!(what, What::Address { field, .. } | What::Text(Text::Hex { field, .. })
+        self.conversions().any(|kind| {
+            matches!(kind, ConversionKind::Address { field, .. } | ConversionKind::Text(TextExpr::Hex { field, .. })
                 if field.name == name)
         })
     }
 
-    fn conversions(&self) -> impl Iterator<Item = &What> {
-        self.pieces.iter().filter_map(|(_, it)| Some(&it.as_ref()?.what))
+    fn conversions(&self) -> impl Iterator<Item = &ConversionKind> {
+        self.pieces.iter().filter_map(|(_, piece)| Some(&piece.as_ref()?.kind))
     }
 }
 
 /// The words in capitals that a `print fmt` uses as values, as slices of it.
 pub fn constants(source: &str) -> Vec<&str> {
     let words = token::tokenize(source).into_iter().flatten().filter_map(|token| match token {
-        Token::Word(word) if word != "REC" && !word.contains(char::is_lowercase) => Some(word),
+        CToken::Word(word) if word != "REC" && !word.contains(char::is_lowercase) => Some(word),
         _ => None,
     });
     words.collect()

@@ -31,13 +31,13 @@ impl CType {
         if self.width == other.width {
             Self { signed: self.signed && other.signed, ..self }
         } else {
-            std::cmp::max_by_key(self, other, |it| it.width)
+            std::cmp::max_by_key(self, other, |ty| ty.width)
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Operator {
+pub enum COperator {
     Multiply,
     Divide,
     Remainder,
@@ -58,8 +58,8 @@ pub enum Operator {
     Or,
 }
 
-impl Operator {
-    /// With its precedence; a higher one binds more tightly.
+impl COperator {
+    /// Returns the operator with its precedence. A higher one binds more tightly.
     pub fn parse(mark: &str) -> Option<(Self, u8)> {
         Some(match mark {
             "*" => (Self::Multiply, 10),
@@ -112,46 +112,46 @@ impl Operator {
 }
 
 #[derive(Clone, Debug)]
-pub struct Number {
+pub struct IntExpr {
     pub ty: CType,
-    pub node: Node,
+    pub node: IntNode,
 }
 
 #[derive(Clone, Debug)]
-pub enum Node {
+pub enum IntNode {
     Constant(u64),
-    /// With its position in the event.
+    /// A field, with its position in the event.
     Field(usize, Integer),
     /// `REC->field & CONSTANT`, which is what most expressions are.
     Masked(usize, Integer, u64),
-    Element(Field, Box<Number>),
-    /// In bytes.
+    Element(Field, Box<IntExpr>),
+    /// A field's length in bytes.
     Length(Field),
-    Cast(CType, Box<Number>),
-    Binary(Operator, CType, Box<[Number; 2]>),
+    Cast(CType, Box<IntExpr>),
+    Binary(COperator, CType, Box<[IntExpr; 2]>),
     /// A condition and its two results.
-    Choice(Box<[Number; 3]>),
+    Choice(Box<[IntExpr; 3]>),
 }
 
-impl Number {
+impl IntExpr {
     pub fn constant(bits: u64, ty: CType) -> Self {
-        Self { ty: ty.promoted(), node: Node::Constant(ty.wrap(bits)) }
+        Self { ty: ty.promoted(), node: IntNode::Constant(ty.wrap(bits)) }
     }
 
     pub fn as_constant(&self) -> Option<u64> {
-        if let Node::Constant(bits) = self.node { Some(bits) } else { None }
+        if let IntNode::Constant(bits) = self.node { Some(bits) } else { None }
     }
 
     pub fn cast(self, ty: CType) -> Self {
         match self.node {
-            Node::Constant(bits) => Self::constant(bits, ty),
+            IntNode::Constant(bits) => Self::constant(bits, ty),
             _ if ty == self.ty => self,
-            _ => Self { ty: ty.promoted(), node: Node::Cast(ty, self.into()) },
+            _ => Self { ty: ty.promoted(), node: IntNode::Cast(ty, self.into()) },
         }
     }
 
-    pub fn binary(self, operator: Operator, right: Self) -> Option<Self> {
-        use Operator::*;
+    pub fn binary(self, operator: COperator, right: Self) -> Option<Self> {
+        use COperator::*;
         let common = self.ty.common(right.ty);
         let (operands, ty) = match operator {
             ShiftLeft | ShiftRight => (self.ty, self.ty),
@@ -161,13 +161,13 @@ impl Number {
             _ => (common, common),
         };
         let node = match (&self.node, right.as_constant()) {
-            (&Node::Constant(left), Some(right)) => {
-                Node::Constant(operator.apply(operands, left, right)?)
+            (&IntNode::Constant(left), Some(right)) => {
+                IntNode::Constant(operator.apply(operands, left, right)?)
             }
-            (&Node::Field(position, integer), Some(mask)) if operator == BitAnd => {
-                Node::Masked(position, integer, ty.wrap(mask))
+            (&IntNode::Field(position, integer), Some(mask)) if operator == BitAnd => {
+                IntNode::Masked(position, integer, ty.wrap(mask))
             }
-            _ => Node::Binary(operator, operands, [self, right].into()),
+            _ => IntNode::Binary(operator, operands, [self, right].into()),
         };
         Some(Self { ty, node })
     }
@@ -178,7 +178,7 @@ impl Number {
             Some(0) => otherwise.cast(ty),
             Some(_) => then.cast(ty),
             None => {
-                Self { ty, node: Node::Choice([self, then.cast(ty), otherwise.cast(ty)].into()) }
+                Self { ty, node: IntNode::Choice([self, then.cast(ty), otherwise.cast(ty)].into()) }
             }
         }
     }
@@ -186,9 +186,9 @@ impl Number {
     #[inline(always)]
     pub fn evaluate(&self, record: &Record) -> Option<u64> {
         match &self.node {
-            Node::Constant(bits) => Some(*bits),
-            Node::Field(_, integer) => integer.bits(record.payload()),
-            Node::Masked(_, integer, mask) => {
+            IntNode::Constant(bits) => Some(*bits),
+            IntNode::Field(_, integer) => integer.bits(record.payload()),
+            IntNode::Masked(_, integer, mask) => {
                 Some(self.ty.wrap(integer.bits(record.payload())? & mask))
             }
             _ => self.evaluate_compound(record),
@@ -198,20 +198,22 @@ impl Number {
     #[inline(never)]
     fn evaluate_compound(&self, record: &Record) -> Option<u64> {
         match &self.node {
-            Node::Constant(_) | Node::Field(..) | Node::Masked(..) => self.evaluate(record),
-            Node::Element(field, index) => {
+            IntNode::Constant(_) | IntNode::Field(..) | IntNode::Masked(..) => {
+                self.evaluate(record)
+            }
+            IntNode::Element(field, index) => {
                 let index = usize::try_from(index.evaluate(record)?).ok()?;
                 match decode::value(field, record) {
                     Value::Array(array) => Some(array.elements().nth(index)?.as_integer()? as u64),
                     _ => decode::bytes(field, record)?.get(index).map(|&byte| byte.into()),
                 }
             }
-            Node::Length(field) => Some(decode::bytes(field, record)?.len() as u64),
-            Node::Cast(ty, inner) => Some(ty.wrap(inner.evaluate(record)?)),
-            Node::Binary(operator, ty, operands) => {
+            IntNode::Length(field) => Some(decode::bytes(field, record)?.len() as u64),
+            IntNode::Cast(ty, inner) => Some(ty.wrap(inner.evaluate(record)?)),
+            IntNode::Binary(operator, ty, operands) => {
                 operator.apply(*ty, operands[0].evaluate(record)?, operands[1].evaluate(record)?)
             }
-            Node::Choice(parts) => {
+            IntNode::Choice(parts) => {
                 parts[if parts[0].evaluate(record)? != 0 { 1 } else { 2 }].evaluate(record)
             }
         }
@@ -220,8 +222,8 @@ impl Number {
     /// The field that this is, but for casts.
     pub fn as_field(&self) -> Option<usize> {
         match &self.node {
-            Node::Field(position, _) => Some(*position),
-            Node::Cast(_, inner) => inner.as_field(),
+            IntNode::Field(position, _) => Some(*position),
+            IntNode::Cast(_, inner) => inner.as_field(),
             _ => None,
         }
     }
@@ -229,13 +231,14 @@ impl Number {
     /// The field that this reads, if it reads exactly one.
     pub fn subject(&self) -> Option<usize> {
         let parts: &[Self] = match &self.node {
-            Node::Field(position, _) | Node::Masked(position, ..) => return Some(*position),
-            Node::Constant(_) | Node::Element(..) | Node::Length(..) => return None,
-            Node::Cast(_, inner) => return inner.subject(),
-            Node::Binary(_, _, operands) => &**operands,
-            Node::Choice(parts) => &**parts,
+            IntNode::Field(position, _) | IntNode::Masked(position, ..) => return Some(*position),
+            IntNode::Constant(_) | IntNode::Element(..) | IntNode::Length(..) => return None,
+            IntNode::Cast(_, inner) => return inner.subject(),
+            IntNode::Binary(_, _, operands) => &**operands,
+            IntNode::Choice(parts) => &**parts,
         };
-        let mut subjects = parts.iter().filter(|it| it.as_constant().is_none()).map(Self::subject);
+        let mut subjects =
+            parts.iter().filter(|part| part.as_constant().is_none()).map(Self::subject);
         let first = subjects.next()?;
         first.filter(|_| subjects.all(|other| other == first))
     }

@@ -2,7 +2,7 @@
 
 use tripline_common::record::section;
 
-use super::number::Number;
+use super::number::IntExpr;
 use crate::decode;
 use crate::decode::put::{Put, Snippet};
 use crate::decode::{CpuMask, Value, escape, plain};
@@ -10,42 +10,42 @@ use crate::model::catalog::Field;
 use crate::model::record::{Record, until_nul};
 
 /// Numbers, and their names as safe text.
-pub type Table = Vec<(u64, Box<Snippet>)>;
+pub type NameTable = Vec<(u64, Box<Snippet>)>;
 
 #[derive(Clone, Debug)]
-pub enum Text {
-    /// Safe text.
+pub enum TextExpr {
+    /// A string literal, already escaped.
     Literal(Box<Snippet>),
     Field(Field),
     /// What a pointer field points at, or else its address.
     Pointee {
         field: usize,
-        address: Number,
+        address: IntExpr,
     },
-    Choice(Number, Box<[Text; 2]>),
+    Choice(IntExpr, Box<[TextExpr; 2]>),
     Flags {
-        value: Number,
+        value: IntExpr,
         separator: Box<Snippet>,
-        table: Table,
+        table: NameTable,
     },
     Symbolic {
-        value: Number,
-        table: Table,
+        value: IntExpr,
+        table: NameTable,
     },
     Hex {
         field: Field,
-        len: Number,
+        len: IntExpr,
         separator: &'static [u8],
     },
     Array {
         field: Field,
-        count: Number,
+        count: IntExpr,
         element_size: usize,
     },
     Cpus(Field),
 }
 
-impl Text {
+impl TextExpr {
     /// `limit` bounds the bytes taken from a field, which then needs no NUL.
     pub fn put(&self, out: &mut Vec<u8>, record: &Record, limit: usize) -> Option<()> {
         match self {
@@ -94,7 +94,7 @@ impl Text {
                     elements.take(count.evaluate(record)? as usize),
                     |out, bytes| {
                         out.put_hex(
-                            bytes.iter().rev().fold(0, |all, &it| all << 8 | u64::from(it)),
+                            bytes.iter().rev().fold(0, |all, &byte| all << 8 | u64::from(byte)),
                         );
                     },
                 );
@@ -118,11 +118,11 @@ impl Text {
         }
     }
 
-    /// This and every text that it may choose.
+    /// Visits this text and every text that it may choose.
     pub fn visit(&self, visitor: &mut impl FnMut(&Self)) {
         visitor(self);
         if let Self::Choice(_, texts) = self {
-            texts.iter().for_each(|it| it.visit(visitor));
+            texts.iter().for_each(|choice| choice.visit(visitor));
         }
     }
 }
@@ -131,8 +131,8 @@ pub fn pointee<'a>(record: &Record<'a>, field: usize) -> Option<&'a [u8]> {
     Some(record.section(section::POINTEE, field as u16)?.data)
 }
 
-/// Each name takes its bits away, so that `GFP_KERNEL` stands for all of its parts.
-fn put_flags(out: &mut Vec<u8>, mut bits: u64, separator: &Snippet, table: &Table) {
+/// As in `trace_print_flags_seq`, each name takes its bits away, so `GFP_KERNEL` hides its parts.
+fn put_flags(out: &mut Vec<u8>, mut bits: u64, separator: &Snippet, table: &NameTable) {
     for (mask, name) in table {
         if bits == 0 {
             return;

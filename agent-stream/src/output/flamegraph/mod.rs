@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::stacks::{Kind, Label, Profile, Stacks, Visit};
+use super::stacks::{FrameKind, FrameLabel, Profile, StackSink, Visit};
 use crate::model::catalog::Catalog;
 use crate::model::stream::Sink;
 
@@ -14,7 +14,7 @@ const BELOW: usize = 28;
 const MIN_SHARE: f64 = 0.0001;
 
 pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink + use<W>> {
-    Ok(Stacks::new(catalog, draw, out))
+    Ok(StackSink::new(catalog, draw, out))
 }
 
 /// One profile's part of the picture. Each unit has its own, since their shares cannot be compared.
@@ -25,7 +25,7 @@ struct Graph<'a> {
 }
 
 fn shown<'a>(profile: &'a Profile) -> impl Iterator<Item = Visit<'a>> {
-    profile.visits().filter(|it| profile.share(it.total) >= MIN_SHARE)
+    profile.visits().filter(|visit| profile.share(visit.total) >= MIN_SHARE)
 }
 
 impl<'a> Graph<'a> {
@@ -65,7 +65,7 @@ impl<'a> Graph<'a> {
             writeln!(out, "<text class=\"{class}\" x=\"1%\" y=\"{y}\">{}</text>", xml(note))?;
         }
         writeln!(out, "<svg class=\"frames\" x=\"1%\" width=\"98%\">")?;
-        let all = Label { text: "all".into(), kind: Kind::Group };
+        let all = FrameLabel { text: "all".into(), kind: FrameKind::Group };
         let all = Visit { label: &all, depth: 0, start: 0, total: profile.total, own: 0 };
         let frames = shown(profile).map(|visit| (visit.depth + 1, visit));
         for (row, visit) in [(0, all)].into_iter().chain(frames) {
@@ -107,12 +107,12 @@ fn draw(out: &mut dyn Write, profiles: &[Profile]) -> io::Result<()> {
 }
 
 /// A name keeps its shade from one graph to the next.
-fn colour(label: &Label) -> String {
+fn colour(label: &FrameLabel) -> String {
     let shade = crc32fast::hash(label.text.as_bytes());
     let (hue, saturation) = match label.kind {
-        Kind::Group => (220, 10),
-        Kind::User => (15 + shade % 35, 90),
-        Kind::Kernel => (190 + shade % 30, 60),
+        FrameKind::Group => (220, 10),
+        FrameKind::User => (15 + shade % 35, 90),
+        FrameKind::Kernel => (190 + shade % 30, 60),
     };
     format!("hsl({hue},{saturation}%,{}%)", 66 + (shade >> 8) % 12)
 }

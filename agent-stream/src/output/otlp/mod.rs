@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::cache::utc;
 use super::document::{Document, DocumentFormat, RecordHead};
-use super::lines::Layout;
-use super::protobuf::{Message, nested};
+use super::lines::RecordLayout;
+use super::protobuf::{ProtoMessage, nested};
 use super::visitor::{Visitor, text};
 use crate::decode::put::Put;
 use crate::decode::{Value, escape, plain};
@@ -34,7 +34,7 @@ mod field {
 
     pub const KEY: u64 = 1;
     pub const VALUE: u64 = 2;
-    /// In an array and in a list of keys and values.
+    /// This number is the same in `ArrayValue` and in `KeyValueList`.
     pub const VALUES: u64 = 1;
 
     pub const STRING: u64 = 1;
@@ -55,7 +55,7 @@ pub struct Batch {
     capture: String,
     catalog: Arc<Catalog>,
     bodies: Document<OtlpVisitor>,
-    /// For the records of a part.
+    /// How many bytes of records a part may hold.
     room: usize,
     parts: Vec<Part>,
 }
@@ -86,7 +86,7 @@ impl Batch {
         let mut bytes = Vec::new();
         for record in block.records() {
             let Some((name, severity)) = describe(&record, &self.catalog) else { continue };
-            Message(&mut bytes).nested(field::LOG_RECORDS, |log| {
+            ProtoMessage(&mut bytes).nested(field::LOG_RECORDS, |log| {
                 let time = record.header.ts.saturating_add_signed(block.wall_offset);
                 log.fixed(field::TIME, time);
                 log.fixed(field::OBSERVED_TIME, time);
@@ -108,7 +108,7 @@ impl Batch {
         mem::take(&mut self.parts)
     }
 
-    /// An `ExportLogsServiceRequest`.
+    /// Wraps a part in an `ExportLogsServiceRequest`.
     pub fn request(&self, part: &Part) -> Vec<u8> {
         let attributes = [
             ("service.name", "tripline"),
@@ -119,7 +119,7 @@ impl Batch {
             ("tripline.capture", &self.capture),
         ];
         let mut request = Vec::new();
-        Message(&mut request).nested(field::RESOURCE_LOGS, |logs| {
+        ProtoMessage(&mut request).nested(field::RESOURCE_LOGS, |logs| {
             logs.nested(field::RESOURCE, |resource| {
                 for (key, value) in attributes {
                     resource.nested(field::RESOURCE_ATTRIBUTES, |pair| {
@@ -179,14 +179,16 @@ impl Visitor for OtlpVisitor {
     fn value(out: &mut Vec<u8>, value: Value) {
         match value {
             Value::Unknown => {}
-            Value::Bool(truth) => Message(out).number(field::BOOL, truth.into()),
-            Value::Signed(number) => Message(out).number(field::INT, number as u64),
-            Value::Unsigned(number) if number >> 63 == 0 => Message(out).number(field::INT, number),
+            Value::Bool(truth) => ProtoMessage(out).number(field::BOOL, truth.into()),
+            Value::Signed(number) => ProtoMessage(out).number(field::INT, number as u64),
+            Value::Unsigned(number) if number >> 63 == 0 => {
+                ProtoMessage(out).number(field::INT, number)
+            }
             Value::Float(number) if number.is_finite() => {
                 // A widened `float` gets the digits that JSON shows: 0.1, and not 0.10000000149.
                 let is_narrow = f64::from(number as f32) == number;
                 let shown = is_narrow.then(|| (number as f32).to_string().parse().ok()).flatten();
-                Message(out).double(field::DOUBLE, shown.unwrap_or(number));
+                ProtoMessage(out).double(field::DOUBLE, shown.unwrap_or(number));
             }
             // OTLP has no unsigned integers, and asks for text where one does not fit.
             Value::Unsigned(_) | Value::Pointer(_) | Value::Float(_) => {

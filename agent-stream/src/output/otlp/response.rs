@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::output::protobuf;
-use crate::output::protobuf::Field;
+use crate::output::protobuf::WireValue;
 
 const PARTIAL_SUCCESS: u64 = 1;
 const REJECTED: u64 = 1;
@@ -24,7 +24,7 @@ pub fn parse(media_type: Option<&str>, body: &[u8]) -> Option<Response> {
         _ if body.is_empty() => Some(Response::default()),
         Some(kind) if kind.contains("json") => from_json(body),
         Some(kind) if kind.contains("protobuf") => from_protobuf(body),
-        // With nothing to vouch for it, it must have the one field that a response can have.
+        // Without a content type to go by, it must have the one field that a response can have.
         _ => protobuf::find(body, PARTIAL_SUCCESS).and_then(|_| from_protobuf(body)),
     }
 }
@@ -35,15 +35,15 @@ fn whole(message: &[u8]) -> Option<&[u8]> {
 
 fn from_protobuf(body: &[u8]) -> Option<Response> {
     let partial = match protobuf::find(whole(body)?, PARTIAL_SUCCESS) {
-        Some(Field::Bytes(partial)) => whole(partial)?,
-        Some(Field::Number(_)) => return None,
+        Some(WireValue::Bytes(partial)) => whole(partial)?,
+        Some(WireValue::Number(_)) => return None,
         None => &[],
     };
     let mut response = Response::default();
-    if let Some(Field::Number(count)) = protobuf::find(partial, REJECTED) {
+    if let Some(WireValue::Number(count)) = protobuf::find(partial, REJECTED) {
         response.rejected = count;
     }
-    if let Some(Field::Bytes(why)) = protobuf::find(partial, ERROR_MESSAGE) {
+    if let Some(WireValue::Bytes(why)) = protobuf::find(partial, ERROR_MESSAGE) {
         response.why = why.into();
     }
     Some(response)
@@ -59,7 +59,7 @@ fn from_json(body: &[u8]) -> Option<Response> {
     let partial = serde_json::from_slice::<Outer>(body).ok()?.partial_success;
     let member = |camel, snake| partial.get(camel).or(partial.get(snake));
     // Protobuf's JSON has a 64-bit number as a string.
-    let count = |it: &Value| it.as_u64().or_else(|| it.as_str()?.parse().ok());
+    let count = |number: &Value| number.as_u64().or_else(|| number.as_str()?.parse().ok());
     let rejected = member("rejectedLogRecords", "rejected_log_records").map_or(Some(0), count)?;
     let why = member("errorMessage", "error_message").and_then(Value::as_str).unwrap_or_default();
     Some(Response { rejected, why: why.into() })
@@ -70,7 +70,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::output::protobuf::Message;
+    use crate::output::protobuf::ProtoMessage;
 
     const PROTOBUF: Option<&str> = Some("application/x-protobuf");
     const JSON: Option<&str> = Some("application/json");
@@ -87,7 +87,11 @@ mod tests {
             (Some("text/plain"), "hi", None),
             (PROTOBUF, "<html>Please log in</html>", None),
         ] {
-            assert_eq!(parse(kind, body.as_bytes()).map(|it| it.rejected), rejected, "{body}");
+            assert_eq!(
+                parse(kind, body.as_bytes()).map(|response| response.rejected),
+                rejected,
+                "{body}"
+            );
         }
     }
 
@@ -100,7 +104,7 @@ mod tests {
         #[test]
         fn a_response_is_read_back_whole_or_not_at_all(count in 1..u64::MAX, why in ".{0,200}", cut in 1..9usize) {
             let mut response = Vec::new();
-            Message(&mut response).nested(PARTIAL_SUCCESS, |partial| {
+            ProtoMessage(&mut response).nested(PARTIAL_SUCCESS, |partial| {
                 partial.fixed(7, count);
                 partial.text(ERROR_MESSAGE, &why);
                 partial.number(REJECTED, count);

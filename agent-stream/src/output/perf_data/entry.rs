@@ -17,20 +17,20 @@ const COMMON_FIELDS: &str = "\
 /// Leaves room in a 64 KiB sample for its stack.
 pub const MAX_LEN: usize = 48 << 10;
 
-pub struct Entry {
+pub struct TracepointEntry {
     pub id: u16,
     pub tracepoint: Tracepoint,
-    content: Content,
+    content: EntryContent,
 }
 
-enum Content {
+enum EntryContent {
     /// The payload is the entry.
     Payload(Scrubber),
-    /// Pieces and their offsets, and the length of the entry's fixed part.
-    Pieces(Vec<(usize, Piece)>, usize),
+    /// The entry is built from these fields at these offsets, and its fixed part has this length.
+    Pieces(Vec<(usize, EntryField)>, usize),
 }
 
-enum Piece {
+enum EntryField {
     CallNumber(i32),
     /// The payload's word with this index.
     Register(usize),
@@ -38,18 +38,20 @@ enum Piece {
     Text(Option<Field>),
 }
 
-impl Entry {
-    /// perf has no other way to show a watch's or a probe's fields, so those pose as tracepoints.
+impl TracepointEntry {
+    /// perf shows only a tracepoint's fields, so watchpoints and probes pose as tracepoints.
     /// `spare_id` is one that no kernel has given out.
     pub fn of(event: &EventType, spare_id: u16, arch: &str) -> Option<Self> {
         if event.kind == EventKind::Sampled {
             return None;
         }
-        let real =
-            event.kind.tracepoint().and_then(|it| Some((it, format::parse(&it.format).ok()?)));
+        let real = event
+            .kind
+            .tracepoint()
+            .and_then(|tracepoint| Some((tracepoint, format::parse(&tracepoint.format).ok()?)));
         let Some((tracepoint, format)) = real else { return Some(Self::invent(event, spare_id)) };
         let content = match event.kind {
-            EventKind::Tracepoint(_) => Content::Payload(Scrubber::new(event)),
+            EventKind::Tracepoint(_) => EntryContent::Payload(Scrubber::new(event)),
             _ => system_call(event, &format, arch),
         };
         Some(Self { id: format.id as u16, tracepoint: tracepoint.clone(), content })
@@ -60,7 +62,8 @@ impl Entry {
         let mut format = format!("name: {name}\nID: {id}\nformat:\n{COMMON_FIELDS}\n");
         let (mut pieces, mut labels, mut arguments) = (Vec::new(), Vec::new(), String::new());
         for (offset, field) in (8..).step_by(8).zip(&event.fields) {
-            let name = field.name.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+            let name =
+                field.name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
             let (c_type, conversion) = match field.ty {
                 Type::Int { signed: true } | Type::Enum { signed: true, .. } => ("s64", "%lld"),
                 Type::Int { .. } | Type::Enum { .. } | Type::Bool => ("u64", "%llu"),
@@ -68,8 +71,8 @@ impl Entry {
                 _ => ("__data_loc char[]", "%s"),
             };
             let (size, argument, piece) = match conversion {
-                "%s" => (4, format!("__get_str({name})"), Piece::Text(Some(field.clone()))),
-                _ => (8, format!("REC->{name}"), Piece::Number(field.clone())),
+                "%s" => (4, format!("__get_str({name})"), EntryField::Text(Some(field.clone()))),
+                _ => (8, format!("REC->{name}"), EntryField::Number(field.clone())),
             };
             let signed = u8::from(c_type == "s64");
             let _ = writeln!(
@@ -82,7 +85,7 @@ impl Entry {
         }
         let _ = writeln!(format, "\nprint fmt: \"{}\"{arguments}", labels.join(" "));
         let tracepoint = Tracepoint { system: "tripline".into(), name, format };
-        Self { id, tracepoint, content: Content::Pieces(pieces, 8 + 8 * event.fields.len()) }
+        Self { id, tracepoint, content: EntryContent::Pieces(pieces, 8 + 8 * event.fields.len()) }
     }
 
     pub fn put(&self, out: &mut Vec<u8>, record: &Record, scratch: &mut Vec<u8>) {
@@ -90,8 +93,10 @@ impl Entry {
         out.extend(u32::from(self.id).to_le_bytes());
         out.extend(record.header.tid.to_le_bytes());
         match &self.content {
-            Content::Payload(scrubber) => out.extend(scrubber.scrub(record.payload(), scratch)),
-            Content::Pieces(pieces, len) => {
+            EntryContent::Payload(scrubber) => {
+                out.extend(scrubber.scrub(record.payload(), scratch))
+            }
+            EntryContent::Pieces(pieces, len) => {
                 out.resize(start + len, 0);
                 for (offset, piece) in pieces {
                     let (word, size) = piece.put(out, start, record);
@@ -103,7 +108,7 @@ impl Entry {
     }
 }
 
-impl Piece {
+impl EntryField {
     /// Appends any text to the entry at `start`, and returns the fixed field and its size.
     fn put(&self, out: &mut Vec<u8>, start: usize, record: &Record) -> (u64, usize) {
         match self {
@@ -121,6 +126,7 @@ impl Piece {
                     Some(other) => plain::put(out, other),
                 }
                 out.push(0);
+                // A `__data_loc` has the length in its high half, and the offset in its low half.
                 ((offset | (out.len() - start - offset) << 16) as u64, 4)
             }
         }
@@ -128,19 +134,21 @@ impl Piece {
 }
 
 /// The payload has only the registers. Newer kernels' formats add `__NAME_val` for strings.
-fn system_call(event: &EventType, format: &format::Format, arch: &str) -> Content {
+fn system_call(event: &EventType, format: &format::Format, arch: &str) -> EntryContent {
     let call = format.name.splitn(3, '_').last().filter(|_| arch == std::env::consts::ARCH);
     let number =
-        call.and_then(|call| call.parse::<syscalls::Sysno>().ok()).map_or(-1, |it| it.id());
+        call.and_then(|call| call.parse::<syscalls::Sysno>().ok()).map_or(-1, |call| call.id());
     let mut registers = 0..;
     let pieces = format.fields.iter().filter_map(|declared| {
         let piece = match declared.shape {
-            Shape::Scalar if declared.name == "__syscall_nr" => Piece::CallNumber(number),
-            Shape::Scalar => Piece::Register(registers.next()?),
+            Shape::Scalar if declared.name == "__syscall_nr" => EntryField::CallNumber(number),
+            Shape::Scalar => EntryField::Register(registers.next()?),
             Shape::DataLoc => {
-                let name = declared.name.strip_prefix("__").and_then(|it| it.strip_suffix("_val"));
-                let is_copied = |it: &&Field| it.ty == Type::Text && Some(&*it.name) == name;
-                Piece::Text(event.fields.iter().find(is_copied).cloned())
+                let name =
+                    declared.name.strip_prefix("__").and_then(|name| name.strip_suffix("_val"));
+                let is_copied =
+                    |field: &&Field| field.ty == Type::Text && Some(&*field.name) == name;
+                EntryField::Text(event.fields.iter().find(is_copied).cloned())
             }
             _ => return None,
         };
@@ -148,5 +156,5 @@ fn system_call(event: &EventType, format: &format::Format, arch: &str) -> Conten
     });
     let pieces: Vec<_> = pieces.collect();
     let len = pieces.iter().map(|(offset, _)| offset + 8).max().unwrap_or(8);
-    Content::Pieces(pieces, len)
+    EntryContent::Pieces(pieces, len)
 }

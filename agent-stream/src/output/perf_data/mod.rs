@@ -11,9 +11,9 @@ use perf_event_open_sys::bindings as abi;
 use tripline_common::record::Header;
 use zerocopy::IntoBytes;
 
-use self::entry::Entry;
+use self::entry::TracepointEntry;
 use self::side_band::{SideBand, put_timed};
-use super::lines::{Layout, Lines};
+use super::lines::{LayoutSink, RecordLayout};
 use super::weight::Weights;
 use crate::decode::stack;
 use crate::loss::{Cause, Gap, Summary};
@@ -28,28 +28,28 @@ const MAX_CHAIN: usize = 2000;
 const MAX_STRING_LEN: usize = 4095;
 
 pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink + use<W>> {
-    let events = catalog.events.iter().zip(1..).map(|(event, id)| Event {
+    let events = catalog.events.iter().zip(1..).map(|(event, id)| ExportedEvent {
         id: id.into(),
-        entry: Entry::of(event, u16::MAX - id, &catalog.arch),
+        entry: TracepointEntry::of(event, u16::MAX - id, &catalog.arch),
         has_stacks: catalog.stacks || event.kind == EventKind::Breakpoint,
     });
     let weights = Weights::new(catalog);
     let (catalog, events) = (catalog.clone(), events.collect());
     let (chain, scratch) = (Vec::new(), Vec::new());
-    Lines::new(
+    LayoutSink::new(
         PerfData { catalog, weights, events, side_band: SideBand::default(), chain, scratch },
         out,
     )
 }
 
-struct Event {
+struct ExportedEvent {
     id: u64,
-    /// `None` for a sampled event.
-    entry: Option<Entry>,
+    /// A sampled event has no entry.
+    entry: Option<TracepointEntry>,
     has_stacks: bool,
 }
 
-impl Event {
+impl ExportedEvent {
     fn sample_type(&self) -> u64 {
         let always = abi::PERF_SAMPLE_IDENTIFIER
             | abi::PERF_SAMPLE_IP
@@ -66,7 +66,7 @@ impl Event {
 struct PerfData {
     catalog: Catalog,
     weights: Weights,
-    events: Vec<Event>,
+    events: Vec<ExportedEvent>,
     side_band: SideBand,
     chain: Vec<u64>,
     scratch: Vec<u8>,
@@ -81,14 +81,14 @@ fn put_record(out: &mut Vec<u8>, kind: u32, misc: u32, write: impl FnOnce(&mut V
     out[start + 6..][..2].copy_from_slice(&(size as u16).to_le_bytes());
 }
 
-/// With a NUL, and padded to 8 bytes.
+/// Appends a string with a NUL, padded to 8 bytes.
 fn put_string(out: &mut Vec<u8>, text: &[u8]) {
     let text = &text[..text.len().min(MAX_STRING_LEN)];
     out.extend(text);
     out.extend(&[0; 8][text.len() % 8..]);
 }
 
-impl Layout for PerfData {
+impl RecordLayout for PerfData {
     fn opening(&mut self, out: &mut Vec<u8>) {
         opening::put(out, &self.catalog, &self.events);
     }
@@ -104,7 +104,8 @@ impl Layout for PerfData {
 
         self.chain.clear();
         let frames = stack::frames(record).into_iter().flatten();
-        let frames = frames.filter_map(|index| block.frames.get(index)).filter(|it| !it.inlined);
+        let frames =
+            frames.filter_map(|index| block.frames.get(index)).filter(|frame| !frame.inlined);
         let mut in_kernel = None;
         for frame in frames {
             self.side_band.frame(out, (header, event.id), frame);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use perf_event_open_sys::bindings as abi;
 use zerocopy::IntoBytes;
 
-use super::{Event, put_record, put_string};
+use super::{ExportedEvent, put_record, put_string};
 use crate::model::catalog::Catalog;
 use crate::perf_format::{MAGIC, PIPE_HEADER_LEN, TRACING_MAGIC, UPDATE_NAME, feature, record};
 
@@ -19,7 +19,7 @@ const RING_PAGE: &str = "\
 \tfield: char data;\toffset:16;\tsize:4080;\tsigned:0;
 ";
 
-pub fn put(out: &mut Vec<u8>, catalog: &Catalog, events: &[Event]) {
+pub fn put(out: &mut Vec<u8>, catalog: &Catalog, events: &[ExportedEvent]) {
     out.extend(MAGIC);
     out.extend(PIPE_HEADER_LEN.to_le_bytes());
     for event in events {
@@ -54,7 +54,7 @@ pub fn put(out: &mut Vec<u8>, catalog: &Catalog, events: &[Event]) {
 }
 
 /// The first, 64-byte version of `perf_event_attr`, and then the event's id.
-fn put_attribute(out: &mut Vec<u8>, event: &Event) {
+fn put_attribute(out: &mut Vec<u8>, event: &ExportedEvent) {
     let (kind, config) = match &event.entry {
         Some(entry) => (abi::PERF_TYPE_TRACEPOINT, entry.id.into()),
         None => (abi::PERF_TYPE_RAW, 0),
@@ -65,7 +65,7 @@ fn put_attribute(out: &mut Vec<u8>, event: &Event) {
     out.extend([0, 0, event.id].as_bytes());
 }
 
-fn tracing_data(events: &[Event]) -> Vec<u8> {
+fn tracing_data(events: &[ExportedEvent]) -> Vec<u8> {
     let mut systems: BTreeMap<&str, BTreeMap<u16, &str>> = BTreeMap::new();
     for entry in events.iter().filter_map(|event| event.entry.as_ref()) {
         let tracepoint = &entry.tracepoint;
@@ -85,7 +85,7 @@ fn tracing_data(events: &[Event]) -> Vec<u8> {
             out.extend([(format.len() as u64).as_bytes(), format.as_bytes()].concat());
         }
     }
-    // No kernel symbols, printk formats or saved names.
+    // Three zero lengths say that there are no kernel symbols, printk formats or saved names.
     out.resize((out.len() + 4 + 4 + 8).next_multiple_of(8), 0);
     out
 }

@@ -21,7 +21,7 @@ const PRIVATE: u32 = 2;
 #[derive(Default)]
 pub struct SideBand {
     names: HashMap<u32, (u32, [u8; COMM_LEN])>,
-    /// By pid and page: a frame that lies in it.
+    /// For each pid and page that has been mapped, a frame that lies in it.
     pages: HashMap<(u32, u64), Arc<Frame>>,
     /// Where kernel symbols start.
     symbols: HashSet<u64>,
@@ -94,7 +94,7 @@ impl SideBand {
     fn kernel_symbol(&mut self, out: &mut Vec<u8>, at: (&Header, u64), frame: &Frame) {
         let start = frame.ip.wrapping_sub(frame.offset);
         if let Some(name) = frame.symbol.as_ref().filter(|_| self.symbols.insert(start)) {
-            let module = frame.module.as_deref().filter(|&it| it != "[kernel]");
+            let module = frame.module.as_deref().filter(|&module| module != "[kernel]");
             for name in [module.unwrap_or("[kernel.kallsyms]"), name, name] {
                 put_timed(out, (abi::PERF_RECORD_KSYMBOL, 0), at, |out| {
                     out.extend([start, frame.symbol_size.into()].as_bytes());

@@ -1,6 +1,6 @@
 //! What the viewer shows when an event is selected: its fields, its details and its stack.
 
-use super::proto::{Message, annotation, callstack, event};
+use super::proto::{ProtoMessage, annotation, callstack, event};
 use crate::decode::visit::{EventFields, PreparedField, details};
 use crate::decode::{Value, plain, stack, value};
 use crate::model::record::Record;
@@ -10,7 +10,7 @@ use crate::output::visitor::{self, Visitor};
 
 /// Appends annotations to the repeated field `list`. The name of a flag or an enum's value goes
 /// beside its number.
-pub fn put_fields(out: &mut Message, list: u64, fields: &EventFields<()>, record: &Record) {
+pub fn put_fields(out: &mut ProtoMessage, list: u64, fields: &EventFields<()>, record: &Record) {
     for PreparedField { field, decoder, .. } in &fields.0 {
         annotate(out, list, &field.name, value(field, record));
         let Some(decoder) = decoder else { continue };
@@ -28,7 +28,7 @@ pub fn put_fields(out: &mut Message, list: u64, fields: &EventFields<()>, record
 }
 
 /// The details are grouped, since a field may have the name of one.
-pub fn put_details(out: &mut Message, fields: &EventFields<()>, record: &Record) {
+pub fn put_details(out: &mut ProtoMessage, fields: &EventFields<()>, record: &Record) {
     if details(record).next().is_some() {
         out.nested(event::ANNOTATIONS, |group| {
             group.text(annotation::NAME, "details");
@@ -37,7 +37,7 @@ pub fn put_details(out: &mut Message, fields: &EventFields<()>, record: &Record)
     }
 }
 
-pub fn annotate(out: &mut Message, list: u64, name: &str, value: Value) {
+pub fn annotate(out: &mut ProtoMessage, list: u64, name: &str, value: Value) {
     if value != Value::Unknown {
         out.nested(list, |entry| {
             entry.text(annotation::NAME, name);
@@ -51,7 +51,7 @@ struct AnnotationVisitor;
 
 impl Visitor for AnnotationVisitor {
     fn key(out: &mut Vec<u8>, name: &[u8]) {
-        Message(out).escaped(annotation::NAME, name);
+        ProtoMessage(out).escaped(annotation::NAME, name);
     }
 
     fn entry(out: &mut Vec<u8>, key: impl FnOnce(&mut Vec<u8>), value: impl FnOnce(&mut Vec<u8>)) {
@@ -74,7 +74,7 @@ impl Visitor for AnnotationVisitor {
     }
 
     fn value(out: &mut Vec<u8>, value: Value) {
-        let mut entry = Message(out);
+        let mut entry = ProtoMessage(out);
         match value {
             Value::Unknown => {}
             Value::Signed(number) => entry.number(annotation::SIGNED, number as u64),
@@ -89,7 +89,7 @@ impl Visitor for AnnotationVisitor {
 }
 
 /// Perfetto wants the outermost frame first.
-pub fn put_stack(out: &mut Message, record: &Record, block: &Block) {
+pub fn put_stack(out: &mut ProtoMessage, record: &Record, block: &Block) {
     let Some(indexes) = stack::frames(record) else { return };
     out.nested(event::CALLSTACK, |stack| {
         for frame in indexes.rev().filter_map(|index| block.frames.get(index)) {

@@ -9,10 +9,10 @@ mod tracks;
 use std::io::{self, Write};
 
 use self::details::{annotate, put_details, put_fields, put_stack};
-use self::proto::{Message, annotation, clock, event, packet, system};
+use self::proto::{ProtoMessage, annotation, clock, event, packet, system};
 use self::sched::{Cpus, SchedEvent};
 use self::tracks::Tracks;
-use super::lines::{Layout, Lines};
+use super::lines::{LayoutSink, RecordLayout};
 use super::visitor::number;
 use crate::decode::visit::{self, EventFields};
 use crate::decode::{Value, stack, value};
@@ -26,23 +26,27 @@ pub fn new<W: Write + Send>(catalog: &Catalog, out: W) -> io::Result<impl Sink +
     let perfetto = Perfetto {
         kernel: catalog.kernel.clone(),
         arch: catalog.arch.clone(),
-        events: catalog.events.iter().map(|event| Event::new(event, &catalog.arch)).collect(),
+        events: catalog
+            .events
+            .iter()
+            .map(|event| PerfettoEvent::new(event, &catalog.arch))
+            .collect(),
         tracks: Tracks::default(),
         cpus: Cpus::default(),
         wall_offset: 0,
     };
-    Lines::new(perfetto, out)
+    LayoutSink::new(perfetto, out)
 }
 
-struct Event {
+struct PerfettoEvent {
     name: String,
     fields: EventFields<()>,
     sched: Option<SchedEvent>,
-    /// A data watch's address and new value.
+    /// The fields with a data watchpoint's address and new value.
     watched: Option<(Field, Field)>,
 }
 
-impl Event {
+impl PerfettoEvent {
     fn new(event: &EventType, arch: &str) -> Self {
         let field = |name| event.fields.iter().find(|field| field.name == name).cloned();
         Self {
@@ -59,18 +63,18 @@ impl Event {
 struct Perfetto {
     kernel: String,
     arch: String,
-    events: Vec<Event>,
+    events: Vec<PerfettoEvent>,
     tracks: Tracks,
     cpus: Cpus,
     wall_offset: i64,
 }
 
 fn track_event(
-    out: &mut Message,
+    out: &mut ProtoMessage,
     ts: u64,
     track: u64,
     kind: u64,
-    write: impl FnOnce(&mut Message),
+    write: impl FnOnce(&mut ProtoMessage),
 ) {
     out.packet(|packet| {
         packet.number(packet::TIMESTAMP, ts);
@@ -92,7 +96,7 @@ impl Perfetto {
         duration: u64,
         block: &Block,
     ) {
-        let out = &mut Message(out);
+        let out = &mut ProtoMessage(out);
         let (start, end) = (ends[0].header.ts, ends[0].header.ts + duration);
         let thread = self.tracks.thread(out, &ends[0]);
         let lane = self.tracks.lane(out, Some(thread), "spans", (start, end));
@@ -112,10 +116,10 @@ impl Perfetto {
     }
 }
 
-impl Layout for Perfetto {
+impl RecordLayout for Perfetto {
     /// The meaning of `prev_state`'s bits depends on the kernel's release.
     fn opening(&mut self, out: &mut Vec<u8>) {
-        Message(out).packet(|packet| {
+        ProtoMessage(out).packet(|packet| {
             packet.nested(packet::SYSTEM_INFO, |info| {
                 info.nested(system::UTSNAME, |name| {
                     name.text(system::SYSNAME, "Linux");
@@ -132,7 +136,7 @@ impl Layout for Perfetto {
         let Some(ts) = first.map(|record| record.header.ts) else { return };
         self.wall_offset = block.wall_offset;
         let wall = ts.wrapping_add_signed(block.wall_offset);
-        Message(out).packet(|packet| {
+        ProtoMessage(out).packet(|packet| {
             packet.nested(packet::CLOCK_SNAPSHOT, |snapshot| {
                 for (id, time) in
                     [(clock::BOOTTIME, ts), (clock::MONOTONIC, ts), (clock::REALTIME, wall)]
@@ -147,7 +151,7 @@ impl Layout for Perfetto {
     }
 
     fn event(&mut self, out: &mut Vec<u8>, record: &Record, block: &Block) {
-        let (out, header) = (&mut Message(out), &record.header);
+        let (out, header) = (&mut ProtoMessage(out), &record.header);
         let event = &self.events[usize::from(header.event)];
         let thread = self.tracks.thread(out, record);
         if let Some(sched) = &event.sched {
@@ -164,15 +168,16 @@ impl Layout for Perfetto {
             put_stack(instant, record, block);
         });
         let Some((address, new)) = &event.watched else { return };
-        let in_kernel = value(address, record).as_integer().is_some_and(|it| (it as i64) < 0);
+        let in_kernel =
+            value(address, record).as_integer().is_some_and(|address| (address as i64) < 0);
         let owner = if in_kernel { 0 } else { header.pid };
         let track = self.tracks.counter(out, owner, header.event, &event.name);
         let new = value(new, record);
-        let whole = new.as_integer().and_then(|it| i64::try_from(it).ok());
-        let real = if let Value::Float(it) = new {
-            Some(it)
+        let whole = new.as_integer().and_then(|number| i64::try_from(number).ok());
+        let real = if let Value::Float(number) = new {
+            Some(number)
         } else {
-            new.as_integer().map(|it| it as f64)
+            new.as_integer().map(|number| number as f64)
         };
         if let Some(real) = real {
             track_event(out, header.ts, track, event::COUNTER, |counter| match whole {
@@ -192,7 +197,7 @@ impl Layout for Perfetto {
     }
 
     fn gap(&mut self, out: &mut Vec<u8>, gap: &Gap) {
-        let (out, start) = (&mut Message(out), gap.from.min(gap.ts));
+        let (out, start) = (&mut ProtoMessage(out), gap.from.min(gap.ts));
         let lane = self.tracks.lane(out, None, "gaps", (start, gap.ts));
         let (event, cause) = (&self.events[usize::from(gap.event)].name, <&str>::from(gap.cause));
         track_event(out, start, lane, event::SLICE_BEGIN, |slice| {

@@ -1,8 +1,8 @@
 //! The fields of Perfetto's messages that are used.
 
-pub use crate::output::protobuf::Message;
+pub use crate::output::protobuf::ProtoMessage;
 
-impl Message<'_> {
+impl ProtoMessage<'_> {
     /// Appends a `TracePacket` to a `Trace`.
     #[inline]
     pub fn packet(&mut self, write: impl FnOnce(&mut Self)) {

@@ -2,12 +2,12 @@
 
 use foldhash::HashMap;
 
-use super::proto::{Message, ftrace, packet};
+use super::proto::{ProtoMessage, ftrace, packet};
 use crate::decode::{Value, value};
 use crate::model::catalog::{EventType, Field};
 use crate::model::record::Record;
 
-/// By their numbers in Perfetto's messages, from 1.
+/// These are in the order of their field numbers in Perfetto's messages, which start at 1.
 const SWITCH_FIELDS: &[&str] =
     &["prev_comm", "prev_pid", "prev_prio", "prev_state", "next_comm", "next_pid", "next_prio"];
 const WAKE_FIELDS: &[&str] = &["comm", "pid", "prio", "success", "target_cpu"];
@@ -19,7 +19,8 @@ pub struct SchedEvent {
 
 impl SchedEvent {
     pub fn of(event: &EventType) -> Option<Self> {
-        let tracepoint = event.kind.tracepoint().filter(|it| it.system == "sched")?;
+        let tracepoint =
+            event.kind.tracepoint().filter(|tracepoint| tracepoint.system == "sched")?;
         let (message, names) = match &*tracepoint.name {
             "sched_switch" => (ftrace::SCHED_SWITCH, SWITCH_FIELDS),
             "sched_waking" => (ftrace::SCHED_WAKING, WAKE_FIELDS),
@@ -32,22 +33,23 @@ impl SchedEvent {
     }
 
     fn pid(&self, number: u64, record: &Record) -> u64 {
-        let field = self.fields.iter().find(|it| it.0 == number);
+        let field = self.fields.iter().find(|entry| entry.0 == number);
         field.and_then(|(_, field)| value(field, record).as_integer()).unwrap_or(0) as u64
     }
 }
 
-/// The latest switch on each CPU: when, and to whom.
+/// The time of the latest switch on each CPU, and the task that it ran.
 #[derive(Default)]
 pub struct Cpus(HashMap<u32, (u64, u64)>);
 
 impl Cpus {
-    pub fn put(&mut self, out: &mut Message, event: &SchedEvent, record: &Record) {
+    pub fn put(&mut self, out: &mut ProtoMessage, event: &SchedEvent, record: &Record) {
         let (cpu, ts) = (record.header.cpu, record.header.ts);
         if event.message == ftrace::SCHED_SWITCH {
             let (prev, next) =
                 (event.pid(ftrace::PREV_PID, record), event.pid(ftrace::NEXT_PID, record));
-            // Switches out of scope or lost. Perfetto would never end the slice before them.
+            // Some switches were out of scope or lost. Perfetto would never end the slice before
+            // them.
             if let Some((since, running)) = self.0.insert(cpu, (ts, next))
                 && running != prev
             {
@@ -66,8 +68,8 @@ impl Cpus {
     }
 }
 
-/// A switch to or from the idle task, whose time Perfetto does not draw.
-fn leave_blank(out: &mut Message, cpu: u32, ts: u64, prev: u64, next: u64) {
+/// Writes a switch to or from the idle task, whose time Perfetto does not draw.
+fn leave_blank(out: &mut ProtoMessage, cpu: u32, ts: u64, prev: u64, next: u64) {
     if prev != next {
         bundle(out, cpu, ts, prev, ftrace::SCHED_SWITCH, |switch| {
             switch.number(ftrace::PREV_PID, prev);
@@ -77,12 +79,12 @@ fn leave_blank(out: &mut Message, cpu: u32, ts: u64, prev: u64, next: u64) {
 }
 
 fn bundle(
-    out: &mut Message,
+    out: &mut ProtoMessage,
     cpu: u32,
     ts: u64,
     tid: u64,
     message: u64,
-    write: impl FnOnce(&mut Message),
+    write: impl FnOnce(&mut ProtoMessage),
 ) {
     out.packet(|packet| {
         packet.nested(packet::FTRACE_EVENTS, |bundle| {

@@ -5,23 +5,23 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use tripline_common::record::COMM_LEN;
 
-use super::proto::{Message, packet, track};
+use super::proto::{ProtoMessage, packet, track};
 use crate::model::record::Record;
 
 #[derive(Default)]
 pub struct Tracks {
     declared: u64,
     processes: HashMap<u32, u64>,
-    /// By pid and tid, with the name last declared.
+    /// Each thread's track and the name last declared for it, by pid and tid.
     threads: HashMap<(u32, u32), (u64, [u8; COMM_LEN])>,
     idle: HashMap<u32, u64>,
-    /// By pid and event.
+    /// The track of each watched value, by pid and event.
     counters: HashMap<(u32, u16), u64>,
-    /// By parent: each lane's track and when its last slice ended, earliest first.
+    /// For each parent, its lanes' tracks and when their last slices ended, earliest first.
     lanes: HashMap<Option<u64>, VecDeque<(u64, u64)>>,
 }
 
-fn describe(out: &mut Message, uuid: u64, write: impl FnOnce(&mut Message)) -> u64 {
+fn describe(out: &mut ProtoMessage, uuid: u64, write: impl FnOnce(&mut ProtoMessage)) -> u64 {
     out.packet(|packet| {
         packet.nested(packet::TRACK_DESCRIPTOR, |descriptor| {
             descriptor.number(track::UUID, uuid);
@@ -38,12 +38,12 @@ fn next(declared: &mut u64) -> u64 {
 
 impl Tracks {
     /// Each CPU's idle task has a track of its own, though they share the tid 0.
-    pub fn thread(&mut self, out: &mut Message, record: &Record) -> u64 {
+    pub fn thread(&mut self, out: &mut ProtoMessage, record: &Record) -> u64 {
         let header = &record.header;
         if header.tid == 0 {
             return *self.idle.entry(header.cpu).or_insert_with(|| {
-                describe(out, next(&mut self.declared), |it| {
-                    it.text(track::NAME, &format!("idle on CPU {}", header.cpu));
+                describe(out, next(&mut self.declared), |descriptor| {
+                    descriptor.text(track::NAME, &format!("idle on CPU {}", header.cpu));
                 })
             });
         }
@@ -65,7 +65,7 @@ impl Tracks {
         })
     }
 
-    fn declare_process(&mut self, out: &mut Message, record: &Record) {
+    fn declare_process(&mut self, out: &mut ProtoMessage, record: &Record) {
         let pid = record.header.pid;
         let uuid = *self.processes.entry(pid).or_insert_with(|| next(&mut self.declared));
         describe(out, uuid, |descriptor| {
@@ -77,11 +77,13 @@ impl Tracks {
     }
 
     /// Each process has its own value of a user variable. `pid` is 0 for a kernel variable.
-    pub fn counter(&mut self, out: &mut Message, pid: u32, event: u16, name: &str) -> u64 {
+    pub fn counter(&mut self, out: &mut ProtoMessage, pid: u32, event: u16, name: &str) -> u64 {
         *self.counters.entry((pid, event)).or_insert_with(|| {
             describe(out, next(&mut self.declared), |descriptor| {
                 descriptor.text(track::NAME, name);
-                self.processes.get(&pid).inspect(|&&it| descriptor.number(track::PARENT, it));
+                self.processes
+                    .get(&pid)
+                    .inspect(|&&process| descriptor.number(track::PARENT, process));
                 descriptor.nested(track::COUNTER, |_| {});
             })
         })
@@ -91,7 +93,7 @@ impl Tracks {
     /// the viewer shows siblings of one name as a single track. Slices come in order of `end`.
     pub fn lane(
         &mut self,
-        out: &mut Message,
+        out: &mut ProtoMessage,
         parent: Option<u64>,
         name: &str,
         (start, end): (u64, u64),

@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-pub use self::tree::{Kind, Label, Visit};
-use self::tree::{Sorted, Tree};
+pub use self::tree::{FrameKind, FrameLabel, Visit};
+use self::tree::{SortedTree, StackTree};
 use super::gaps::Gaps;
-use super::weight::{Unit, Weights};
+use super::weight::{WeightUnit, Weights};
 use crate::decode::plain::put_duration;
 use crate::decode::{escape, stack};
 use crate::loss::Summary;
@@ -19,7 +19,7 @@ use crate::model::catalog::Catalog;
 use crate::model::record::Record;
 use crate::model::stream::{Block, Frame, Sink};
 
-/// About 800,000 frames.
+/// This holds about 800,000 frames.
 const MEMORY: usize = 64 << 20;
 
 /// The roots of the tree. Each sampled event has its own after these.
@@ -28,10 +28,10 @@ const HITS: u32 = 1;
 
 /// The stacks of one unit.
 pub struct Profile<'a> {
-    sorted: &'a Sorted<'a>,
+    sorted: &'a SortedTree<'a>,
     root: u32,
     top: u32,
-    /// Of its events or spans.
+    /// The names of its events or spans.
     pub names: Vec<&'a str>,
     pub total: u64,
     /// What the weights count; `None` for nanoseconds.
@@ -43,7 +43,7 @@ pub struct Profile<'a> {
 }
 
 impl Profile<'_> {
-    /// Parents before their children, and siblings by name.
+    /// Visits parents before their children, and siblings by name.
     pub fn visits(&self) -> impl Iterator<Item = Visit<'_>> {
         self.sorted.walk(self.top)
     }
@@ -57,7 +57,7 @@ impl Profile<'_> {
         weight as f64 / self.total.max(1) as f64
     }
 
-    /// With its unit.
+    /// A weight as text, with its unit.
     pub fn amount(&self, weight: u64) -> String {
         match self.counted.as_deref() {
             Some("events") if weight == 1 => "1 event".into(),
@@ -86,27 +86,30 @@ impl Profile<'_> {
 /// Writes the profiles of a whole stream. There is at least one.
 pub type Draw = fn(&mut dyn Write, &[Profile]) -> io::Result<()>;
 
-pub struct Stacks<W> {
+pub struct StackSink<W> {
     catalog: Catalog,
     weights: Weights,
-    tree: Tree,
+    tree: StackTree,
     gaps: Gaps,
     has_spans: bool,
     /// The labels of events, spans and processes.
     groups: HashMap<Vec<u8>, u32>,
-    /// For each frame of the current block, once a stack has used it.
+    /// The label of each frame of the current block, once a stack has used it.
     frames: Vec<Option<u32>>,
     stack: Vec<u32>,
     draw: Draw,
     out: W,
 }
 
-impl<W> Stacks<W> {
+impl<W> StackSink<W> {
     pub fn new(catalog: &Catalog, draw: Draw, out: W) -> Self {
         Self {
             catalog: catalog.clone(),
             weights: Weights::new(catalog),
-            tree: Tree::new(root(Unit::Sampled(0)) as usize + catalog.events.len(), MEMORY),
+            tree: StackTree::new(
+                root(WeightUnit::Sampled(0)) as usize + catalog.events.len(),
+                MEMORY,
+            ),
             gaps: Gaps::default(),
             has_spans: false,
             groups: HashMap::new(),
@@ -151,7 +154,7 @@ impl<W> Stacks<W> {
     }
 
     /// Counts and nanoseconds cannot share a graph; whoever asked for spans wants the latter.
-    fn profiles<'a>(&self, sorted: &'a Sorted, summary: &Summary) -> Vec<Profile<'a>> {
+    fn profiles<'a>(&self, sorted: &'a SortedTree, summary: &Summary) -> Vec<Profile<'a>> {
         let errors = self.tree.error();
         let profile = |root: u32, counted, gaps| {
             let branches = Vec::from_iter(sorted.branches(root));
@@ -167,8 +170,8 @@ impl<W> Stacks<W> {
         if !summary.spans.is_empty() {
             return vec![profile(SPANS, None, self.gaps.of_spans(summary))];
         }
-        let sampled = (0..self.catalog.events.len() as u16).map(Unit::Sampled);
-        let units = [Unit::Hits].into_iter().chain(sampled);
+        let sampled = (0..self.catalog.events.len() as u16).map(WeightUnit::Sampled);
+        let units = [WeightUnit::Hits].into_iter().chain(sampled);
         let units = units.filter(|&unit| sorted.branches(root(unit)).next().is_some());
         let mut profiles = Vec::from_iter(units.map(|unit| {
             let counted = unit.name(&self.catalog).unwrap_or("events".into());
@@ -182,29 +185,29 @@ impl<W> Stacks<W> {
     }
 }
 
-fn root(unit: Unit) -> u32 {
+fn root(unit: WeightUnit) -> u32 {
     match unit {
-        Unit::Hits => HITS,
-        Unit::Sampled(event) => HITS + 1 + u32::from(event),
+        WeightUnit::Hits => HITS,
+        WeightUnit::Sampled(event) => HITS + 1 + u32::from(event),
     }
 }
 
-fn label(text: &[u8], kind: Kind) -> Label {
-    Label { text: escape::to_text(text).into(), kind }
+fn label(text: &[u8], kind: FrameKind) -> FrameLabel {
+    FrameLabel { text: escape::to_text(text).into(), kind }
 }
 
-fn group(known: &mut HashMap<Vec<u8>, u32>, tree: &mut Tree, name: &[u8]) -> u32 {
+fn group(known: &mut HashMap<Vec<u8>, u32>, tree: &mut StackTree, name: &[u8]) -> u32 {
     known.get(name).copied().unwrap_or_else(|| {
         let label =
-            tree.label(label(if name.is_empty() { b"[unknown]" } else { name }, Kind::Group));
+            tree.label(label(if name.is_empty() { b"[unknown]" } else { name }, FrameKind::Group));
         known.insert(name.to_vec(), label);
         label
     })
 }
 
 /// Frames without a symbol merge by module, since an offset differs with every sample.
-fn frame_label(frame: &Frame) -> Label {
-    let kind = if frame.kernel { Kind::Kernel } else { Kind::User };
+fn frame_label(frame: &Frame) -> FrameLabel {
+    let kind = if frame.kernel { FrameKind::Kernel } else { FrameKind::User };
     if let Some(symbol) = &frame.symbol {
         return label(symbol.as_bytes(), kind);
     }
@@ -212,7 +215,7 @@ fn frame_label(frame: &Frame) -> Label {
     label(format!("[{}]", file.unwrap_or("unknown").trim_matches(['[', ']'])).as_bytes(), kind)
 }
 
-impl<W: Write + Send> Sink for Stacks<W> {
+impl<W: Write + Send> Sink for StackSink<W> {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         self.frames.clear();
         self.frames.resize(block.frames.len(), None);

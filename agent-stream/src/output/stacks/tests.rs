@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::tree::{Kind, Label, Tree};
+use super::tree::{FrameKind, FrameLabel, StackTree};
 
-fn add(tree: &mut Tree, root: u32, stack: &[u8], weight: u64) {
-    let label = |name: &u8| Label { text: name.to_string().into(), kind: Kind::User };
+fn add(tree: &mut StackTree, root: u32, stack: &[u8], weight: u64) {
+    let label = |name: &u8| FrameLabel { text: name.to_string().into(), kind: FrameKind::User };
     let stack = Vec::from_iter(stack.iter().map(|name| tree.label(label(name))));
     tree.add(root, stack, weight);
     while tree.is_full() {
@@ -17,7 +17,7 @@ fn add(tree: &mut Tree, root: u32, stack: &[u8], weight: u64) {
 }
 
 /// The weight of each frame by its path, and the sum of all that would be printed as folded.
-fn shown(tree: &Tree, root: u32) -> (HashMap<Vec<u8>, u64>, u64) {
+fn shown(tree: &StackTree, root: u32) -> (HashMap<Vec<u8>, u64>, u64) {
     let (mut totals, mut path, mut sum) = (HashMap::new(), Vec::new(), 0);
     for visit in tree.sorted().walk(root) {
         sum += visit.own;
@@ -37,7 +37,7 @@ proptest! {
     fn no_frame_lacks_more_than_the_stated_error(
         stacks in prop::collection::vec((prop::collection::vec(0..4u8, 1..6), 0..12u32), 1..400),
     ) {
-        let (mut tree, mut exact) = (Tree::new(1, 5000), HashMap::<_, u64>::new());
+        let (mut tree, mut exact) = (StackTree::new(1, 5000), HashMap::<_, u64>::new());
         for (stack, shift) in &stacks {
             add(&mut tree, 0, stack, 1 << shift);
             (1..=stack.len()).for_each(|len| *exact.entry(&stack[..len]).or_default() += 1 << shift);
@@ -53,7 +53,7 @@ proptest! {
 
 #[test]
 fn a_heavy_stack_that_comes_late_keeps_its_share_beside_a_heavier_unit() {
-    let mut tree = Tree::new(2, 100_000);
+    let mut tree = StackTree::new(2, 100_000);
     for n in 0..30_000u32 {
         let rare = n.to_le_bytes();
         add(&mut tree, 0, &rare, 1);

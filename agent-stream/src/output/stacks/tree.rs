@@ -3,13 +3,13 @@
 //! This is lossy counting on a trie. When the tree is full, its lighter half is merged into the
 //! parents. A node that is made later may have been among those, so it starts with a `slack`: the
 //! most that it could have weighed. Nodes are judged by weight plus slack, so one that is heavy
-//! stays however late it appears, and no weight is ever short by more than [`Tree::error`].
+//! stays however late it appears, and no weight is ever short by more than [`StackTree::error`].
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Kind {
+pub enum FrameKind {
     /// An event, a span or a process.
     Group,
     User,
@@ -17,15 +17,15 @@ pub enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Label {
-    /// Escaped for a terminal.
+pub struct FrameLabel {
+    /// The name, escaped for a terminal.
     pub text: Arc<str>,
-    pub kind: Kind,
+    pub kind: FrameKind,
 }
 
 /// A node, as a walk from the root meets it.
 pub struct Visit<'a> {
-    pub label: &'a Label,
+    pub label: &'a FrameLabel,
     pub depth: usize,
     /// The weight of all that lies to its left.
     pub start: u64,
@@ -35,8 +35,8 @@ pub struct Visit<'a> {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Node {
-    /// Comes before its children. A root is its own parent.
+struct StackNode {
+    /// A parent comes before its children in the list. A root is its own parent.
     parent: u32,
     label: u32,
     total: u64,
@@ -47,27 +47,27 @@ struct Node {
     floor: u64,
 }
 
-/// With its edge, and its part of what pruning and sorting need.
-const NODE_COST: usize = size_of::<Node>() + 40;
-/// Besides its text.
+/// The bytes that a node takes, with its edge and its part of what pruning and sorting need.
+const NODE_COST: usize = size_of::<StackNode>() + 40;
+/// The bytes that a label takes besides its text.
 const LABEL_COST: usize = 128;
 
-pub struct Tree {
+pub struct StackTree {
     memory: usize,
-    /// The first nodes.
+    /// How many of the first nodes are roots.
     roots: usize,
-    nodes: Vec<Node>,
-    /// By parent and label. The numbers are our own, so the fast hash is safe.
+    nodes: Vec<StackNode>,
+    /// Each child, by its parent and label. The numbers are our own, so the fast hash is safe.
     edges: foldhash::HashMap<(u32, u32), u32>,
-    labels: Vec<Label>,
-    label_numbers: HashMap<Label, u32>,
+    labels: Vec<FrameLabel>,
+    label_numbers: HashMap<FrameLabel, u32>,
     label_bytes: usize,
 }
 
-impl Tree {
+impl StackTree {
     /// Weights under different roots are never compared.
     pub fn new(roots: usize, memory: usize) -> Self {
-        let root = |parent| Node { parent, ..Node::default() };
+        let root = |parent| StackNode { parent, ..StackNode::default() };
         Self {
             memory,
             roots,
@@ -79,8 +79,8 @@ impl Tree {
         }
     }
 
-    /// The number holds until the tree is next pruned.
-    pub fn label(&mut self, label: Label) -> u32 {
+    /// Returns the label's number, which holds until the tree is next pruned.
+    pub fn label(&mut self, label: FrameLabel) -> u32 {
         *self.label_numbers.entry(label).or_insert_with_key(|label| {
             self.label_bytes += LABEL_COST + label.text.len();
             self.labels.push(label.clone());
@@ -97,7 +97,13 @@ impl Tree {
             node.total = node.total.saturating_add(weight);
             let (Some(label), floor, parent) = (stack.next(), node.floor, at) else { return };
             at = *self.edges.entry((parent, label)).or_insert_with(|| {
-                self.nodes.push(Node { parent, label, slack: floor, floor, ..Node::default() });
+                self.nodes.push(StackNode {
+                    parent,
+                    label,
+                    slack: floor,
+                    floor,
+                    ..StackNode::default()
+                });
                 self.nodes.len() as u32 - 1
             });
         }
@@ -116,8 +122,8 @@ impl Tree {
     /// Merges the half of the nodes that have the least share of their root into their parents.
     #[cold]
     pub fn prune(&mut self) {
-        let most = |node: &Node| node.total.saturating_add(node.slack);
-        let share = |(node, root): (&Node, u32)| {
+        let most = |node: &StackNode| node.total.saturating_add(node.slack);
+        let share = |(node, root): (&StackNode, u32)| {
             most(node) as f32 / self.nodes[root as usize].total.max(1) as f32
         };
         let shares = Vec::from_iter(self.nodes.iter().zip(self.root_of_each()).map(share));
@@ -142,7 +148,7 @@ impl Tree {
                 let label =
                     *new_labels[old].get_or_insert_with(|| self.label(old_labels[old].clone()));
                 self.edges.insert((parent, label), kept as u32);
-                self.nodes[kept] = Node { parent, label, ..node };
+                self.nodes[kept] = StackNode { parent, label, ..node };
                 kept += 1;
             } else {
                 let parent = &mut self.nodes[parent as usize];
@@ -166,33 +172,37 @@ impl Tree {
         errors
     }
 
-    pub fn sorted(&self) -> Sorted<'_> {
+    pub fn sorted(&self) -> SortedTree<'_> {
         let mut order = Vec::from_iter(self.roots as u32..self.nodes.len() as u32);
         order.sort_unstable_by_key(|&at| {
             let node = &self.nodes[at as usize];
             (node.parent, &self.labels[node.label as usize])
         });
-        Sorted { tree: self, order, other: Label { text: "[other]".into(), kind: Kind::Group } }
+        SortedTree {
+            tree: self,
+            order,
+            other: FrameLabel { text: "[other]".into(), kind: FrameKind::Group },
+        }
     }
 }
 
-pub struct Sorted<'a> {
-    tree: &'a Tree,
-    /// By parent, and then by name.
+pub struct SortedTree<'a> {
+    tree: &'a StackTree,
+    /// The nodes, sorted by parent and then by name.
     order: Vec<u32>,
     /// Stands for the children that were pruned.
-    other: Label,
+    other: FrameLabel,
 }
 
-impl Sorted<'_> {
+impl SortedTree<'_> {
     fn children(&self, parent: u32) -> &[u32] {
         let parent_of = |at: &u32| self.tree.nodes[*at as usize].parent;
-        let rest = &self.order[self.order.partition_point(|it| parent_of(it) < parent)..];
-        &rest[..rest.iter().take_while(|it| parent_of(it) == parent).count()]
+        let rest = &self.order[self.order.partition_point(|node| parent_of(node) < parent)..];
+        &rest[..rest.iter().take_while(|node| parent_of(node) == parent).count()]
     }
 
     /// Each child with its name.
-    pub fn branches(&self, parent: u32) -> impl Iterator<Item = (u32, &Label)> {
+    pub fn branches(&self, parent: u32) -> impl Iterator<Item = (u32, &FrameLabel)> {
         let label = |at: u32| &self.tree.labels[self.tree.nodes[at as usize].label as usize];
         self.children(parent).iter().map(move |&at| (at, label(at)))
     }
@@ -220,7 +230,8 @@ impl Sorted<'_> {
         start: u64,
     ) -> u64 {
         let merged = self.tree.nodes[parent as usize].merged;
-        let children = self.branches(parent).map(|(at, it)| (Some(at), it, self.tree.total(at)));
+        let children =
+            self.branches(parent).map(|(at, label)| (Some(at), label, self.tree.total(at)));
         let (first, mut sum) = (pending.len(), 0u64);
         for (node, label, total) in
             children.chain((merged > 0).then_some((None, &self.other, merged)))

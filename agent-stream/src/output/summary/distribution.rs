@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::number::Number;
+use super::number::Quantity;
 
 /// The leading bits that a value keeps: an integer is exact below 256, and any is within 0.8%.
 pub const FINEST: u32 = 8;
@@ -10,22 +10,22 @@ pub const FINEST: u32 = 8;
 #[derive(Clone, Debug, Default)]
 pub struct Distribution {
     pub count: u64,
-    pub sum: Number,
-    pub min: Number,
-    pub max: Number,
+    pub sum: Quantity,
+    pub min: Quantity,
+    pub max: Quantity,
     pub has_floats: bool,
-    /// By the bits of the value as a float, rounded towards zero.
+    /// The counts, keyed by the bits of the value as a float that is rounded towards zero.
     buckets: HashMap<u64, u64>,
 }
 
 impl Distribution {
     /// Counts the value `weight` times.
     #[inline]
-    pub fn add(&mut self, value: Number, weight: u64, bits: u32) {
+    pub fn add(&mut self, value: Quantity, weight: u64, bits: u32) {
         self.widen(value, value);
         self.count = self.count.saturating_add(weight);
         self.sum = self.sum.plus(value, weight);
-        self.has_floats |= matches!(value, Number::Float(_));
+        self.has_floats |= matches!(value, Quantity::Float(_));
         self.fill(value.leading(bits).to_bits(), weight);
     }
 
@@ -41,7 +41,7 @@ impl Distribution {
     }
 
     #[inline]
-    fn widen(&mut self, min: Number, max: Number) {
+    fn widen(&mut self, min: Quantity, max: Quantity) {
         if self.buckets.is_empty() || min.is_below(self.min) {
             self.min = min;
         }
@@ -63,7 +63,7 @@ impl Distribution {
 
     pub fn coarsen(&mut self, bits: u32) {
         for (bucket, count) in std::mem::take(&mut self.buckets) {
-            self.fill(Number::Float(f64::from_bits(bucket)).leading(bits).to_bits(), count);
+            self.fill(Quantity::Float(f64::from_bits(bucket)).leading(bits).to_bits(), count);
         }
     }
 
@@ -74,19 +74,19 @@ impl Distribution {
         sorted
     }
 
-    /// It has a fraction where that shows in six digits.
-    pub fn mean(&self) -> Number {
+    /// The mean has a fraction where that shows in six digits.
+    pub fn mean(&self) -> Quantity {
         let count = i128::from(self.count.max(1));
         match self.sum {
-            Number::Integer(sum) if sum % count == 0 || (sum / count).abs() >= 100_000 => {
-                Number::Integer(sum / count)
+            Quantity::Integer(sum) if sum % count == 0 || (sum / count).abs() >= 100_000 => {
+                Quantity::Integer(sum / count)
             }
-            sum => Number::Float(sum.as_float() / count as f64).brief(),
+            sum => Quantity::Float(sum.as_float() / count as f64).brief(),
         }
     }
 
-    /// For each, the least value that so many thousandths of all do not exceed.
-    pub fn quantiles<const N: usize>(&self, thousandths: [u32; N]) -> [Number; N] {
+    /// For each share, the least value that so many thousandths of all values do not exceed.
+    pub fn quantiles<const N: usize>(&self, thousandths: [u32; N]) -> [Quantity; N] {
         let (sorted, all) = (self.sorted(), u128::from(self.count));
         thousandths.map(|share| {
             let (rank, mut seen) = ((all * u128::from(share)).div_ceil(1000), 0);
@@ -95,8 +95,10 @@ impl Distribution {
                 seen >= rank
             });
             let value = match reached {
-                Some(&(value, _)) if rank < all && self.has_floats => Number::Float(value).brief(),
-                Some(&(value, _)) if rank < all => Number::Integer(value as i128),
+                Some(&(value, _)) if rank < all && self.has_floats => {
+                    Quantity::Float(value).brief()
+                }
+                Some(&(value, _)) if rank < all => Quantity::Integer(value as i128),
                 _ => self.max,
             };
             let value = if value.is_below(self.min) { self.min } else { value };

@@ -1,7 +1,7 @@
-//! From a record or a span to its row.
+//! Finds the row of a record or a span.
 
 use super::Error;
-use super::number::Number;
+use super::number::Quantity;
 use crate::decode;
 use crate::decode::put::Put;
 use crate::decode::{FlagDecoder, Key, Value, escape, plain};
@@ -12,9 +12,9 @@ use crate::model::task_field::TaskField;
 /// Groups by the name of the event, or of the span.
 pub const EVENT: &str = "event";
 
-/// An event, which is both ends, or a span.
+/// A span, or a hit, which is then both `start` and `end`.
 #[derive(Clone, Copy)]
-pub struct Item<'a> {
+pub struct RowItem<'a> {
     pub name: &'a [u8],
     pub start: &'a Record<'a>,
     pub end: &'a Record<'a>,
@@ -39,7 +39,8 @@ impl Column {
         if keys.iter().any(Option::is_some) {
             return Ok(Self(keys));
         }
-        let fields = catalog.events.iter().flat_map(|it| &it.fields).map(|it| it.name.as_str());
+        let fields =
+            catalog.events.iter().flat_map(|event| &event.fields).map(|field| field.name.as_str());
         let mut known = Vec::from_iter(std::collections::BTreeSet::from_iter(fields));
         known.extend([TaskField::NAMES, EVENT]);
         Err(Error::NoField { name: name.into(), known: known.join(", ") })
@@ -51,7 +52,7 @@ impl Column {
 
     /// A span's start is asked first.
     #[inline]
-    fn find<'a>(&self, item: Item<'a>) -> Option<(&(Key, Option<FlagDecoder>), &'a Record<'a>)> {
+    fn find<'a>(&self, item: RowItem<'a>) -> Option<(&(Key, Option<FlagDecoder>), &'a Record<'a>)> {
         [item.start, item.end].into_iter().find_map(|record| {
             Some((self.0.get(usize::from(record.header.event))?.as_ref()?, record))
         })
@@ -59,19 +60,19 @@ impl Column {
 
     /// `None` if the item has no such field, and `Some(None)` if it holds no number.
     #[inline]
-    pub fn number(&self, item: Item) -> Option<Option<Number>> {
+    pub fn number(&self, item: RowItem) -> Option<Option<Quantity>> {
         let ((key, _), record) = self.find(item)?;
-        key.is_number().then(|| Number::of(key.value(record)))
+        key.is_number().then(|| Quantity::of(key.value(record)))
     }
 
-    fn label(&self, item: Item) -> String {
+    fn label(&self, item: RowItem) -> String {
         let Some(((key, decoder), record)) = self.find(item) else { return "-".into() };
         let (mut out, mut name) = (Vec::new(), Vec::new());
         match key.value(record) {
             Value::Text { bytes: bytes @ [_, ..], cut: false } => escape::text(&mut out, bytes),
             value => plain::put(&mut out, value),
         }
-        if decoder.as_ref().is_some_and(|it| it.put(&mut name, record)) {
+        if decoder.as_ref().is_some_and(|decoder| decoder.put(&mut name, record)) {
             out.extend(b" (".iter().chain(&name).chain(b")"));
         }
         String::from_utf8_lossy(&out).into_owned()
@@ -79,13 +80,13 @@ impl Column {
 }
 
 /// The columns of `--by`.
-pub struct Grouping {
+pub struct GroupColumns {
     pub titles: Vec<String>,
     /// `None` is [`EVENT`].
     columns: Vec<Option<Column>>,
 }
 
-impl Grouping {
+impl GroupColumns {
     pub fn new(names: &[impl AsRef<str>], catalog: &Catalog) -> Result<Self, Error> {
         let names = names.iter().map(|name| name.as_ref().trim());
         let title = |name: &str| {
@@ -99,11 +100,11 @@ impl Grouping {
     }
 
     #[inline]
-    pub fn identify(&self, key: &mut Vec<u8>, item: Item) {
+    pub fn identify(&self, key: &mut Vec<u8>, item: RowItem) {
         key.clear();
         for column in &self.columns {
-            match column.as_ref().map(|it| it.find(item)) {
-                Some(Some(((it, _), record))) => _ = it.put_identity(key, record),
+            match column.as_ref().map(|column| column.find(item)) {
+                Some(Some(((source, _), record))) => _ = source.put_identity(key, record),
                 Some(None) => key.push(u8::MAX),
                 None => {
                     key.put(item.name);
@@ -113,7 +114,7 @@ impl Grouping {
         }
     }
 
-    pub fn labels(&self, item: Item) -> Vec<String> {
+    pub fn labels(&self, item: RowItem) -> Vec<String> {
         let label = |column: &Option<Column>| match column {
             Some(column) => column.label(item),
             None => escape::to_text(item.name),

@@ -8,11 +8,11 @@
 use foldhash::HashMap;
 
 use super::distribution::{Distribution, FINEST};
-use super::number::Number;
+use super::number::Quantity;
 
-/// Of a table's keys and labels.
+/// The most bytes that a table's keys and labels may take.
 pub const MEMORY: usize = 16 << 20;
-/// Of a table's memory, for each bucket that its distributions may have before they lose precision.
+/// A table's distributions may have one bucket for this many bytes before they lose precision.
 const BYTES_PER_BUCKET: usize = 80;
 
 /// The two ways in which a row can be large.
@@ -52,7 +52,7 @@ pub struct Groups {
     memory: usize,
     positions: HashMap<Box<[u8]>, usize>,
     groups: Vec<Group>,
-    /// The keys that were evicted.
+    /// The sum of the keys that were evicted.
     other: Group,
     used: usize,
     buckets: usize,
@@ -82,7 +82,7 @@ impl Groups {
         &mut self,
         key: &[u8],
         weight: u64,
-        value: Option<Number>,
+        value: Option<Quantity>,
         labels: impl FnOnce() -> Vec<String>,
     ) {
         let position = match self.positions.get(key) {
@@ -91,7 +91,7 @@ impl Groups {
         };
         let group = &mut self.groups[position];
         let value = value.filter(|_| weight > 0);
-        let magnitude = value.map_or(0.0, |it| it.as_float().abs() * weight as f64);
+        let magnitude = value.map_or(0.0, |number| number.as_float().abs() * weight as f64);
         group.grow(Size { count: weight, magnitude }, 1);
         if let Some(value) = value {
             self.buckets -= group.values.buckets();
@@ -108,7 +108,7 @@ impl Groups {
         while self.used > self.memory {
             self.evict();
         }
-        let text: usize = labels.iter().map(|it| size_of::<String>() + it.len()).sum();
+        let text: usize = labels.iter().map(|label| size_of::<String>() + label.len()).sum();
         let bytes = size_of::<Group>() + key.len() + text;
         self.used += bytes;
         self.positions.insert(key.into(), self.groups.len());
@@ -123,24 +123,25 @@ impl Groups {
         }
         self.precision -= 1;
         let all = self.groups.iter_mut().chain([&mut self.other]);
-        all.for_each(|it| it.values.coarsen(self.precision));
-        self.buckets = self.groups.iter().map(|it| it.values.buckets()).sum();
+        all.for_each(|group| group.values.coarsen(self.precision));
+        self.buckets = self.groups.iter().map(|group| group.values.buckets()).sum();
     }
 
     /// Keeps the largest third by either measure.
     fn evict(&mut self) {
         let mut sizes = Vec::from_iter(self.groups.iter().map(Group::most));
         let rank = sizes.len() * 2 / 3;
-        let count = sizes.select_nth_unstable_by_key(rank, |it| it.count).1.count;
+        let count = sizes.select_nth_unstable_by_key(rank, |size| size.count).1.count;
         let by_magnitude = |a: &Size, b: &Size| a.magnitude.total_cmp(&b.magnitude);
         let magnitude = sizes.select_nth_unstable_by(rank, by_magnitude).1.magnitude;
 
-        let stays = |it: &Group| it.most().count > count || it.most().magnitude > magnitude;
+        let stays =
+            |group: &Group| group.most().count > count || group.most().magnitude > magnitude;
         let mut kept = 0..;
-        let moved_to = self.groups.iter().map(|it| stays(it).then(|| kept.next()).flatten());
+        let moved_to = self.groups.iter().map(|group| stays(group).then(|| kept.next()).flatten());
         let moved_to = Vec::from_iter(moved_to);
         self.positions.retain(|_, at| moved_to[*at].inspect(|to| *at = *to).is_some());
-        for group in self.groups.extract_if(.., |it| !stays(it)) {
+        for group in self.groups.extract_if(.., |group| !stays(group)) {
             self.error.count = self.error.count.max(group.most().count);
             self.error.magnitude = self.error.magnitude.max(group.most().magnitude);
             self.used -= group.bytes;
@@ -150,8 +151,8 @@ impl Groups {
         }
     }
 
-    /// The largest first, by magnitude and then by count, without those that were evicted. Ties stay
-    /// in the order of their first appearance.
+    /// The largest first, by magnitude and then by count, without those that were evicted. Ties
+    /// stay in the order of their first appearance.
     pub fn ranked(&self) -> Vec<&Group> {
         let mut ranked = Vec::from_iter(&self.groups);
         ranked.sort_by(|Group { size: a, .. }, Group { size: b, .. }| {

@@ -11,12 +11,12 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use self::grouping::{Column, EVENT, Grouping, Item};
+use self::grouping::{Column, EVENT, GroupColumns, RowItem};
 use self::groups::{Groups, MEMORY};
 use self::render::Heading;
 use super::gaps::Gaps;
 use super::text::counts;
-use super::weight::{Unit, Weights};
+use super::weight::{WeightUnit, Weights};
 use crate::decode::put::Put;
 use crate::decode::{escape, stack};
 use crate::loss::Summary;
@@ -24,7 +24,7 @@ use crate::model::catalog::{Catalog, EventKind};
 use crate::model::record::Record;
 use crate::model::stream::{Block, Frame, Sink};
 
-/// The rows of a table that nobody asked for by name.
+/// The most rows in a table that the user did not ask for by name.
 const TOP: usize = 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -38,32 +38,32 @@ pub enum Error {
 pub struct Summarizer {
     catalog: Catalog,
     weights: Weights,
-    /// Of `--by`, or else by event.
-    grouping: Grouping,
-    /// Only without `--by`.
-    processes: Option<Grouping>,
-    /// Of `--hist`.
+    /// The columns of `--by`, or else the event's name.
+    grouping: GroupColumns,
+    /// The columns of the table of processes, which is shown only without `--by`.
+    processes: Option<GroupColumns>,
+    /// The fields of `--hist`.
     fields: Vec<(String, Column)>,
-    /// Spans are among the hits.
-    tables: BTreeMap<Unit, Tables>,
+    /// The tables of each unit. Spans are counted with the hits.
+    tables: BTreeMap<WeightUnit, Tables>,
     gaps: Gaps,
     events: u64,
     spans: u64,
-    /// Of the earliest and the latest.
+    /// The times of the earliest and the latest record.
     times: Option<(u64, u64)>,
     key: Vec<u8>,
 }
 
-/// Those of one unit.
+/// The tables of one unit.
 struct Tables {
     counts: Groups,
     processes: Groups,
     writers: Groups,
     durations: Groups,
-    /// Those that had begun before the capture, and those that had not ended by its end.
+    /// The spans that had begun before the capture, and those that had not ended by its end.
     began_earlier: Groups,
     unfinished: Groups,
-    /// Of `--hist`, for the unfinished ones.
+    /// The fields of `--hist`, for the unfinished spans.
     unfinished_fields: Vec<Groups>,
     fields: Vec<Groups>,
 }
@@ -77,10 +77,10 @@ impl Summarizer {
         };
         let (grouping, processes) = match by {
             [] => (
-                Grouping::new(&[EVENT], catalog)?,
-                Grouping::new(&["task.pid", "task.comm"], catalog).ok(),
+                GroupColumns::new(&[EVENT], catalog)?,
+                GroupColumns::new(&["task.pid", "task.comm"], catalog).ok(),
             ),
-            _ => (Grouping::new(by, catalog)?, None),
+            _ => (GroupColumns::new(by, catalog)?, None),
         };
         let weights = Weights::new(catalog);
         let units = (0..catalog.events.len() as u16).map(|event| weights.unit(event));
@@ -96,7 +96,7 @@ impl Summarizer {
             unfinished_fields: histograms.iter().map(|_| Groups::new(memory)).collect(),
             fields: histograms.iter().map(|_| Groups::new(memory)).collect(),
         };
-        units.insert(Unit::Hits);
+        units.insert(WeightUnit::Hits);
         Ok(Self {
             catalog: catalog.clone(),
             weights,
@@ -122,7 +122,7 @@ impl Summarizer {
         let tables = self.tables.get_mut(&unit).expect("every unit has tables");
         let weight = self.weights.of(record);
         if let Some(open) = record.unfinished() {
-            let item = Item { name: open.name, start: &open.start, end: &open.start };
+            let item = RowItem { name: open.name, start: &open.start, end: &open.start };
             let labels = || self.grouping.labels(item);
             self.grouping.identify(&mut self.key, item);
             tables.unfinished.add(&self.key, 1, Some(open.duration.into()), labels);
@@ -132,14 +132,15 @@ impl Summarizer {
             return;
         }
         let item = match (&span, self.catalog.events.get(usize::from(record.header.event))) {
-            (Some(span), _) => Item { name: span.name, start: &span.start, end: &span.end },
+            (Some(span), _) => RowItem { name: span.name, start: &span.start, end: &span.end },
             (None, Some(event)) => {
                 if event.kind == EventKind::Breakpoint {
                     identify_writer(&mut self.key, &event.name, record, block);
-                    let labels = || self.key.split(|&it| it == 0).map(escape::to_text).collect();
+                    let labels =
+                        || self.key.split(|&byte| byte == 0).map(escape::to_text).collect();
                     tables.writers.add(&self.key, weight, None, labels);
                 }
-                Item { name: event.name.as_bytes(), start: record, end: record }
+                RowItem { name: event.name.as_bytes(), start: record, end: record }
             }
             (None, None) => return,
         };
@@ -164,7 +165,7 @@ impl Summarizer {
         for ((name, column), groups) in self.fields.iter().zip(&mut tables.fields) {
             if let Some(number) = column.number(item) {
                 // A period is the sample's own, and not that of each occurrence it stands for.
-                let weight = if unit != Unit::Hits && name == "period" { 1 } else { weight };
+                let weight = if unit != WeightUnit::Hits && name == "period" { 1 } else { weight };
                 groups.add(&self.key, weight, number, labels);
             }
         }
@@ -188,7 +189,7 @@ impl Summarizer {
         ));
         for (&unit, tables) in &self.tables {
             let gaps = match unit {
-                Unit::Hits if !summary.spans.is_empty() => self.gaps.of_spans(summary),
+                WeightUnit::Hits if !summary.spans.is_empty() => self.gaps.of_spans(summary),
                 _ => self.gaps.of_events(summary, |event| self.weights.unit(event) == unit),
             };
             if let Some(name) = unit.name(&self.catalog).filter(|_| !tables.counts.is_empty()) {
@@ -211,7 +212,7 @@ impl Summarizer {
     fn put_tables(&self, out: &mut Vec<u8>, tables: &Tables, gaps: Option<&str>, elapsed: u64) {
         let heading = Heading { titles: &self.grouping.titles, gaps };
         render::counts(out, heading, &tables.counts, elapsed, usize::MAX);
-        if let Some(Grouping { titles, .. }) = &self.processes {
+        if let Some(GroupColumns { titles, .. }) = &self.processes {
             render::counts(out, Heading { titles, gaps }, &tables.processes, elapsed, TOP);
         }
         let titles = &["WATCH", "SOURCE", "FUNCTION"].map(String::from);
@@ -235,13 +236,16 @@ impl Summarizer {
 }
 
 /// What the kernel wrote for a program counts against the program's line, where that is known.
-fn identify_writer(key: &mut Vec<u8>, watch: &str, record: &Record, block: &Block) {
+fn identify_writer(key: &mut Vec<u8>, watchpoint: &str, record: &Record, block: &Block) {
     let stack =
         || stack::frames(record).into_iter().flatten().filter_map(|at| block.frames.get(at));
     let blank = Frame::default();
-    let frame = stack().find(|it| !it.kernel).or_else(|| stack().next()).map_or(&blank, |it| it);
+    let frame = stack()
+        .find(|frame| !frame.kernel)
+        .or_else(|| stack().next())
+        .map_or(&blank, |frame| frame);
     key.clear();
-    key.put(watch.as_bytes());
+    key.put(watchpoint.as_bytes());
     key.push(0);
     match (&frame.file, frame.line, &frame.module) {
         (Some(file), Some(line), _) => {

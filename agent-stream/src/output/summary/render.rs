@@ -2,7 +2,7 @@
 
 use super::distribution::{Distribution, FINEST};
 use super::groups::{Group, Groups};
-use super::number::Number;
+use super::number::Quantity;
 use crate::decode::plain;
 use crate::decode::put::Put;
 use crate::output::table;
@@ -16,28 +16,28 @@ const MAX_EMPTY_ROWS: usize = 8;
 /// What a table says besides its rows.
 #[derive(Clone, Copy)]
 pub struct Heading<'a> {
-    /// Of the columns of keys.
+    /// The titles of the columns of keys.
     pub titles: &'a [String],
     /// What the stream lacks, as a sentence.
     pub gaps: Option<&'a str>,
 }
 
-pub fn duration(nanoseconds: Number) -> String {
+pub fn duration(nanoseconds: Quantity) -> String {
     let mut out = Vec::new();
     let whole = match nanoseconds {
-        Number::Integer(it) => it.try_into().unwrap_or(u64::MAX),
-        Number::Float(it) => it as u64,
+        Quantity::Integer(number) => number.try_into().unwrap_or(u64::MAX),
+        Quantity::Float(number) => number as u64,
     };
     plain::put_duration(&mut out, whole);
     String::from_utf8_lossy(&out).into_owned()
 }
 
 fn row(numbers: impl IntoIterator<Item = impl ToString>, labels: &[String]) -> Vec<String> {
-    numbers.into_iter().map(|it| it.to_string()).chain(labels.iter().cloned()).collect()
+    numbers.into_iter().map(|number| number.to_string()).chain(labels.iter().cloned()).collect()
 }
 
 fn put_note(out: &mut Vec<u8>, note: Option<impl AsRef<str>>) {
-    note.inspect(|it| out.put_display(format_args!("{}\n", it.as_ref())));
+    note.inspect(|note| out.put_display(format_args!("{}\n", note.as_ref())));
 }
 
 fn eviction(groups: &Groups, lacks: String) -> Option<String> {
@@ -46,12 +46,12 @@ fn eviction(groups: &Groups, lacks: String) -> Option<String> {
     })
 }
 
-/// At most `limit` rows. Rates are over `elapsed` nanoseconds.
+/// Writes a table of at most `limit` rows. Rates are over `elapsed` nanoseconds.
 pub fn counts(out: &mut Vec<u8>, heading: Heading, groups: &Groups, elapsed: u64, limit: usize) {
     let ranked = groups.ranked();
     let sums = |groups: &mut dyn Iterator<Item = &&Group>| {
-        groups.fold((0u128, 0u128), |(count, samples), it| {
-            (count + u128::from(it.size.count), samples + u128::from(it.samples))
+        groups.fold((0u128, 0u128), |(count, samples), group| {
+            (count + u128::from(group.size.count), samples + u128::from(group.samples))
         })
     };
     let (total, all_samples) = sums(&mut ranked.iter().chain(&groups.other()));
@@ -67,7 +67,8 @@ pub fn counts(out: &mut Vec<u8>, heading: Heading, groups: &Groups, elapsed: u64
         let share = format!("{:.1}%", count as f64 * 100.0 / total.max(1) as f64);
         row(&[count.to_string(), rate, share, samples.to_string()][..columns], labels)
     };
-    let own_line = |it: &Group| line((it.size.count.into(), it.samples.into()), &it.labels);
+    let own_line =
+        |group: &Group| line((group.size.count.into(), group.samples.into()), &group.labels);
     let (shown, rest) = ranked.split_at(ranked.len().min(limit));
     let mut rows = vec![row(&["COUNT", "RATE/s", "SHARE", "SAMPLES"][..columns], heading.titles)];
     rows.extend(shown.iter().copied().map(own_line));
@@ -81,16 +82,16 @@ pub fn counts(out: &mut Vec<u8>, heading: Heading, groups: &Groups, elapsed: u64
     put_note(out, eviction(groups, groups.error.count.to_string()));
 }
 
-/// The percentiles, and then histograms of the largest groups.
+/// Writes the percentiles, and then histograms of the largest groups.
 pub fn distributions(
     out: &mut Vec<u8>,
     what: &str,
     heading: Heading,
     groups: &Groups,
-    show: fn(Number) -> String,
+    show: fn(Quantity) -> String,
 ) {
     percentiles(out, what, heading, groups, show);
-    for group in groups.ranked().iter().filter(|it| it.values.count > 0).take(HISTOGRAMS) {
+    for group in groups.ranked().iter().filter(|group| group.values.count > 0).take(HISTOGRAMS) {
         out.put_display(format_args!("\n{what} of {}:\n", group.labels.join(" ")));
         histogram(out, &group.values, show);
     }
@@ -102,19 +103,19 @@ pub fn percentiles(
     what: &str,
     heading: Heading,
     groups: &Groups,
-    show: fn(Number) -> String,
+    show: fn(Quantity) -> String,
 ) {
     let ranked = groups.ranked();
     let all = || ranked.iter().copied().chain(groups.other());
     let columns = ["COUNT", "TOTAL", "MEAN", "MIN", "P50", "P90", "P99", "P99.9", "MAX"];
     let mut rows = vec![row(columns, heading.titles)];
-    for Group { labels, values, .. } in all().filter(|it| it.values.count > 0) {
+    for Group { labels, values, .. } in all().filter(|group| group.values.count > 0) {
         let [p50, p90, p99, p999] = values.quantiles([500, 900, 990, 999]);
         let numbers =
             [values.sum.brief(), values.mean(), values.min, p50, p90, p99, p999, values.max];
         rows.push(row([values.count.to_string()].into_iter().chain(numbers.map(show)), labels));
     }
-    let unknown: u128 = all().map(|it| u128::from(it.size.count - it.values.count)).sum();
+    let unknown: u128 = all().map(|group| u128::from(group.size.count - group.values.count)).sum();
     if rows.len() == 1 && unknown == 0 {
         return;
     }
@@ -123,7 +124,7 @@ pub fn percentiles(
     put_note(out, heading.gaps);
     let left_out = || format!("Left out: {unknown} that were unreadable or not a number.");
     put_note(out, (unknown > 0).then(left_out));
-    let total = show(Number::Float(groups.error.magnitude).brief());
+    let total = show(Quantity::Float(groups.error.magnitude).brief());
     put_note(out, eviction(groups, format!("{}, and {total} of its total", groups.error.count)));
     if groups.precision < FINEST {
         let error = 200.0 / f64::from(1 << groups.precision);
@@ -133,15 +134,15 @@ pub fn percentiles(
 
 /// The least and greatest value of the power of two whose value nearest to zero is `near`. Of a
 /// float's, the one that is farther from zero belongs to the next.
-fn bounds(near: f64, has_floats: bool) -> [Number; 2] {
+fn bounds(near: f64, has_floats: bool) -> [Quantity; 2] {
     let [inner, outer] = match near as i128 {
-        _ if has_floats => [near, 2.0 * near].map(|it| Number::Float(it).brief()),
-        near => [near, (2 * near - near.signum()).max(i64::MIN.into())].map(Number::Integer),
+        _ if has_floats => [near, 2.0 * near].map(|bound| Quantity::Float(bound).brief()),
+        near => [near, (2 * near - near.signum()).max(i64::MIN.into())].map(Quantity::Integer),
     };
     if near < 0.0 { [outer, inner] } else { [inner, outer] }
 }
 
-fn histogram(out: &mut Vec<u8>, values: &Distribution, show: fn(Number) -> String) {
+fn histogram(out: &mut Vec<u8>, values: &Distribution, show: fn(Quantity) -> String) {
     let counts = values.by_power_of_two();
     let tallest = counts.iter().map(|(_, count)| *count).max().unwrap_or(1);
     let least = if values.has_floats { f64::MIN_POSITIVE } else { 1.0 };
@@ -161,15 +162,15 @@ fn histogram(out: &mut Vec<u8>, values: &Distribution, show: fn(Number) -> Strin
     for (position, &(near, count)) in counts.iter().enumerate() {
         rows.push(line(near, near, count));
         let Some((following, _)) = counts.get(position + 1) else { break };
-        let empty = std::iter::successors(next(&near), next).take_while(|it| it < following);
+        let empty = std::iter::successors(next(&near), next).take_while(|bound| bound < following);
         match Vec::from_iter(empty)[..] {
             [first, ref between @ .., last] if between.len() + 2 > MAX_EMPTY_ROWS => {
                 // Floats have a thousand powers of two on each side of zero.
-                let [first, last] =
-                    [first, last].map(|it| if it.abs() == f64::MIN_POSITIVE { 0.0 } else { it });
+                let [first, last] = [first, last]
+                    .map(|bound| if bound.abs() == f64::MIN_POSITIVE { 0.0 } else { bound });
                 rows.push(line(first, last, 0));
             }
-            ref few => rows.extend(few.iter().map(|&it| line(it, it, 0))),
+            ref few => rows.extend(few.iter().map(|&bound| line(bound, bound, 0))),
         }
     }
     table::put(out, "", 3, &rows);

@@ -7,12 +7,12 @@ use proptest::test_runner::RngSeed;
 
 use super::distribution::{Distribution, FINEST};
 use super::groups::Groups;
-use super::number::Number;
-use super::number::Number::{Float, Integer};
+use super::number::Quantity;
+use super::number::Quantity::{Float, Integer};
 use super::render;
 use super::render::Heading;
 
-fn add(groups: &mut Groups, key: u32, weight: u64, value: Option<Number>) {
+fn add(groups: &mut Groups, key: u32, weight: u64, value: Option<Quantity>) {
     groups.add(&key.to_le_bytes(), weight, value, || vec![key.to_string()]);
 }
 
@@ -51,10 +51,10 @@ proptest! {
             (*count, *sum) = (*count + (1 << weight), *sum + (1 << weight << value));
         }
         let (rows, error) = (groups.ranked(), groups.error);
-        let all: u64 = rows.iter().chain(&groups.other()).map(|it| it.values.count).sum();
-        prop_assert_eq!(all, exact.values().map(|it| it.0).sum::<u64>());
+        let all: u64 = rows.iter().chain(&groups.other()).map(|group| group.values.count).sum();
+        prop_assert_eq!(all, exact.values().map(|sums| sums.0).sum::<u64>());
         for (key, (count, sum)) in exact {
-            let row = rows.iter().find(|it| it.labels[0] == key).map(|it| it.size).unwrap_or_default();
+            let row = rows.iter().find(|group| group.labels[0] == key).map(|group| group.size).unwrap_or_default();
             prop_assert!(row.count <= count && count <= row.count + error.count);
             prop_assert!(sum as f64 <= row.magnitude + error.magnitude);
         }
@@ -65,7 +65,7 @@ const HEADING: Heading = Heading { titles: &[], gaps: None };
 
 fn words(text: Vec<u8>) -> Vec<String> {
     let line = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ").replace('#', "");
-    String::from_utf8(text).unwrap().lines().map(|it| line(it).trim().into()).collect()
+    String::from_utf8(text).unwrap().lines().map(|text| line(text).trim().into()).collect()
 }
 
 #[test]
@@ -85,21 +85,21 @@ fn a_heavy_key_that_comes_after_the_table_is_full_tops_it() {
     assert!(lines[5].ends_with(&format!("may lack up to {}.", groups.error.count)));
 }
 
-fn spread(values: impl IntoIterator<Item = Option<Number>>) -> Vec<String> {
+fn spread(values: impl IntoIterator<Item = Option<Quantity>>) -> Vec<String> {
     let (mut groups, mut out) = (Groups::new(100_000), Vec::new());
     values.into_iter().for_each(|value| add(&mut groups, 7, 1, value));
-    render::distributions(&mut out, "x", HEADING, &groups, |it| it.to_string());
+    render::distributions(&mut out, "x", HEADING, &groups, |number| number.to_string());
     words(out).split_off(3)
 }
 
 #[test]
 fn negative_huge_and_fractional_values_land_in_their_own_rows() {
-    let lines = spread([-5, -4, -1, 0, 2].map(|it| Some(Integer(it))));
+    let lines = spread([-5, -4, -1, 0, 2].map(|number| Some(Integer(number))));
     assert_eq!(lines[0], "5 -8 -1.6 -5 -1 2 2 2 2 7");
     assert_eq!(lines[4..], ["-7 -4 2", "-3 -2 0", "-1 -1 1", "0 0 1", "1 1 0", "2 3 1"]);
 
     let (min, max) = (i128::from(i64::MIN), i128::from(u64::MAX));
-    let lines = spread([min, max, max].map(|it| Some(Integer(it))));
+    let lines = spread([min, max, max].map(|number| Some(Integer(number))));
     assert!(lines[0].starts_with(&format!("3 {} {} {min} ", min + 2 * max, (min + 2 * max) / 3)));
     let rows = [(min, min, 1), (min + 1, -min - 1, 0), (-min, max, 2)];
     assert_eq!(lines[4..], rows.map(|(from, to, count)| format!("{from} {to} {count}")));
@@ -109,5 +109,8 @@ fn negative_huge_and_fractional_values_land_in_their_own_rows() {
     assert_eq!(lines[1], "Left out: 1 that were unreadable or not a number.");
     let rows = ["0.0 0.0 1", "0.0 0.0625 0", "0.0625 0.125 1", "0.125 0.25 0", "0.25 0.5 1"];
     assert_eq!(lines[5..], rows);
-    assert_eq!(spread([f64::INFINITY, f64::NEG_INFINITY].map(|it| Some(Float(it)))).len(), 7);
+    assert_eq!(
+        spread([f64::INFINITY, f64::NEG_INFINITY].map(|number| Some(Float(number)))).len(),
+        7
+    );
 }

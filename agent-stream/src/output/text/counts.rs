@@ -29,7 +29,7 @@ pub fn put(out: &mut Vec<u8>, catalog: &Catalog, summary: &Summary) {
     }
     if !others.is_empty() {
         let sum = |column: usize| {
-            others.iter().map(|(_, it)| u128::from(columns(it)[column])).sum::<u128>()
+            others.iter().map(|(_, counts)| u128::from(columns(counts)[column])).sum::<u128>()
         };
         let mut row = cells([0, 1, 2, 3].map(sum));
         row.push(format!("({} other events)", others.len()));
@@ -41,8 +41,14 @@ pub fn put(out: &mut Vec<u8>, catalog: &Catalog, summary: &Summary) {
     if !summary.spans.is_empty() {
         let mut rows =
             vec![cells(["EMITTED", "FILTERED", "DISCARDED", "EVICTED", "UNFINISHED", "SPAN"])];
-        for (name, it) in &summary.spans {
-            let mut row = cells([it.emitted, it.filtered, it.discarded, it.evicted, it.unfinished]);
+        for (name, counts) in &summary.spans {
+            let mut row = cells([
+                counts.emitted,
+                counts.filtered,
+                counts.discarded,
+                counts.evicted,
+                counts.unfinished,
+            ]);
             row.push(to_text(name.as_bytes()));
             rows.push(row);
         }

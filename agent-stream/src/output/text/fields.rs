@@ -8,17 +8,17 @@ use crate::decode::{Integer, Value, escape, plain};
 use crate::model::catalog::{EventKind, EventType, Field, Type};
 use crate::model::record::Record;
 
-pub struct Fields {
+pub struct TextFields {
     /// The kernel's own words for the event, where they can be worked out.
     print: Option<Print>,
-    shown: EventFields<(Snippet, Style)>,
+    shown: EventFields<(Snippet, ValueStyle)>,
 }
 
 /// A field with its label, as ` name=`, and the style of its value.
-type Shown = PreparedField<(Snippet, Style)>;
+type ShownField = PreparedField<(Snippet, ValueStyle)>;
 
 #[derive(Clone, Copy)]
-enum Style {
+enum ValueStyle {
     Decimal(Integer),
     Hex,
     Octal,
@@ -27,7 +27,7 @@ enum Style {
     Plain,
 }
 
-impl Fields {
+impl TextFields {
     pub fn new(event: &EventType, arch: &str) -> Self {
         let shown = EventFields::new(event, arch, |field, has_names| {
             let label = Snippet::new(|out| {
@@ -40,7 +40,7 @@ impl Fields {
         Self { print: Print::of(event).filter(Print::is_complete), shown }
     }
 
-    /// Starts with a space, unless there is nothing to say.
+    /// Writes the fields after a space, or nothing if there are none.
     #[inline(always)]
     pub fn put(&self, out: &mut Vec<u8>, record: &Record) {
         if let Some(print) = &self.print {
@@ -56,7 +56,7 @@ impl Fields {
         }
     }
 
-    /// As `(fd=3, count=1)`.
+    /// Writes the fields as `(fd=3, count=1)`.
     pub fn put_as_arguments(&self, out: &mut Vec<u8>, record: &Record) {
         let start = out.len();
         out.put_joined(b",", &self.shown.0, |out, shown| {
@@ -70,7 +70,7 @@ impl Fields {
         out.push(b')');
     }
 
-    /// As ` = 3`.
+    /// Writes the field as ` = 3`.
     pub fn put_as_result(&self, out: &mut Vec<u8>, record: &Record) {
         for shown in &self.shown.0 {
             out.put(b" = ");
@@ -80,42 +80,50 @@ impl Fields {
 }
 
 /// A system call's format gives types, but only a name tells an address or a mode from a count.
-fn style(event: &EventType, field: &Field, has_names: bool) -> Style {
-    let Some(integer) = Integer::of(field) else { return Style::Plain };
+fn style(event: &EventType, field: &Field, has_names: bool) -> ValueStyle {
+    let Some(integer) = Integer::of(field) else { return ValueStyle::Plain };
     let is_argument = matches!(event.kind, EventKind::SyscallEnter(_));
-    let call = event.kind.tracepoint().map_or("", |it| &it.name);
+    let call = event.kind.tracepoint().map_or("", |tracepoint| &tracepoint.name);
     match (&field.ty, field.name.as_str()) {
-        (Type::Enum { .. }, _) => Style::Name,
+        (Type::Enum { .. }, _) => ValueStyle::Name,
         (Type::SyscallResult, _) => match call.trim_start_matches("sys_exit_") {
-            "mmap" | "mremap" | "brk" | "shmat" => Style::Hex,
-            _ => Style::Decimal(integer),
+            "mmap" | "mremap" | "brk" | "shmat" => ValueStyle::Hex,
+            _ => ValueStyle::Decimal(integer),
         },
         (Type::Int { .. }, _) if has_names => {
             if is_argument {
-                Style::Name
+                ValueStyle::Name
             } else {
-                Style::Hex
+                ValueStyle::Hex
             }
         }
-        (Type::Int { .. }, "mode") if is_argument && integer.width() == 16 => Style::Octal,
+        (Type::Int { .. }, "mode") if is_argument && integer.width() == 16 => ValueStyle::Octal,
         (
             Type::Int { .. },
             "addr" | "new_addr" | "start" | "brk" | "newsp" | "tls" | "arg" | "flags"
             | "clone_flags",
-        ) if is_argument => Style::Hex,
-        (Type::Int { .. }, _) => Style::Decimal(integer),
-        _ => Style::Plain,
+        ) if is_argument => ValueStyle::Hex,
+        (Type::Int { .. }, _) => ValueStyle::Decimal(integer),
+        _ => ValueStyle::Plain,
     }
 }
 
-impl Shown {
+impl ShownField {
     #[inline(always)]
     fn put(&self, out: &mut Vec<u8>, record: &Record) {
         match self.prepared.1 {
-            Style::Decimal(integer) if let Some(bits) = integer.bits(record.payload()) => {
-                if integer.signed { out.put_signed(bits as i64) } else { out.put_unsigned(bits) }
+            ValueStyle::Decimal(integer) if let Some(bits) = integer.bits(record.payload()) => {
+                if integer.signed {
+                    out.put_signed(bits as i64)
+                } else {
+                    out.put_unsigned(bits)
+                }
             }
-            Style::Name if self.decoder.as_ref().is_some_and(|it| it.put(out, record)) => return,
+            ValueStyle::Name
+                if self.decoder.as_ref().is_some_and(|decoder| decoder.put(out, record)) =>
+            {
+                return;
+            }
             _ => self.put_unusual(out, record),
         }
         if let Some(decoder) = &self.decoder {
@@ -128,8 +136,8 @@ impl Shown {
     fn put_unusual(&self, out: &mut Vec<u8>, record: &Record) {
         let value = decode::value(&self.field, record);
         match (self.prepared.1, value.as_integer()) {
-            (Style::Hex, Some(number @ 10..)) => out.put_hex(number as u64),
-            (Style::Octal, Some(number @ 1..)) => out.put_display(format_args!("0{number:o}")),
+            (ValueStyle::Hex, Some(number @ 10..)) => out.put_hex(number as u64),
+            (ValueStyle::Octal, Some(number @ 1..)) => out.put_display(format_args!("0{number:o}")),
             _ => plain::put(out, value),
         }
     }

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use anstyle::{AnsiColor, Style};
 use tripline_common::record::flag;
 
-use self::fields::Fields;
-use super::cache::{Frames, SECOND, Second, Tasks, utc};
-use super::lines::{Layout, Lines};
+use self::fields::TextFields;
+use super::cache::{FrameCache, SECOND, SecondCache, TaskCache, utc};
+use super::lines::{LayoutSink, RecordLayout};
 use crate::decode::put::{Put, Snippet};
 use crate::decode::{escape, plain, stack};
 use crate::loss::{Cause, Gap, Summary};
@@ -22,7 +22,7 @@ use crate::model::stream::{Block, Frame, Sink};
 
 /// A longer name pushes its own fields aside, rather than those of every event.
 const MAX_NAME_WIDTH: usize = 32;
-/// The comm, the pid and the tid.
+/// The width of the columns of the comm, the pid and the tid.
 const TASK_WIDTH: usize = 15 + 1 + 7 + 1 + 7;
 const DURATION_WIDTH: usize = "999.999us".len();
 
@@ -45,61 +45,61 @@ pub fn new<W: Write + Send>(
     out: W,
     colour: bool,
 ) -> io::Result<impl Sink + use<W>> {
-    Lines::new(layout(&Arc::new(catalog.clone()), colour), out)
+    LayoutSink::new(layout(&Arc::new(catalog.clone()), colour), out)
 }
 
-fn layout(catalog: &Arc<Catalog>, colour: bool) -> Text {
+fn layout(catalog: &Arc<Catalog>, colour: bool) -> TextLayout {
     let paint = |style| if colour { style } else { Style::new() };
-    let lengths = catalog.events.iter().map(|it| it.name.len());
+    let lengths = catalog.events.iter().map(|event| event.name.len());
     let width = lengths.max().unwrap_or_default().min(MAX_NAME_WIDTH);
     let events = catalog.events.iter().zip(EVENT_COLOURS.iter().cycle()).map(|(event, colour)| {
         let (style, name) = (paint(colour.on_default()), escape::to_text(event.name.as_bytes()));
         let width = if event.fields.is_empty() { 0 } else { width };
-        Event {
+        TextEvent {
             name: Snippet::new(|out| {
                 out.put_display(format_args!("{style}{name:width$}{style:#}"))
             }),
-            fields: Fields::new(event, &catalog.arch),
+            fields: TextFields::new(event, &catalog.arch),
             is_call: matches!(event.kind, EventKind::SyscallEnter(_) | EventKind::SyscallExit(_)),
         }
     });
-    Text {
+    TextLayout {
         catalog: catalog.clone(),
         events: events.collect(),
-        origin: Origin { show_uid: catalog.show_uid, ..Origin::default() },
-        frames: Frames::default(),
+        origin: OriginColumns { show_uid: catalog.show_uid, ..OriginColumns::default() },
+        frames: FrameCache::default(),
         heading: Some(paint(HEADING)),
         loss: paint(LOSS),
     }
 }
 
-struct Text {
+struct TextLayout {
     catalog: Arc<Catalog>,
-    events: Vec<Event>,
-    origin: Origin,
-    frames: Frames,
-    /// Until it is written.
+    events: Vec<TextEvent>,
+    origin: OriginColumns,
+    frames: FrameCache,
+    /// The heading's style, until the heading has been written.
     heading: Option<Style>,
     loss: Style,
 }
 
-struct Event {
+struct TextEvent {
     name: Snippet,
-    fields: Fields,
+    fields: TextFields,
     is_call: bool,
 }
 
 /// The columns that say when and where a record was made.
 #[derive(Default)]
-struct Origin {
+struct OriginColumns {
     show_uid: bool,
     wall_offset: i64,
-    wall: Second,
-    monotonic: Second,
-    tasks: Tasks,
+    wall: SecondCache,
+    monotonic: SecondCache,
+    tasks: TaskCache,
 }
 
-impl Origin {
+impl OriginColumns {
     fn put_heading(&self, out: &mut Vec<u8>, first_ts: u64) {
         let width = (first_ts / SECOND).to_string().len() + ".123456789".len();
         out.put_display(format_args!("{:15} {:width$} CPU ", "# UTC", "MONOTONIC"));
@@ -133,6 +133,7 @@ impl Origin {
             put_column(out, known(header.cpu), 3);
             let start = out.len();
             escape::text(out, record.comm());
+            // UTF-8's continuation bytes take no column.
             let continuations = out[start..].iter().filter(|&&byte| byte & 0xc0 == 0x80).count();
             plain::align_right(out, start, 15 + continuations, b' ');
             out.put_display(format_args!(" {:7}/{:<7} ", header.pid, header.tid));
@@ -141,10 +142,8 @@ impl Origin {
             }
         });
     }
-}
 
-impl Origin {
-    /// The same, and then how long a span took and its name.
+    /// Writes these columns, and then a span's duration and name.
     #[inline]
     fn put_span(&mut self, out: &mut Vec<u8>, record: &Record, name: &[u8], duration: u64) {
         self.put(out, record);
@@ -156,8 +155,8 @@ impl Origin {
     }
 }
 
-impl Text {
-    /// What few records have. A lone frame stays on its event's line.
+impl TextLayout {
+    /// Writes what few records have: details, flags and a stack. A lone frame stays on the line.
     fn put_extras(&mut self, out: &mut Vec<u8>, record: &Record, flags: u16, block: &Block) {
         fields::put_details(out, record);
         FLAGS.iter().filter(|(bit, _)| flags & bit != 0).for_each(|(_, mark)| out.put(mark));
@@ -175,8 +174,9 @@ impl Text {
     }
 }
 
-impl Layout for Text {
-    const FOR_WORKER: Option<fn(&Self) -> Self> = Some(|it| layout(&it.catalog, it.loss == LOSS));
+impl RecordLayout for TextLayout {
+    const FOR_WORKER: Option<fn(&Self) -> Self> =
+        Some(|this| layout(&this.catalog, this.loss == LOSS));
 
     fn opening(&mut self, _: &mut Vec<u8>) {}
 
@@ -185,14 +185,14 @@ impl Layout for Text {
         self.origin.wall_offset = block.wall_offset;
     }
 
-    /// It waits for the first line, whose time gives the width of a column.
+    /// The heading waits for the first line, whose time gives the width of a column.
     fn heading(&mut self, out: &mut Vec<u8>, block: &Block) {
         if let Some(style) = self.heading
-            && let Some(first) = block.records().find(|it| {
-                !it.is_meta()
-                    || it.span().is_some()
-                    || it.unfinished().is_some()
-                    || it.gap().is_some()
+            && let Some(first) = block.records().find(|record| {
+                !record.is_meta()
+                    || record.span().is_some()
+                    || record.unfinished().is_some()
+                    || record.gap().is_some()
             })
         {
             self.heading = None;
@@ -273,7 +273,7 @@ fn put_column(out: &mut Vec<u8>, number: Option<u32>, width: usize) {
     }
 }
 
-/// As `bump+0x7 app.c:12 (/usr/bin/app)`.
+/// Writes a frame as `bump+0x7 app.c:12 (/usr/bin/app)`.
 fn put_frame(out: &mut Vec<u8>, frame: &Frame) {
     match frame.symbol.as_ref().or(frame.module.as_ref()) {
         Some(name) => {

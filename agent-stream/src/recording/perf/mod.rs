@@ -1,7 +1,7 @@
 //! Reads what `perf record` wrote, as batches of our own records for the merger.
 
-mod contents;
 mod events;
+mod metadata;
 mod records;
 mod sample;
 mod tasks;
@@ -12,9 +12,9 @@ use foldhash::HashMap;
 use perf_event_open_sys::bindings as abi;
 use tripline_common::record::Header;
 
-use self::contents::Contents;
 use self::events::Describe;
-use self::records::{Raw, Records};
+use self::metadata::PerfMetadata;
+use self::records::{RawRecord, RawRecords};
 use self::sample::UNKNOWN;
 pub use self::tasks::{MemoryChange, TaskNames};
 use super::{Error, Input};
@@ -30,7 +30,7 @@ const SIDE_BAND: u16 = 0xffe0;
 const BATCH_LEN: usize = 256 << 10;
 /// Each step back in time can cost the merger a lane. A batch with more is sorted first.
 const MAX_STEPS_BACK: usize = 16;
-/// In `LOST_SAMPLES`: these were dropped by perf's own filter.
+/// This `misc` bit of `LOST_SAMPLES` says that perf's own filter dropped the samples.
 const FILTERED: u16 = 1 << 15;
 
 /// Why a batch ended.
@@ -47,13 +47,13 @@ pub enum BatchEnd {
 
 pub struct PerfFile {
     pub catalog: Catalog,
-    records: Records,
+    records: RawRecords,
     converter: Converter,
 }
 
 #[derive(Default)]
 struct Converter {
-    contents: Contents,
+    metadata: PerfMetadata,
     numbers: Vec<Option<u16>>,
     native: bool,
     /// The latest time on each CPU.
@@ -72,10 +72,10 @@ struct Converter {
 
 impl PerfFile {
     pub fn open(input: Input, describe: Describe) -> Result<Self, Error> {
-        let (contents, records) = Contents::read(input)?;
-        let (catalog, numbers) = events::catalog(&contents, describe)?;
+        let (metadata, records) = PerfMetadata::read(input)?;
+        let (catalog, numbers) = events::catalog(&metadata, describe)?;
         let native = catalog.arch == std::env::consts::ARCH;
-        let converter = Converter { contents, numbers, native, ..Converter::default() };
+        let converter = Converter { metadata, numbers, native, ..Converter::default() };
         Ok(Self { catalog, records, converter })
     }
 
@@ -84,21 +84,24 @@ impl PerfFile {
     }
 
     pub fn wall_offset(&self) -> i64 {
-        self.converter.contents.wall_offset
+        self.converter.metadata.wall_offset
     }
 
     pub fn tasks(&self) -> TaskNames {
-        TaskNames::new(self.converter.contents.build_ids.clone())
+        TaskNames::new(self.converter.metadata.build_ids.clone())
     }
 
     pub fn copies_stacks(&self) -> bool {
-        self.converter.contents.attributes.iter().any(|attribute| attribute.copies_stacks())
+        self.converter.metadata.attributes.iter().any(|attribute| attribute.copies_stacks())
     }
 
     /// For each event, whether its address is that of the instruction after the cause.
     pub fn fires_after(&self) -> Vec<bool> {
-        let attributes = self.converter.contents.attributes.iter().filter(|it| !it.is_dummy());
-        attributes.map(|it| it.is_data_watchpoint() && self.catalog.arch == "x86_64").collect()
+        let attributes =
+            self.converter.metadata.attributes.iter().filter(|attribute| !attribute.is_dummy());
+        attributes
+            .map(|attribute| attribute.is_data_watchpoint() && self.catalog.arch == "x86_64")
+            .collect()
     }
 
     /// How many samples an event lost, if the file says so. Known at its end.
@@ -120,7 +123,7 @@ impl PerfFile {
                     self.converter.end_throttling(out);
                     break BatchEnd::End;
                 }
-                Some(Raw { kind: record::FINISHED_ROUND, .. }) => {
+                Some(RawRecord { kind: record::FINISHED_ROUND, .. }) => {
                     let [newest, (watermark, held_by), _] = self.converter.newest;
                     self.converter.newest = [newest, newest, (watermark, held_by)];
                     break BatchEnd::Round { watermark, held_by };
@@ -148,7 +151,7 @@ impl Converter {
     /// An event that was still throttled when its task or the capture ended has no `UNTHROTTLE`.
     fn end_throttling(&mut self, out: &mut Vec<u8>) {
         let (ts, _) = self.newest[0];
-        let mut throttled = Vec::from_iter(self.throttled.drain().map(|(_, it)| it));
+        let mut throttled = Vec::from_iter(self.throttled.drain().map(|(_, stopped)| stopped));
         throttled.sort_unstable();
         for (from, event) in throttled {
             Gap { from: from.min(ts), ts, cpu: None, event, count: None, cause: Cause::Throttled }
@@ -156,11 +159,11 @@ impl Converter {
         }
     }
 
-    fn convert(&mut self, raw: Raw, events: usize, out: &mut Vec<u8>) -> Option<()> {
+    fn convert(&mut self, raw: RawRecord, events: usize, out: &mut Vec<u8>) -> Option<()> {
         if raw.kind >= record::ATTR {
             return Some(());
         }
-        let Contents { attributes, ids, .. } = &self.contents;
+        let PerfMetadata { attributes, ids, .. } = &self.metadata;
         // What perf made up itself, such as the mappings at the start, has the id 0.
         let position = match attributes[0].id(&raw).filter(|&id| attributes.len() > 1 && id != 0) {
             Some(id) if raw.kind == abi::PERF_RECORD_SAMPLE => *ids.get(&id)?,
@@ -183,14 +186,14 @@ impl Converter {
 
     fn side_band(
         &mut self,
-        mut raw: Raw,
+        mut raw: RawRecord,
         event: Option<u16>,
         (ts, cpu): (u64, u32),
         events: usize,
         out: &mut Vec<u8>,
     ) -> Option<()> {
         let mark = |from: u64, event, count, cause, out: &mut Vec<u8>| {
-            let cpu = Some(cpu).filter(|&it| it != UNKNOWN);
+            let cpu = Some(cpu).filter(|&cpu| cpu != UNKNOWN);
             let gap = Gap { from: from.min(ts), ts, cpu, event, count, cause };
             gap.write_ahead(out);
             gap.write(out);
@@ -233,7 +236,10 @@ impl Converter {
                 self.throttled.insert(raw.body.words::<3>()?[2], (ts, event));
             }
             (abi::PERF_RECORD_UNTHROTTLE, Some(event)) => {
-                let from = self.throttled.remove(&raw.body.words::<3>()?[2]).map_or(ts, |it| it.0);
+                let from = self
+                    .throttled
+                    .remove(&raw.body.words::<3>()?[2])
+                    .map_or(ts, |stopped| stopped.0);
                 mark(from, event, None, Cause::Throttled, out);
             }
             _ => {}

@@ -9,16 +9,16 @@ use crate::recording::Input;
 use crate::wire::ByteCursor;
 
 const HEADER_LEN: usize = 8;
-/// At a time, however much a compressed record stands for.
+/// How much is unpacked at a time, however much a compressed record stands for.
 const UNPACK_LEN: usize = 256 << 10;
 
-pub struct Raw<'a> {
+pub struct RawRecord<'a> {
     pub kind: u32,
     pub misc: u16,
     pub body: ByteCursor<'a>,
 }
 
-impl<'a> Raw<'a> {
+impl<'a> RawRecord<'a> {
     fn parse(bytes: &'a [u8]) -> Option<Self> {
         let mut body = ByteCursor(bytes);
         let (kind, misc, _size) = (body.u32()?, body.u16()?, body.u16()?);
@@ -30,7 +30,7 @@ fn size(bytes: &[u8]) -> Option<usize> {
     ByteCursor(bytes.get(6..)?).u16().map(usize::from)
 }
 
-pub struct Records {
+pub struct RawRecords {
     pub input: Input,
     /// Where the records end, unless that is wherever the input does.
     end: Option<u64>,
@@ -47,7 +47,7 @@ pub struct Records {
     pub fault: Option<String>,
 }
 
-impl Records {
+impl RawRecords {
     pub fn new(input: Input, end: Option<u64>) -> io::Result<Self> {
         Ok(Self {
             input,
@@ -70,7 +70,7 @@ impl Records {
     }
 
     /// perf's records have no marker to resume at, so the first damage ends them.
-    pub fn next(&mut self) -> io::Result<Option<Raw<'_>>> {
+    pub fn next(&mut self) -> io::Result<Option<RawRecord<'_>>> {
         while self.fault.is_none() {
             let position = self.after()?.position();
             let held = &self.unpacked[self.unpacked_used..];
@@ -78,7 +78,9 @@ impl Records {
                 Some(..HEADER_LEN) => return Ok(self.fail("is damaged", position)),
                 Some(size) if size <= held.len() => {
                     self.unpacked_used += size;
-                    return Ok(Raw::parse(&self.unpacked[self.unpacked_used - size..][..size]));
+                    return Ok(RawRecord::parse(
+                        &self.unpacked[self.unpacked_used - size..][..size],
+                    ));
                 }
                 _ => match self.unpack() {
                     Ok(true) => continue,
@@ -93,7 +95,7 @@ impl Records {
             }
             let size = size(header).unwrap_or(HEADER_LEN);
             let bytes = self.input.peek(size)?;
-            let Some(mut raw) = Raw::parse(bytes).filter(|_| bytes.len() == size) else {
+            let Some(mut raw) = RawRecord::parse(bytes).filter(|_| bytes.len() == size) else {
                 let what = if size < HEADER_LEN { "is damaged" } else { "is cut short" };
                 return Ok(self.fail(what, position));
             };
@@ -110,7 +112,7 @@ impl Records {
                     self.lent = self.lent.saturating_add(raw.body.u64().unwrap_or(0));
                     continue;
                 }
-                _ => return Ok(Raw::parse(self.input.peek(size)?)),
+                _ => return Ok(RawRecord::parse(self.input.peek(size)?)),
             };
             let Some(packed) = packed else { return Ok(self.fail("is damaged", position)) };
             packed.clone_into(&mut self.packed);
@@ -119,7 +121,7 @@ impl Records {
         Ok(None)
     }
 
-    /// Whether it got any further.
+    /// Unpacks some more, and returns whether it got any further.
     fn unpack(&mut self) -> io::Result<bool> {
         if self.packed.is_empty() {
             return Ok(false);
@@ -137,7 +139,7 @@ impl Records {
         Ok(progressed)
     }
 
-    fn fail(&mut self, what: &str, position: u64) -> Option<Raw<'_>> {
+    fn fail(&mut self, what: &str, position: u64) -> Option<RawRecord<'_>> {
         self.fault = Some(format!("it {what} at byte {position}: all after that is missing"));
         None
     }

@@ -1,9 +1,9 @@
-//! The kernel's samples, whose layout their event's attribute gives.
+//! The kernel's samples, which `perf_output_sample` lays out as their event's attribute asks.
 
 use perf_event_open_sys::bindings as abi;
 use tripline_common::record::{Header, flag, section};
 
-use super::records::Raw;
+use super::records::RawRecord;
 use crate::model::catalog::TRACEPOINT_PREFIX;
 use crate::model::record::{RecordWriter, Section};
 use crate::perf_format::PERIOD_SECTION;
@@ -36,7 +36,7 @@ impl Attribute {
     pub fn read(from: &mut ByteCursor) -> Option<Self> {
         let (kind, size) = (from.u32()?, from.u32()?.max(abi::PERF_ATTR_SIZE_VER0));
         let mut rest = ByteCursor(from.take(size as usize - 8)?);
-        let [config, period, sample_type, read_format, flags, watch, watchpoint_address] =
+        let [config, period, sample_type, read_format, flags, wakeup_and_type, watchpoint_address] =
             rest.words()?;
         let [_, branch_type, registers] = [(); 3].map(|()| rest.u64().unwrap_or(0));
         Some(Self {
@@ -46,20 +46,20 @@ impl Attribute {
             sample_type,
             read_format,
             flags,
-            watchpoint_type: (watch >> 32) as u32,
+            watchpoint_type: (wakeup_and_type >> 32) as u32,
             watchpoint_address,
             branch_type,
             registers,
         })
     }
 
-    /// It exists to carry side-band records, and has no samples.
+    /// Whether the event exists only to carry side-band records, and has no samples.
     pub fn is_dummy(&self) -> bool {
         self.kind == abi::PERF_TYPE_SOFTWARE && self.config == u64::from(abi::PERF_COUNT_SW_DUMMY)
     }
 
     /// Why the file's samples of this event cannot give a true answer, if they cannot.
-    pub fn shortcoming(&self) -> Option<&'static str> {
+    pub fn limitation(&self) -> Option<&'static str> {
         if self.period == 0 {
             Some("was only counted, as in a group with :S, and its counts are not read")
         } else if !self.has(abi::PERF_SAMPLE_TIME) {
@@ -96,7 +96,7 @@ impl Attribute {
     }
 
     /// The id of a record's event. All events of a file have it in the same place.
-    pub fn id(&self, raw: &Raw) -> Option<u64> {
+    pub fn id(&self, raw: &RawRecord) -> Option<u64> {
         let words = raw.body.0.as_chunks().0;
         let (before, after) = if self.has(abi::PERF_SAMPLE_IDENTIFIER) {
             (0, 0)
@@ -128,7 +128,7 @@ impl Attribute {
     /// `native` says whether its registers are this machine's kind.
     pub fn convert(
         &self,
-        raw: Raw,
+        raw: RawRecord,
         event: u16,
         native: bool,
         out: &mut Vec<u8>,
@@ -202,6 +202,7 @@ impl Attribute {
         let given = from.take(8 * self.registers.count_ones() as usize)?.as_chunks().0;
         let mut registers = [[0; 8]; 4];
         for (to, number) in registers.iter_mut().zip(REGISTERS) {
+            // Only the registers in the mask are stored, so the bits below one give its position.
             *to = *given.get((self.registers & ((1 << number) - 1)).count_ones() as usize)?;
         }
         Some((registers, from.sized()?.get(..from.u64()? as usize)?))

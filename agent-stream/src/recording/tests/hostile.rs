@@ -8,8 +8,8 @@ use super::*;
 use crate::loss::Cause;
 use crate::model::record::Section;
 use crate::recording::chunk::{Compressor, MAX_LEN, kind};
-use crate::recording::decode::Decoder;
-use crate::recording::encode::Encoder;
+use crate::recording::decode::ChunkDecoder;
+use crate::recording::encode::ChunkEncoder;
 use crate::recording::writer::ChunkFile;
 use crate::wire::put_varint;
 
@@ -28,11 +28,11 @@ fn honest_content() -> Vec<u8> {
         .write(&mut records);
     RecordWriter::new(&mut records, Header { event: HOLED, ..Header::default() }, &[1; 30])
         .section(Section::whole(section::FRAMES, 0, [0u32, 0].as_bytes()));
-    let mut encoder = Encoder::new(&catalog());
+    let mut encoder = ChunkEncoder::new(&catalog());
     let frames = vec![Arc::default()];
     encoder.push(&Block { records: records.into(), wall_offset: 0, frames }).unwrap();
     let chunk = encoder.seal().unwrap().unwrap();
-    Decoder::default().content(&chunk.header, &chunk.body).unwrap().to_vec()
+    ChunkDecoder::default().content(&chunk.header, &chunk.body).unwrap().to_vec()
 }
 
 proptest! {
@@ -52,7 +52,7 @@ proptest! {
             for record in block.records() {
                 prop_assert!(record.is_meta() || record.header.event <= HOLED);
                 prop_assert!(record.gap().is_none_or(|gap| gap.event <= HOLED));
-                let stack = record.section(section::FRAMES, 0).map_or(&[][..], |it| it.data);
+                let stack = record.section(section::FRAMES, 0).map_or(&[][..], |section| section.data);
                 for &index in stack.as_chunks().0 {
                     prop_assert!((u32::from_le_bytes(index) as usize) < block.frames.len());
                 }

@@ -50,10 +50,11 @@ prop_compose! {
 /// What a sink can see of each record, whichever way they are split into blocks.
 fn meaning(blocks: &[Block]) -> Vec<impl PartialEq + std::fmt::Debug> {
     let of = |block: &Block, record: Record| {
-        let stack = record.section(section::FRAMES, 0).map_or(&[][..], |it| it.data);
+        let stack = record.section(section::FRAMES, 0).map_or(&[][..], |section| section.data);
         let frame = |&index| block.frames[u32::from_le_bytes(index) as usize].clone();
         let stack: Vec<_> = stack.as_chunks().0.iter().map(frame).collect();
-        let text = record.section(section::TEXT, 3).map(|it| (it.state, it.data.to_vec()));
+        let text =
+            record.section(section::TEXT, 3).map(|section| (section.state, section.data.to_vec()));
         (block.wall_offset, record.header, record.payload().to_vec(), text, stack)
     };
     blocks.iter().flat_map(|block| block.records().map(move |record| of(block, record))).collect()

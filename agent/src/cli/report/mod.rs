@@ -130,7 +130,9 @@ fn open(args: &Args) -> Result<Box<dyn Replay>> {
     let written = args.output.output.as_ref().and_then(|path| path.metadata().ok());
     if read.is_dir() {
         bail!("it is a directory");
-    } else if written.is_some_and(|it| (it.dev(), it.ino()) == (read.dev(), read.ino())) {
+    } else if written
+        .is_some_and(|written| (written.dev(), written.ino()) == (read.dev(), read.ino()))
+    {
         bail!(Usage("-o names the same file, and would destroy it".into()));
     }
     let mut input = Input::new(file)?;

@@ -9,7 +9,7 @@ const INTERVAL: Duration = Duration::from_millis(250);
 const CLEAR_LINE: &str = "\r\x1b[K";
 
 pub struct ProgressLine {
-    /// `None` when it is not shown.
+    /// When to draw it next, or `None` if it is not shown.
     due: Option<Instant>,
     is_drawn: bool,
 }

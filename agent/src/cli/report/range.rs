@@ -9,7 +9,7 @@ use crate::options::values;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Moment {
-    /// On the clock of the records.
+    /// A time on the clock of the records.
     Stamp(u64),
     AfterFirst(u64),
     Unix(i128),
@@ -52,7 +52,8 @@ fn moment(text: &str) -> Result<Option<Moment>, String> {
         let hint = "a date needs its zone, as in 2027-01-02T06:51:07Z";
         Moment::Unix(time.map_err(|error| format!("{error}; {hint}"))?.as_nanosecond())
     } else {
-        let stamp = text.strip_suffix("ns").map_or_else(|| seconds(text), |it| it.parse().ok());
+        let stamp =
+            text.strip_suffix("ns").map_or_else(|| seconds(text), |digits| digits.parse().ok());
         Moment::Stamp(stamp.ok_or(
             "a time is seconds (489.8037), nanoseconds (489803700123ns), \
              a time after the first event (+2s) or a date (2027-01-02T06:51:07Z)",
@@ -60,7 +61,7 @@ fn moment(text: &str) -> Result<Option<Moment>, String> {
     }))
 }
 
-/// Exactly, which a float would not be. More than ten digits are nanoseconds without their unit.
+/// Parses without a float, which would round. More than ten digits lack the unit `ns`.
 fn seconds(text: &str) -> Option<u64> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     (whole.len() <= 10 && fraction.len() <= 9).then_some(())?;

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use perf_event_open_sys::bindings as abi;
 
-use super::records::Records;
+use super::records::RawRecords;
 use super::sample::Attribute;
 use crate::model::record::until_nul;
 use crate::perf_format::{PIPE_HEADER_LEN, TRACING_MAGIC, UPDATE_NAME, feature, record};
@@ -14,25 +14,25 @@ const FILE_HEADER_LEN: usize = 104;
 /// The formats, with the kernel's symbols beside them in old files, are the largest.
 const MAX_SECTION_LEN: u64 = 32 << 20;
 const DAMAGED: Error = Error::Perf("its description of its events is cut short or damaged");
-/// In a build id's record: its length follows it.
+/// This `misc` bit of a build id's record says that the id's length follows it.
 const HAS_LENGTH: u16 = 1 << 15;
 
 #[derive(Default)]
-pub struct Contents {
+pub struct PerfMetadata {
     pub attributes: Vec<Attribute>,
     /// The position in `attributes` of each id that samples carry.
     pub ids: HashMap<u64, usize>,
     pub names: HashMap<usize, String>,
-    /// By tracepoint id: the system and the format.
+    /// Each tracepoint's system and format, by its id.
     pub formats: HashMap<u64, (String, String)>,
     pub build_ids: HashMap<Vec<u8>, Vec<u8>>,
     pub host: String,
     pub kernel: String,
     pub arch: String,
-    /// Zero unless it was recorded with `-k`.
+    /// The offset is zero unless the file was recorded with `-k`.
     pub wall_offset: i64,
     is_from_simpleperf: bool,
-    /// It ends before something that it promises.
+    /// Whether the file ends before something that it promises.
     is_cut_short: bool,
 }
 
@@ -45,7 +45,7 @@ fn sized_text(from: &mut ByteCursor) -> Option<String> {
     from.take(len as usize).map(text)
 }
 
-/// `None` if the input ends first.
+/// Reads a section, or returns `None` if the input ends first.
 fn section(input: &mut Input, offset: u64, len: u64) -> Result<Option<Vec<u8>>, Error> {
     if len > MAX_SECTION_LEN || offset.saturating_add(len) > input.size().unwrap_or(0) {
         return Ok(None);
@@ -54,26 +54,27 @@ fn section(input: &mut Input, offset: u64, len: u64) -> Result<Option<Vec<u8>>, 
     Ok(Some(input.peek(len as usize)?.to_vec()))
 }
 
-impl Contents {
+impl PerfMetadata {
     /// Leaves the records at the first that the kernel wrote.
-    pub fn read(mut input: Input) -> Result<(Self, Records), Error> {
-        let mut contents = Self::default();
+    pub fn read(mut input: Input) -> Result<(Self, RawRecords), Error> {
+        let mut metadata = Self::default();
         let header_len =
-            input.peek(16)?.get(8..).and_then(|it| ByteCursor(it).u64()).ok_or(DAMAGED)?;
+            input.peek(16)?.get(8..).and_then(|bytes| ByteCursor(bytes).u64()).ok_or(DAMAGED)?;
         let records = if header_len == PIPE_HEADER_LEN {
             input.skip(PIPE_HEADER_LEN)?;
-            let mut records = Records::new(input, None)?;
-            contents.read_preamble(&mut records)?;
+            let mut records = RawRecords::new(input, None)?;
+            metadata.read_preamble(&mut records)?;
             records
         } else {
-            let end = contents.read_sections(&mut input)?;
-            Records::new(input, Some(end))?
+            let end = metadata.read_sections(&mut input)?;
+            RawRecords::new(input, Some(end))?
         };
-        if contents.attributes.is_empty() { Err(DAMAGED) } else { Ok((contents, records)) }
+        if metadata.attributes.is_empty() { Err(DAMAGED) } else { Ok((metadata, records)) }
     }
 
-    fn read_preamble(&mut self, records: &mut Records) -> Result<(), Error> {
-        // Until a record of the kernel's shows that the preamble is whole.
+    fn read_preamble(&mut self, records: &mut RawRecords) -> Result<(), Error> {
+        // The file counts as cut short until a record of the kernel's shows that the preamble is
+        // whole.
         self.is_cut_short = true;
         loop {
             match ByteCursor(records.after()?.peek(4)?).u32() {
@@ -87,7 +88,7 @@ impl Contents {
             let Some(mut raw) = records.next()? else { return Ok(()) };
             let body = &mut raw.body;
             let understood = match raw.kind {
-                record::ATTR => Attribute::read(body).map(|it| self.add(it, body.0)),
+                record::ATTR => Attribute::read(body).map(|attribute| self.add(attribute, body.0)),
                 record::FEATURE => body.u64().and_then(|feature| self.feature(feature, body)),
                 record::BUILD_ID => self.build_id(raw.misc, body),
                 record::EVENT_UPDATE => self.update(body),
