@@ -83,7 +83,7 @@ pub fn run(
 
         let begun = early.or(output.map(|mut it| it.begin()));
         let mut finished = begun.and_then(Result::err).map(Err);
-        let survivors = || match delivery.waiting.no_wait {
+        let orphans = || match delivery.waiting.no_wait {
             true => Ok(Vec::new()),
             false => orphans::find(&mut capture),
         };
@@ -91,7 +91,7 @@ pub fn run(
             biased;
             () = async {}, if finished.is_some() => {}
             result = &mut stream.finished => finished = Some(result?),
-            () = ending.reached(survivors) => {}
+            () = ending.reached(orphans) => {}
             _ = relay(&mut kernel_log) => {}
         }
         stream.stopper.stop();

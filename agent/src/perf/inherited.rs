@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::task_records::{Birth, TaskRecords, Wake};
-use super::{Event, Request, Target, abi};
+use super::{Event, Request, Target};
 
 const ATTEMPTS: usize = 8;
 /// How long doubtful threads are given to exit. Where many start, most are short-lived.
@@ -27,8 +27,7 @@ pub struct SwapGuard(Option<Event>);
 impl SwapGuard {
     /// Lets the last thread go. A refusal is left for the real event to meet.
     pub fn hold(&mut self, target: &Target) {
-        let request = Request::software("a guard against swaps", abi::PERF_COUNT_SW_DUMMY);
-        let request = request.with(|attr| attr.set_exclude_kernel(1)).on(target.clone(), None);
+        let request = Request::dummy("a guard against swaps").on(target.clone(), None);
         self.0 = super::call(&request, None).ok();
     }
 }

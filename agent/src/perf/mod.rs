@@ -2,7 +2,8 @@
 //! request, so that `diagnose` can repeat it.
 
 mod dump;
-pub mod inherited;
+mod inherited;
+pub mod placement;
 pub mod request;
 pub mod task_records;
 pub mod trap_rate;

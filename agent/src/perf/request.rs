@@ -60,6 +60,11 @@ impl Request {
         Self::new(event, abi::PERF_TYPE_SOFTWARE, config.into())
     }
 
+    /// An event that counts nothing, and needs no right to observe the kernel.
+    pub fn dummy(event: impl Into<String>) -> Self {
+        Self::software(event, abi::PERF_COUNT_SW_DUMMY).with(|attr| attr.set_exclude_kernel(1))
+    }
+
     /// `name` is `system:name`.
     pub fn tracepoint(name: &str, id: u64) -> Self {
         Self { symbol: Some(name.to_owned()), ..Self::new(name, abi::PERF_TYPE_TRACEPOINT, id) }

@@ -12,7 +12,7 @@ use tripline_stream::perf_format::task_record::TaskRecord;
 
 use super::{Event, OpenError, Request, Target, abi};
 use crate::host::cpus;
-use crate::host::hotplug::Life;
+use crate::host::cpus::hotplug::OnlinePeriod;
 use crate::sys::ring::{PerfRecord, Ring};
 
 /// Room for the longest record. A ring that had less may have lost some without saying so yet.
@@ -31,12 +31,12 @@ pub enum Error {
 
 pub enum Notice {
     /// Of the process with this id.
-    Change(u32, Change),
+    Change(u32, TaskChange),
     /// Records are missing from the notice's own time until this one.
     LossUntil(u64),
 }
 
-pub enum Change {
+pub enum TaskChange {
     Fork {
         parent: u32,
     },
@@ -67,7 +67,7 @@ pub enum Wake {
 pub struct TaskRecords {
     request: Request,
     targets: Vec<Target>,
-    sources: BTreeMap<u32, Source>,
+    rings: BTreeMap<u32, CpuRing>,
     /// An epoll instance that has all the rings, edge-triggered.
     pub wakeups: Arc<OwnedFd>,
     cpus_checked: u64,
@@ -79,8 +79,8 @@ pub struct TaskRecords {
 }
 
 /// One CPU's ring.
-struct Source {
-    life: Life,
+struct CpuRing {
+    period: OnlinePeriod,
     _events: Vec<Event>,
     ring: Ring,
     /// Nothing was lost before this time.
@@ -117,7 +117,7 @@ impl TaskRecords {
         let mut this = Self {
             request: request(wake, tids.is_some()),
             targets: tids.map_or(vec![Target::Everything], tasks),
-            sources: BTreeMap::new(),
+            rings: BTreeMap::new(),
             wakeups: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?.into(),
             cpus_checked: now(),
             pending: vec![],
@@ -145,7 +145,7 @@ impl TaskRecords {
     }
 
     fn drain(&mut self) {
-        for Source { ring, complete_until, .. } in self.sources.values_mut() {
+        for CpuRing { ring, complete_until, .. } in self.rings.values_mut() {
             let was_full = (ring.head() - ring.tail()) as usize + MAX_RECORD_LEN > RING_LEN;
             ring.read_to(u64::MAX, |PerfRecord { kind, misc, body }| {
                 let Some((body, ts)) = body.split_last_chunk() else { return };
@@ -175,7 +175,7 @@ impl TaskRecords {
     fn open_rings(&mut self, cpus: &[u32]) -> Result<(), Error> {
         super::dump::attribute(&self.request);
         for &cpu in cpus {
-            let (life, mut events) = (Life::of(cpu), Vec::new());
+            let (period, mut events) = (OnlinePeriod::of(cpu), Vec::new());
             for target in &self.targets {
                 match super::call(&self.request.clone().on(target.clone(), Some(cpu)), None) {
                     Err(error) if error.errno == Errno::SRCH => {}
@@ -188,8 +188,8 @@ impl TaskRecords {
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&self.wakeups, first, epoll::EventData::new_u64(0), flags)
                 .map_err(io::Error::from)?;
-            let source = Source { life, _events: events, ring, complete_until: (self.now)() };
-            self.sources.insert(cpu, source);
+            let source = CpuRing { period, _events: events, ring, complete_until: (self.now)() };
+            self.rings.insert(cpu, source);
         }
         Ok(())
     }
@@ -201,26 +201,27 @@ impl TaskRecords {
             return;
         }
         let since = std::mem::replace(&mut self.cpus_checked, now);
-        let mut deaf = cpus::online().unwrap_or_default();
-        deaf.retain(|cpu| self.sources.get(cpu).is_none_or(|it| it.life != Life::of(*cpu)));
-        if !deaf.is_empty() {
+        let mut unwatched = cpus::online().unwrap_or_default();
+        unwatched
+            .retain(|cpu| self.rings.get(cpu).is_none_or(|it| it.period != OnlinePeriod::of(*cpu)));
+        if !unwatched.is_empty() {
             self.drain();
-            let _ = self.open_rings(&deaf);
+            let _ = self.open_rings(&unwatched);
             self.pending.push((since, Notice::LossUntil((self.now)())));
         }
     }
 }
 
 /// The process that a record changes, and how. A new name or a thread's start or end changes none.
-fn process_change(record: TaskRecord) -> Option<(u32, Change)> {
+fn process_change(record: TaskRecord) -> Option<(u32, TaskChange)> {
     match record {
         TaskRecord::Mmap(mmap) => {
-            Some((mmap.pid, Change::Map { tid: mmap.tid, mapping: mmap.code()? }))
+            Some((mmap.pid, TaskChange::Map { tid: mmap.tid, mapping: mmap.code()? }))
         }
-        TaskRecord::Comm { pid, is_exec, .. } => is_exec.then_some((pid, Change::Exec)),
+        TaskRecord::Comm { pid, is_exec, .. } => is_exec.then_some((pid, TaskChange::Exec)),
         TaskRecord::Fork { pid, tid, parent, .. } => {
-            (pid == tid).then_some((pid, Change::Fork { parent }))
+            (pid == tid).then_some((pid, TaskChange::Fork { parent }))
         }
-        TaskRecord::Exit { pid, tid } => (pid == tid).then_some((pid, Change::Exit)),
+        TaskRecord::Exit { pid, tid } => (pid == tid).then_some((pid, TaskChange::Exit)),
     }
 }

@@ -8,34 +8,34 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use crate::capture::Capture;
 use crate::host::threads;
 use crate::sys::readiness::is_readable;
-use crate::workload::ending::Survivor;
+use crate::workload::ending::Orphan;
 
 /// The search is repeated when these have ended, so a limit only saves descriptors.
 const MOST: usize = 8;
 const MAX_PASSES: usize = 16;
 
 /// Asks the programs' own table, which knows a daemon whose parents have all gone.
-pub fn find(capture: &mut Capture) -> Result<Vec<Survivor>> {
+pub fn find(capture: &mut Capture) -> Result<Vec<Orphan>> {
     let Some(marks) = capture.inherited_marks()? else { return Ok(Vec::new()) };
-    let (mut survivors, mut ended) = (Vec::new(), HashSet::new());
+    let (mut orphans, mut ended) = (Vec::new(), HashSet::new());
     for _ in 0..MAX_PASSES {
         let known = ended.len();
         for pid in threads::processes()?.filter(|&pid| marks.is_traced(pid) != Some(false)) {
             let pidfd = Pid::from_raw(pid as i32).map(|it| pidfd_open(it, PidfdFlags::empty()));
             match pidfd {
                 Some(Ok(pidfd)) if !is_readable(&pidfd) && marks.is_traced(pid) == Some(true) => {
-                    survivors.push(Survivor { pid: Some(pid), ended: pidfd });
+                    orphans.push(Orphan { pid: Some(pid), ended: pidfd });
                 }
                 _ => _ = ended.insert(pid),
             }
-            if survivors.len() == MOST {
+            if orphans.len() == MOST {
                 break;
             }
         }
         // One that ended during the pass may have started another that the listing missed.
-        if !survivors.is_empty() || ended.len() == known {
+        if !orphans.is_empty() || ended.len() == known {
             break;
         }
     }
-    Ok(survivors)
+    Ok(orphans)
 }

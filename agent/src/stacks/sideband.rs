@@ -114,13 +114,13 @@ impl SidebandState {
         let booted = SystemTime::now() - Duration::from_nanos((self.records.now)());
         for (ts, notice) in self.records.take() {
             match notice {
-                Notice::Change(pid, task_records::Change::Exit)
+                Notice::Change(pid, task_records::TaskChange::Exit)
                     if self.outlives_leader(pid, ts) =>
                 {
                     self.leaderless.insert(pid);
                 }
                 Notice::Change(pid, change) => {
-                    if !matches!(change, task_records::Change::Map { .. }) {
+                    if !matches!(change, task_records::TaskChange::Map { .. }) {
                         self.leaderless.remove(&pid);
                     }
                     self.history.apply(ts, pid, live(change, booted + Duration::from_nanos(ts)))
@@ -146,13 +146,13 @@ impl SidebandState {
     }
 }
 
-fn live(change: task_records::Change, at: SystemTime) -> SpaceChange {
+fn live(change: task_records::TaskChange, at: SystemTime) -> SpaceChange {
     match change {
-        task_records::Change::Fork { parent } => SpaceChange::Fork { parent },
-        task_records::Change::Exec => SpaceChange::Exec,
-        task_records::Change::Map { tid, mapping } => {
+        task_records::TaskChange::Fork { parent } => SpaceChange::Fork { parent },
+        task_records::TaskChange::Exec => SpaceChange::Exec,
+        task_records::TaskChange::Map { tid, mapping } => {
             SpaceChange::Map(mapping, MappingOrigin::Live { tid, at })
         }
-        task_records::Change::Exit => SpaceChange::Exit,
+        task_records::TaskChange::Exit => SpaceChange::Exit,
     }
 }

@@ -1,4 +1,4 @@
-//! A capture's `counter`s, added up across the lives of its unit.
+//! The `counter`s of a capture in the service, added up across the restarts of its unit.
 
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
@@ -7,11 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::counters::{Missed, Readings};
-use super::tally::Row;
-use super::{CounterMonitor, Counting, tally};
+use super::counting::Counting;
+use super::monitor::CounterMonitor;
+use super::results;
+use super::results::CountRow;
+use crate::host::cgroup::monitor::CgroupMonitor;
 use crate::host::pmu::Pmus;
-use crate::host::starts::Starts;
-use crate::host::{cgroup_path, unit};
+use crate::host::{cgroup, unit};
 use crate::options::EventArgs;
 use crate::spec::event::{EventSpec, Selection};
 use crate::spec::scope::{Scope, Tasks};
@@ -30,7 +32,7 @@ struct Totals {
     cgroup: Option<PathBuf>,
     last: Readings,
     totals: Vec<f64>,
-    /// How often they have missed something.
+    /// How often the counters have missed something.
     gaps: u64,
 }
 
@@ -71,20 +73,20 @@ impl CumulativeCounters {
     pub async fn follow_unit(&self) -> Result<()> {
         const FAILURE: &str = "cannot watch the cgroups for the unit's starts";
         let Some(name) = &self.scope.unit else { return std::future::pending().await };
-        let starts = Starts::of_unit(name).context(FAILURE)?;
+        let cgroups = CgroupMonitor::of_unit(name).context(FAILURE)?;
         let mut uncounted = 0;
         loop {
             let has_moved = self.move_to_unit(true)?;
-            // A life that was announced and never counted in has come and gone.
+            // A cgroup that was announced and never counted in has come and gone.
             uncounted -= i64::from(has_moved);
             if uncounted > 0 {
                 self.state().miss_cgroup();
             }
             uncounted = if has_moved { uncounted.clamp(-1, 0) } else { 0 };
             uncounted += loop {
-                match starts.take().context(FAILURE)? {
+                match cgroups.take().context(FAILURE)? {
                     Some(made) => break i64::from(made),
-                    None => readable(&starts.inotify).await,
+                    None => readable(&cgroups.inotify).await,
                 }
             };
         }
@@ -98,25 +100,25 @@ impl CumulativeCounters {
         if self.state().cgroup.as_ref() == Some(&cgroup) {
             return Ok(self.state().open.counters.revive()?);
         }
-        let id = cgroup_path::id(&cgroup);
+        let id = cgroup::id(&cgroup);
         match self.open_in(Tasks::Cgroup(cgroup.clone()), true) {
             Ok(()) => {}
-            Err(error) if id.is_some() && cgroup_path::id(&cgroup) == id => return Err(error),
+            Err(error) if id.is_some() && cgroup::id(&cgroup) == id => return Err(error),
             // The unit has stopped meanwhile.
             Err(_) => return Ok(false),
         }
-        if were_running && cgroup_path::may_have_run(&cgroup) {
+        if were_running && cgroup::may_have_run(&cgroup) {
             self.state().miss_cgroup();
         }
         self.state().cgroup = Some(cgroup);
         Ok(true)
     }
 
-    /// Resumes wherever the kernel has ended them, as on a CPU that comes online, for as long as it is polled.
+    /// Reopens the counters that the kernel ends, as at CPU hotplug, for as long as it is polled.
     pub async fn follow_cpus(&self, heartbeat: Duration) -> Result<()> {
         let mut monitor = CounterMonitor::new(&self.state().open, &self.scope, heartbeat);
         loop {
-            monitor.tend(&mut self.state().open, false)?;
+            monitor.poll(&mut self.state().open, false)?;
             monitor.next().await;
         }
     }
@@ -128,8 +130,8 @@ impl CumulativeCounters {
         state.gaps
     }
 
-    /// Each row with its value, in the row's unit.
-    pub fn read(&self) -> Result<Vec<(Row, f64)>> {
+    /// Returns each row with its value, in the row's unit.
+    pub fn read(&self) -> Result<Vec<(CountRow, f64)>> {
         let state = &mut *self.state();
         state.add_up()?;
         Ok(state
@@ -137,7 +139,7 @@ impl CumulativeCounters {
             .rows
             .iter()
             .zip(&state.totals)
-            .map(|(row, it)| (row.clone(), it * row.scale))
+            .map(|(row, total)| (row.clone(), total * row.scale))
             .collect())
     }
 }
@@ -157,7 +159,7 @@ impl Totals {
         let levels = self.open.rows.iter().zip(&mut self.totals).filter(|(row, _)| row.is_snapshot);
         levels.for_each(|(_, total)| *total = 0.0);
         let mut gaps = 0;
-        for ((row, _), change) in tally::between(&self.last, &now, &self.open.rows) {
+        for ((row, _), change) in results::between(&self.last, &now, &self.open.rows) {
             gaps = change.missed.iter().sum::<u64>().max(gaps);
             let share = change.enabled as f64 / change.running as f64;
             self.totals[row] +=

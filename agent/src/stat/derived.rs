@@ -2,26 +2,20 @@
 
 use std::collections::HashMap;
 
-use super::tally::Line;
+use super::results::{CountLine, Figure};
 use crate::perf::abi;
 use crate::perf::abi::perf_event_attr;
 
-#[derive(Clone, Debug, PartialEq, serde::Serialize)]
-pub struct Figure {
-    pub value: f64,
-    pub unit: &'static str,
-}
-
 /// Counts are comparable when they are of the same CPU, PMU and modes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
+struct CountKey {
     type_: u32,
     config: u64,
     cpu: Option<u32>,
     excluded: [u64; 2],
 }
 
-impl Key {
+impl CountKey {
     fn of(attr: &perf_event_attr, cpu: Option<u32>) -> Self {
         let excluded = [attr.exclude_user(), attr.exclude_kernel()];
         Self { type_: attr.type_, config: attr.config, cpu, excluded }
@@ -31,7 +25,7 @@ impl Key {
         self.type_ == abi::PERF_TYPE_SOFTWARE && self.config <= abi::PERF_COUNT_SW_TASK_CLOCK.into()
     }
 
-    /// The event to divide by, the factor and the unit.
+    /// Returns the event to divide by, with the ratio's factor and unit.
     fn ratio(self) -> Option<(Self, f64, &'static str)> {
         const MISS: u32 = abi::PERF_COUNT_HW_CACHE_RESULT_MISS << 16;
         let cycles = abi::PERF_COUNT_HW_CPU_CYCLES;
@@ -57,13 +51,16 @@ impl Key {
             }
             _ => return None,
         };
+        // On a hybrid CPU the high half of `config` names the PMU, which both events must share.
         let config = self.config & !u64::from(abi::PERF_HW_EVENT_MASK) | u64::from(event);
         Some((Self { config, ..self }, factor, unit))
     }
 }
 
-pub(crate) fn fill(lines: &mut [Line], elapsed_seconds: f64) {
-    let counted = |line: &Line| Some((Key::of(&line.row.attr?, line.cpu), line.count.ok()?.value));
+/// Gives each line its figure, if it has one.
+pub(super) fn fill(lines: &mut [CountLine], elapsed_seconds: f64) {
+    let counted =
+        |line: &CountLine| Some((CountKey::of(&line.row.attr?, line.cpu), line.count.ok()?.value));
     let counts: HashMap<_, _> = lines.iter().filter_map(counted).collect();
     let clocks = lines.iter().filter_map(counted).filter(|(key, _)| key.is_clock());
     let cpu_seconds: HashMap<_, _> = clocks.map(|(key, count)| (key.cpu, count / 1e9)).collect();
@@ -75,6 +72,7 @@ pub(crate) fn fill(lines: &mut [Line], elapsed_seconds: f64) {
         let rate =
             cpu_seconds.get(&key.cpu).filter(|_| line.row.unit.is_empty()).map(
                 |seconds| match count / seconds {
+                    // Hardware event 0 is cycles.
                     rate if key.type_ == abi::PERF_TYPE_HARDWARE && key.config as u32 == 0 => {
                         (rate / 1e9, "GHz")
                     }

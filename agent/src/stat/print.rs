@@ -5,25 +5,31 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::Number;
 
-use super::tally::{Figure, Line, Mean};
+use super::results::{CountLine, Figure, Mean};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Style {
+pub enum CountFormat {
     Table,
     Separated(String),
     Json,
 }
 
-/// One line for each count. `interval` is the time since counting began, under `-I`.
-pub fn lines(style: &Style, lines: &[Line], interval: Option<Duration>, elapsed: Mean) -> String {
+/// Formats one line for each count. `interval` is the time since counting began, under `-I`.
+pub fn lines(
+    style: &CountFormat,
+    lines: &[CountLine],
+    interval: Option<Duration>,
+    elapsed: Mean,
+) -> String {
     let interval = interval.map(|since| since.as_secs_f64());
     let name_width = lines.iter().map(|line| line.row.name.chars().count()).max().unwrap_or(0);
     let unit_width = lines.iter().map(|line| line.row.unit.len()).fold(4, usize::max);
     let has_cpus = lines.iter().any(|line| line.cpu.is_some());
-    let cpu =
-        |line: &Line| has_cpus.then(|| line.cpu.map_or(String::new(), |cpu| format!("CPU{cpu}")));
+    let cpu = |line: &CountLine| {
+        has_cpus.then(|| line.cpu.map_or(String::new(), |cpu| format!("CPU{cpu}")))
+    };
     let render = |line| match style {
-        Style::Table => {
+        CountFormat::Table => {
             let time = interval.map_or(String::new(), |seconds| format!("{seconds:16.9} "));
             let cpu = cpu(line).map_or(String::new(), |cpu| format!("{cpu:7}"));
             let (value, unit, name) = (with_commas(value(line)), &line.row.unit, &line.row.name);
@@ -34,7 +40,7 @@ pub fn lines(style: &Style, lines: &[Line], interval: Option<Duration>, elapsed:
             .trim_end()
             .to_owned()
         }
-        Style::Separated(separator) => {
+        CountFormat::Separated(separator) => {
             let leading =
                 interval.map(|seconds| format!("{seconds:.9}")).into_iter().chain(cpu(line));
             let quote = |cell: String| match cell.contains(separator.as_str()) || cell.contains('"')
@@ -48,12 +54,12 @@ pub fn lines(style: &Style, lines: &[Line], interval: Option<Duration>, elapsed:
                 .collect::<Vec<_>>()
                 .join(separator)
         }
-        Style::Json => json(line, interval, elapsed),
+        CountFormat::Json => json(line, interval, elapsed),
     };
     lines.iter().map(|line| render(line) + "\n").collect()
 }
 
-/// The end of a table. `cpu_time` is a launched command's, in user mode and in the kernel.
+/// Formats the end of a table. `cpu_time` is a launched command's, in user mode and in the kernel.
 pub fn times(elapsed: Mean, cpu_time: Option<[Mean; 2]>) -> String {
     let mut text = match elapsed.error().zip(elapsed.spread()) {
         Some((error, spread)) => {
@@ -70,7 +76,7 @@ pub fn times(elapsed: Mean, cpu_time: Option<[Mean; 2]>) -> String {
     text + "\n"
 }
 
-fn value(line: &Line) -> String {
+fn value(line: &CountLine) -> String {
     match line.count {
         Ok(count) if line.row.scale == 1.0 => format!("{:.0}", count.value),
         Ok(count) => format!("{:.2}", count.value * line.row.scale),
@@ -87,7 +93,7 @@ fn with_commas(mut number: String) -> String {
     number
 }
 
-fn remarks(line: &Line) -> String {
+fn remarks(line: &CountLine) -> String {
     let count = match line.count {
         Ok(count) => count,
         Err(reason) => return format!("# {reason}"),
@@ -103,7 +109,7 @@ fn remarks(line: &Line) -> String {
     [figure, spread, share].into_iter().flatten().collect::<Vec<_>>().join("  ")
 }
 
-fn cells(line: &Line, is_repeated: bool) -> Vec<String> {
+fn cells(line: &CountLine, is_repeated: bool) -> Vec<String> {
     let mut cells = vec![value(line), line.row.unit.clone(), line.row.name.clone()];
     let spread = line.count.ok().and_then(|count| count.spread());
     cells.extend(is_repeated.then(|| format!("{:.2}%", spread.unwrap_or(0.0))));
@@ -120,7 +126,7 @@ fn cells(line: &Line, is_repeated: bool) -> Vec<String> {
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename = "count")]
-struct Object<'a> {
+struct JsonCount<'a> {
     event: &'a str,
     value: Option<Number>,
     enabled: u64,
@@ -144,12 +150,12 @@ struct Object<'a> {
     metric: Option<&'a Figure>,
 }
 
-fn json(line: &Line, interval: Option<f64>, elapsed: Mean) -> String {
+fn json(line: &CountLine, interval: Option<f64>, elapsed: Mean) -> String {
     let count = line.count.ok();
     let number = |value: f64| {
         if value.fract() == 0.0 { Some((value as u64).into()) } else { Number::from_f64(value) }
     };
-    let object = Object {
+    let object = JsonCount {
         event: &line.row.name,
         value: count.and_then(|count| number(count.value * line.row.scale)),
         enabled: line.reading.enabled,

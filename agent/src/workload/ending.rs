@@ -9,7 +9,7 @@ use log::Level;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::signals::{Signals, Stop};
+use super::signals::{Signals, StopSignal};
 use super::targets::{Targets, process_ended};
 use crate::host::launch::{Child, Exit};
 use crate::sys::readiness::{or_never, readable};
@@ -23,15 +23,15 @@ const BRIEF_SURVIVAL: Duration = Duration::from_millis(100);
 const SLOW_EXIT: Duration = Duration::from_secs(1);
 
 /// A task in scope that is still running.
-pub struct Survivor {
+pub struct Orphan {
     pub pid: Option<u32>,
     /// Readable once it has ended.
     pub ended: OwnedFd,
 }
 
 #[derive(Clone, Copy)]
-enum Cause {
-    Signal(Stop),
+enum EndCause {
+    Signal(StopSignal),
     /// The time is up, or there is nothing left to observe.
     Done,
 }
@@ -41,8 +41,8 @@ pub struct Ending<'a> {
     child: Option<&'a mut Child>,
     targets: Targets,
     deadline: Option<Instant>,
-    cause: Option<Cause>,
-    has_survivors: bool,
+    cause: Option<EndCause>,
+    has_orphans: bool,
 }
 
 impl<'a> Ending<'a> {
@@ -53,13 +53,13 @@ impl<'a> Ending<'a> {
         duration: Option<Duration>,
     ) -> Self {
         let deadline = duration.and_then(|it| Instant::now().checked_add(it));
-        Self { signals, child, targets, deadline, cause: None, has_survivors: false }
+        Self { signals, child, targets, deadline, cause: None, has_orphans: false }
     }
 
     /// Waits until it is time to stop. Once the command or the targets have exited, it goes on for
     /// as long as `survivors` finds any. It may be cancelled and called again.
-    pub async fn reached(&mut self, mut survivors: impl FnMut() -> Result<Vec<Survivor>>) {
-        let Self { signals, child, targets, deadline, has_survivors, .. } = self;
+    pub async fn reached(&mut self, mut orphans: impl FnMut() -> Result<Vec<Orphan>>) {
+        let Self { signals, child, targets, deadline, has_orphans, .. } = self;
         let all_ended = async {
             let has_command_ended = tokio::select! {
                 () = or_never(child.as_deref().map(process_ended)) => true,
@@ -72,23 +72,23 @@ impl<'a> Ending<'a> {
                     return Ok(());
                 }
             }
-            outlast(&mut survivors, has_survivors).await
+            wait_for_orphans(&mut orphans, has_orphans).await
         };
         self.cause = Some(tokio::select! {
             biased;
-            stop = signals.next() => Cause::Signal(stop),
-            () = or_never(deadline.map(sleep_until)) => Cause::Done,
+            stop = signals.next() => EndCause::Signal(stop),
+            () = or_never(deadline.map(sleep_until)) => EndCause::Done,
             ended = all_ended => {
                 if let Err(error) = ended {
                     log::warn!("children that are still running may be left out: {error:#}");
                 }
-                Cause::Done
+                EndCause::Done
             }
         });
     }
 
     pub fn was_signalled(&self) -> bool {
-        matches!(self.cause, Some(Cause::Signal(_)))
+        matches!(self.cause, Some(EndCause::Signal(_)))
     }
 
     /// Waits for a signal while the output takes the rest, and says whether it is a second one.
@@ -98,16 +98,16 @@ impl<'a> Ending<'a> {
         if stop.for_command().is_none() && self.was_signalled() {
             return false;
         }
-        matches!(self.cause.replace(Cause::Signal(stop)), Some(Cause::Signal(_)))
+        matches!(self.cause.replace(EndCause::Signal(stop)), Some(EndCause::Signal(_)))
     }
 
     /// Call it once everything is detached. A command that the user has not asked to stop runs on
     /// to its end; any other gets the signal that stopped the capture, or `SIGTERM`.
     pub async fn finish(mut self) -> Result<Option<Exit>> {
         let is_limit =
-            |cause| matches!(cause, Some(Cause::Signal(it)) if it.for_command().is_none());
+            |cause| matches!(cause, Some(EndCause::Signal(it)) if it.for_command().is_none());
         let is_over_limit = is_limit(self.cause);
-        if std::mem::take(&mut self.has_survivors) {
+        if std::mem::take(&mut self.has_orphans) {
             log::info!("the children that outlived their parent are left running");
         } else if self.cause.is_none() && self.child.is_some() {
             notify("tracing has stopped; the command runs on");
@@ -135,19 +135,19 @@ pub fn notify(message: &str) {
 }
 
 /// Waits until none is left. `is_known` is whether the user has been told that there are some.
-async fn outlast(
-    find: &mut impl FnMut() -> Result<Vec<Survivor>>,
+async fn wait_for_orphans(
+    find: &mut impl FnMut() -> Result<Vec<Orphan>>,
     is_known: &mut bool,
 ) -> Result<()> {
     let quiet_until = Instant::now() + BRIEF_SURVIVAL;
     loop {
-        let survivors = find()?;
-        if survivors.is_empty() {
+        let orphans = find()?;
+        if orphans.is_empty() {
             *is_known = false;
             return Ok(());
         }
         if Instant::now() >= quiet_until && !std::mem::replace(is_known, true) {
-            let pids = Vec::from_iter(survivors.iter().filter_map(|it| Some(it.pid?.to_string())));
+            let pids = Vec::from_iter(orphans.iter().filter_map(|it| Some(it.pid?.to_string())));
             let pids =
                 if pids.is_empty() { String::new() } else { format!(" ({})", pids.join(", ")) };
             log::info!(
@@ -155,8 +155,8 @@ async fn outlast(
             );
         }
         let all_ended = async {
-            for survivor in &survivors {
-                process_ended(&survivor.ended).await;
+            for orphan in &orphans {
+                process_ended(&orphan.ended).await;
             }
         };
         tokio::select! {
@@ -167,13 +167,17 @@ async fn outlast(
 }
 
 /// Never kills it: a program may need long to shut down, and further signals are passed on.
-async fn end_command(child: &mut Child, cause: Option<Cause>, signals: &Signals) -> Result<Exit> {
-    let pass_on = |child: &Child, stop: Stop| {
+async fn end_command(
+    child: &mut Child,
+    cause: Option<EndCause>,
+    signals: &Signals,
+) -> Result<Exit> {
+    let pass_on = |child: &Child, stop: StopSignal| {
         let unsent = stop.for_command().filter(|_| !stop.has_reached(child.pid()));
         unsent.into_iter().for_each(|signal| child.signal(signal));
     };
     match cause {
-        Some(Cause::Signal(stop)) => {
+        Some(EndCause::Signal(stop)) => {
             if stop.for_command() == Some(Signal::INT) {
                 let _ = timeout(INTERRUPT_GRACE, readable(&*child)).await;
             }

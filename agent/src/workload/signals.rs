@@ -12,7 +12,7 @@ use crate::sys::signals::{Catcher, Caught};
 /// These ask for a stop. The kernel sends `SIGXCPU` shortly before it kills for using CPU time.
 const STOPS: [c_int; 6] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGALRM, SIGXCPU];
 /// These would kill by default, like the real-time signals, and mean nothing here.
-const STRAYS: [c_int; 7] = [
+const IGNORED: [c_int; 7] = [
     libc::SIGUSR1,
     libc::SIGUSR2,
     libc::SIGSTKFLT,
@@ -30,22 +30,22 @@ pub struct Signals {
 
 /// A signal that asks for a stop.
 #[derive(Clone, Copy)]
-pub struct Stop(Caught);
+pub struct StopSignal(Caught);
 
 impl Signals {
     /// `taken` is a signal that the caller handles itself. One that was ignored at the start, as
     /// under `nohup`, stays so, except that a script can still interrupt its background job.
     pub fn catch(taken: Option<Signal>) -> io::Result<Self> {
-        let all = STOPS.into_iter().chain(STRAYS).chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
+        let all = STOPS.into_iter().chain(IGNORED).chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
         let wanted = all.filter(|&it| matches!(it, SIGINT | SIGTERM) || !is_ignored(it));
         Ok(Self { catcher: Catcher::new(wanted)?, taken })
     }
 
-    pub async fn next(&self) -> Stop {
+    pub async fn next(&self) -> StopSignal {
         loop {
             let caught @ Caught { number, .. } = self.catcher.next().await;
             if STOPS.contains(&number) {
-                return Stop(caught);
+                return StopSignal(caught);
             } else if self.taken.map(Signal::as_raw) != Some(number) {
                 log::warn!("ignoring signal {number}; SIGINT or SIGTERM stops Tripline");
             }
@@ -53,7 +53,7 @@ impl Signals {
     }
 }
 
-impl Stop {
+impl StopSignal {
     /// What a launched command should get. Tripline's own CPU limit is no concern of the command.
     pub fn for_command(self) -> Option<Signal> {
         match self.0.number {

@@ -1,4 +1,4 @@
-//! Perf events that run a program when they overflow: watches and sampled events.
+//! Perf events that run a program when they overflow: watchpoints and sampled events.
 
 pub mod exec_removal;
 pub mod withheld;
@@ -8,27 +8,24 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 
 use super::Error;
-use crate::host::cpus;
-use crate::host::hotplug::Life;
 use crate::host::threads::Lineage;
 use crate::perf;
-use crate::perf::inherited::{SwapGuard, open_on_all};
-use crate::perf::{Event, Request, Target};
+use crate::perf::placement::{Opener, Placed, Placement, online_cpus};
+use crate::perf::{Event, OpenError, Request, Target};
 use crate::spec::scope::{Scope, Tasks};
 
+/// Where a sampler's events are opened.
 #[derive(Clone, Debug)]
 pub enum SamplerScope {
-    /// All its threads.
+    /// On all the threads of a process.
     Process(Lineage),
     Thread(u32),
-    /// Those of them that are online, or with `None` any.
+    /// On those of these CPUs that are online, or with `None` on all that are.
     Cpus(Option<Vec<u32>>),
 }
 
-type Place = (Target, Option<Life>);
-
 impl SamplerScope {
-    /// One for each process or thread in the scope.
+    /// Returns one for each process or thread in a capture's scope.
     pub fn of_tasks(scope: &Scope) -> impl Iterator<Item = Self> {
         scope.ids().iter().map(|&id| match scope.tasks {
             Tasks::Threads(_) => Self::Thread(id),
@@ -36,20 +33,17 @@ impl SamplerScope {
         })
     }
 
-    fn places(&self) -> Result<Vec<Place>, Error> {
-        let tids = match self {
-            Self::Process(lineage) => lineage.threads()?,
-            Self::Thread(tid) => vec![*tid],
-            Self::Cpus(wanted) => {
-                let mut cpus = cpus::online()?;
-                cpus.retain(|cpu| wanted.as_ref().is_none_or(|it| it.contains(cpu)));
-                return Ok(cpus
-                    .into_iter()
-                    .map(|cpu| (Target::Everything, Some(Life::of(cpu))))
-                    .collect());
+    fn placements(&self) -> Result<Vec<Placement>, Error> {
+        Ok(match self {
+            Self::Process(lineage) => {
+                lineage.threads()?.into_iter().map(Placement::running_thread).collect()
             }
-        };
-        Ok(tids.into_iter().map(|tid| (Target::Task(tid), None)).collect())
+            Self::Thread(tid) => vec![Placement::running_thread(*tid)],
+            Self::Cpus(wanted) => (online_cpus()?.into_iter())
+                .filter(|period| wanted.as_ref().is_none_or(|cpus| cpus.contains(&period.cpu)))
+                .map(|period| Placement::on_cpu(Target::Everything, period))
+                .collect(),
+        })
     }
 }
 
@@ -57,18 +51,19 @@ impl SamplerScope {
 pub struct Sampler {
     pub number: u16,
     program: OwnedFd,
-    events: Vec<(Option<Life>, Event)>,
+    /// A watchpoint has an event for each of its debug registers in each place.
+    placed: Placed<Vec<Event>>,
     /// What to open on a CPU that comes online.
     on_cpus: Option<(Vec<Request>, SamplerScope)>,
     /// What to open instead once an exec has removed the events from a task.
     fallback: Option<(Vec<Request>, SamplerScope)>,
-    /// The count of events that have been closed, unless one could not be read.
+    /// The sum of the closed events' counts, or `None` if one could not be read.
     closed: Option<u64>,
 }
 
 impl Sampler {
     pub fn new(number: u16, program: OwnedFd) -> Self {
-        Self { number, program, events: vec![], on_cpus: None, fallback: None, closed: Some(0) }
+        Self { number, program, placed: vec![], on_cpus: None, fallback: None, closed: Some(0) }
     }
 
     pub fn fall_back_to(&mut self, requests: Vec<Request>, scope: SamplerScope) {
@@ -78,24 +73,19 @@ impl Sampler {
     /// Replaces its events by those of its fallback, and tells whether it had one.
     pub fn fall_back(&mut self) -> Result<bool, Error> {
         let Some((requests, scope)) = self.fallback.take() else { return Ok(false) };
-        let before = self.events.len();
-        self.open(&requests, scope).inspect_err(|_| self.events.truncate(before))?;
-        let replacements = self.events.split_off(before);
-        self.close_where(|_| true);
-        self.events = replacements;
+        let old = self.placed.len();
+        self.open(&requests, scope)?;
+        self.close_first(old);
         self.enable().map(|()| true)
     }
 
     /// Opens each request in each place. Those that tasks inherit are enabled at once.
     pub fn open(&mut self, requests: &[Request], scope: SamplerScope) -> Result<(), Error> {
-        let before = self.events.len();
-        let mut open = |places: &[Place]| {
-            self.events.split_off(before).iter().for_each(|(_, event)| self.retire(event));
-            self.open_in(requests, places)
-        };
-        match requests.iter().find(|it| it.attr.inherit() != 0) {
-            Some(request) => open_on_all(&request.event, || scope.places(), |it| &it.0, open)?,
-            None => open(&scope.places()?)?,
+        let mut opener =
+            SamplerOpener { requests, program: &self.program, closed: &mut self.closed };
+        match opener.open_everywhere(|| scope.placements()) {
+            Err(Error::Open(refusal)) if refusal.errno == Errno::SRCH => {}
+            opened => self.placed.extend(opened?),
         }
         if let SamplerScope::Cpus(_) = scope {
             self.on_cpus = Some((requests.into(), scope));
@@ -103,84 +93,101 @@ impl Sampler {
         Ok(())
     }
 
-    fn open_in(&mut self, requests: &[Request], places: &[Place]) -> Result<(), Error> {
-        for request in requests {
-            let (is_inherited, mut guard) = (request.attr.inherit() != 0, SwapGuard::default());
-            let each = places.iter().map(|(target, life)| (target.clone(), life.map(|it| it.cpu)));
-            let each = each.inspect(|(target, _)| {
-                if is_inherited {
-                    guard.hold(target)
-                }
-            });
-            for (opened, (_, life)) in perf::open_each(request, each).zip(places) {
-                let event = match opened {
-                    Err(error) if error.errno == Errno::SRCH => continue,
-                    opened => opened?,
-                };
-                (event.set_bpf(self.program.as_fd()))
-                    .map_err(|source| Error::Attach { event: request.event.clone(), source })?;
-                if is_inherited {
-                    event.enable()?;
-                }
-                self.events.push((*life, event));
-            }
-        }
-        Ok(())
-    }
-
     pub fn enable(&self) -> Result<(), Error> {
-        Ok(self.events.iter().try_for_each(|(_, event)| event.enable())?)
+        Ok(self.events().try_for_each(Event::enable)?)
     }
 
     pub fn disable(&self) {
-        self.events.iter().for_each(|(_, event)| _ = event.disable());
+        self.events().for_each(|event| _ = event.disable());
     }
 
-    /// Afterwards, [`Self::count`] is exact.
+    /// Closes every event, after which [`Self::count`] is exact.
     pub fn close(&mut self) {
         self.on_cpus = None;
-        self.close_where(|_| true);
+        self.close_first(self.placed.len());
     }
 
-    fn close_where(&mut self, is_done: impl Fn(Option<Life>) -> bool) {
-        let done = Vec::from_iter(self.events.extract_if(.., |(life, _)| is_done(*life)));
-        done.iter().for_each(|(_, event)| self.retire(event));
-    }
-
-    fn retire(&mut self, event: &Event) {
-        let _ = event.disable();
-        self.closed = self.closed.zip(count(event)).map(|(sum, count)| sum + count);
-    }
-
-    /// The kernel's own count of hits, whether or not it ran the program for them.
-    /// `None` if it cannot be read.
+    /// Returns the kernel's own count of hits, whether or not it ran the program for them, or
+    /// `None` if that cannot be read.
     pub fn count(&self) -> Option<u64> {
-        self.events.iter().map(|(_, event)| count(event)).chain([self.closed]).sum()
+        self.events().map(count).chain([self.closed]).sum()
     }
 
-    /// For an event whose `read_format` asks for its times: the percentage of its time for which
-    /// it had a hardware counter, if that was not nearly all.
+    /// Returns the percentage of its time for which it had a hardware counter, if that was not
+    /// nearly all. Its `read_format` must ask for the times.
     pub fn short_share(&self) -> Option<u64> {
-        let times = self.events.iter().filter_map(|(_, event)| event.read::<3>().ok());
-        let (enabled, running) = times.fold((0, 0), |sum, it| (sum.0 + it[1], sum.1 + it[2]));
+        let (mut enabled, mut running) = (0, 0);
+        for [_, was_enabled, ran] in self.events().filter_map(|event| event.read().ok()) {
+            (enabled, running) = (enabled + was_enabled, running + ran);
+        }
         running.checked_div(enabled / 100).filter(|&percent| percent < 99)
     }
 
     /// Opens it on the CPUs that have come online since it was opened, and returns them.
     pub fn revive(&mut self) -> Vec<u32> {
-        let Some((requests, scope)) = self.on_cpus.clone() else { return vec![] };
-        let mut places = scope.places().unwrap_or_default();
-        places.retain(|(_, life)| self.events.iter().all(|it| it.0 != *life));
-        let cpus: Vec<_> = places.iter().filter_map(|(_, life)| life.map(|it| it.cpu)).collect();
-        let is_there = |life: Option<Life>| life.is_some_and(|it| cpus.contains(&it.cpu));
-        self.close_where(is_there);
-        if !places.is_empty()
-            && let Err(error) = self.open_in(&requests, &places).and_then(|()| self.enable())
-        {
-            log::debug!("{} is not back on every CPU yet: {error}", requests[0].event);
-            self.close_where(is_there);
-        }
-        cpus
+        let Some((requests, scope)) = &self.on_cpus else { return vec![] };
+        let online = scope.placements().into_iter().flatten().filter_map(|place| place.period);
+        let mut opener =
+            SamplerOpener { requests, program: &self.program, closed: &mut self.closed };
+        let revival = opener.revive(&mut self.placed, &Target::Everything, online, false);
+        revival.map(|done| [done.reopened, done.refused].concat()).unwrap_or_default()
+    }
+
+    fn events(&self) -> impl Iterator<Item = &Event> {
+        self.placed.iter().flat_map(|(_, events)| events)
+    }
+
+    /// All are disabled before any is closed, since closing takes long.
+    fn close_first(&mut self, places: usize) {
+        let done = Vec::from_iter(self.placed.drain(..places));
+        done.iter().for_each(|(_, events)| retire(events, &mut self.closed));
+    }
+}
+
+struct SamplerOpener<'a> {
+    requests: &'a [Request],
+    program: &'a OwnedFd,
+    closed: &'a mut Option<u64>,
+}
+
+impl Opener for SamplerOpener<'_> {
+    type Events = Vec<Event>;
+    type Error = Error;
+
+    fn requests(&self) -> &[Request] {
+        self.requests
+    }
+
+    fn open(&self, place: &Placement, is_first: bool) -> Result<Vec<Event>, Error> {
+        let open = |request: &Request| {
+            let placed = request.clone().on(place.target.clone(), place.cpu());
+            let event = perf::open_group(&[placed], is_first)?.remove(0);
+            let attached = event.set_bpf(self.program.as_fd());
+            attached.map_err(|source| Error::Attach { event: request.event.clone(), source })?;
+            Ok(event)
+        };
+        self.requests.iter().map(open).collect()
+    }
+
+    fn enable(&self, events: &Vec<Event>) -> Result<(), Error> {
+        Ok(events.iter().try_for_each(Event::enable)?)
+    }
+
+    fn retire(&mut self, _: &Placement, events: &Vec<Event>) -> Result<(), Error> {
+        retire(events, self.closed);
+        Ok(())
+    }
+
+    fn refusal(error: &Error) -> Option<&OpenError> {
+        if let Error::Open(refusal) = error { Some(refusal) } else { None }
+    }
+}
+
+/// Disables the events, and adds their final counts to `closed`.
+fn retire(events: &[Event], closed: &mut Option<u64>) {
+    for event in events {
+        let _ = event.disable();
+        *closed = closed.zip(count(event)).map(|(sum, count)| sum + count);
     }
 }
 

@@ -199,4 +199,4 @@ fn spare(path: &Path, content: OutputContent, command: &[OsString]) -> Result<()
 }
 
 // Former names.
-pub use self::{OutputContent as Content, OutputFile as Output, OutputWriter as Writer};
+pub use self::{OutputContent as Content, OutputFile as Output};

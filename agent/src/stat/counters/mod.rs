@@ -1,134 +1,81 @@
-//! Counting: perf events opened across a scope, read, scaled and printed.
+//! The open counters of a run: enabling and reading them, and reopening those that the kernel ends.
 
-mod places;
-mod revive;
-#[cfg(test)]
-mod tests;
+mod group;
+mod reading;
 
-use std::collections::BTreeMap;
-use std::ffi::CString;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
 
-use rustix::io::Errno;
 use strum::EnumCount;
 
-use self::places::Place;
-pub use self::revive::Missed;
-use crate::host::cgroup_path;
-use crate::host::hotplug::Life;
+use self::group::{CounterGroup, GroupEvents};
+pub use self::group::{Error, GroupMember};
+pub use self::reading::{Missed, Reading, Readings};
 use crate::host::threads::Lineage;
-use crate::perf;
-use crate::perf::inherited::{SwapGuard, open_on_all};
-use crate::perf::{Event, OpenError, Request, Target, abi};
+use crate::host::{cgroup, cpus};
+use crate::perf::placement::{Opener, Placed, online_cpus};
+use crate::perf::{Event, Target};
 use crate::spec::scope::{Scope, Tasks};
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the kernel refused an event")]
-    Refused(#[from] OpenError),
-    #[error("this kernel cannot filter a count of {event} by {filter:?}")]
-    Filter { event: String, filter: CString },
-    #[error("{0} is counted only on CPUs {1}, which are not in scope")]
-    NoCpu(String, String),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
-/// One event of a group. Those with the same `row` are added up.
-#[derive(Clone, Debug)]
-pub struct Member {
-    pub row: usize,
-    pub request: Request,
-    /// The only CPUs that its PMU serves.
-    pub cpus: Option<Vec<u32>>,
-    pub filter: Option<CString>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Reading {
-    pub value: u64,
-    /// Nanoseconds for which it should have counted.
-    pub enabled: u64,
-    /// Nanoseconds for which it did.
-    pub running: u64,
-    /// For each [`Missed`], how often that was noticed.
-    pub missed: [u64; Missed::COUNT],
-}
-
-impl std::ops::AddAssign for Reading {
-    fn add_assign(&mut self, other: Self) {
-        self.value = self.value.wrapping_add(other.value);
-        self.enabled = self.enabled.saturating_add(other.enabled);
-        self.running = self.running.saturating_add(other.running);
-        self.missed.iter_mut().zip(other.missed).for_each(|(sum, more)| *sum += more);
-    }
-}
-
-/// By row, and by CPU where counting is per CPU.
-pub type Readings = BTreeMap<(usize, Option<u32>), Reading>;
-
-/// A group in one place.
-struct Opened {
-    origin: usize,
-    place: Place,
-    life: Option<Life>,
-    /// The process that it was opened on after the start.
+struct OpenGroup {
+    group: CounterGroup,
+    placed: Placed<GroupEvents>,
+    /// The process that it was opened on after the start, to replace counters that an exec removed.
     added_for: Option<u32>,
-    /// With their rows, leader first.
-    events: Vec<(usize, Event)>,
-    /// A task's event that is tied to a CPU is "enabled" while the task runs on any other too.
-    /// This event runs whenever the task is on that CPU, which is the time to scale by.
-    presence: Option<Event>,
+}
+
+impl OpenGroup {
+    fn leaders(&self) -> impl Iterator<Item = &Event> {
+        self.placed.iter().flat_map(|(_, events)| events.leaders())
+    }
+
+    fn add_to(&self, readings: &mut Readings) -> io::Result<()> {
+        for (key, &reading) in &self.group.retired {
+            *readings.entry(*key).or_default() += reading;
+        }
+        self.placed.iter().try_for_each(|(place, events)| self.group.read(place, events, readings))
+    }
 }
 
 #[derive(Default)]
-pub struct Counters {
-    groups: Vec<Opened>,
-    /// What to open on a CPU that comes online. [`Opened::origin`] indexes it.
-    origins: Vec<(Vec<Member>, Scope)>,
+pub struct OpenCounters {
+    groups: Vec<OpenGroup>,
     /// What the groups that have been closed had counted.
     retired: Readings,
-    /// What the groups that were enabled as they opened had counted at the start.
-    early: Option<Readings>,
+    /// What had been counted before the start, by the groups that were enabled as they opened.
+    before_start: Option<Readings>,
     /// The id of the cgroup that they count in.
     cgroup: Option<u64>,
-    /// By row.
+    /// How often each row has missed something, for each cause.
     missed: BTreeMap<usize, [u64; Missed::COUNT]>,
 }
 
-impl Counters {
+impl OpenCounters {
     pub fn is_empty(&self) -> bool {
-        self.groups.is_empty()
+        self.groups.iter().all(|open| open.placed.is_empty())
     }
 
-    /// Opens as much of a group as it can, and returns the rows that it could not.
-    pub fn add(&mut self, members: Vec<Member>, scope: &Scope) -> Vec<(usize, Error)> {
-        let lineages = Vec::from_iter(scope.ids().iter().map(|&pid| Lineage::of(pid, scope)));
-        self.add_in(members, scope, &lineages)
-    }
-
-    /// In a scope of processes, opens it in these alone.
-    pub fn add_in(
+    /// Opens as much of a group as it can, and returns the rows that it could not. In a scope of
+    /// processes, it opens the group in `lineages` alone.
+    pub fn add(
         &mut self,
-        mut members: Vec<Member>,
+        mut members: Vec<GroupMember>,
         scope: &Scope,
         lineages: &[Lineage],
     ) -> Vec<(usize, Error)> {
         let mut failures = Vec::new();
         if let Tasks::Cgroup(path) = &scope.tasks {
-            self.cgroup = self.cgroup.or_else(|| cgroup_path::id(path));
+            self.cgroup = self.cgroup.or_else(|| cgroup::id(path));
         }
         while !members.is_empty() {
-            match open_everywhere(&members, scope, lineages) {
-                Ok(opened) => {
-                    let origin = self.origins.len();
-                    self.groups.extend(opened.into_iter().map(|it| Opened { origin, ..it }));
-                    self.origins.push((members, scope.clone()));
+            match CounterGroup::open(&members, scope, lineages) {
+                Ok((group, placed)) => {
+                    self.groups.push(OpenGroup { group, placed, added_for: None });
                     break;
                 }
-                Err((position, error)) => {
-                    let row = members[position].row;
+                Err(error) => {
+                    let row = members[error.position()].row;
                     members.retain(|member| member.row != row);
                     failures.push((row, error));
                 }
@@ -139,25 +86,30 @@ impl Counters {
 
     /// Enables all but those that wait for a launched command's `execve`.
     pub fn enable(&mut self) -> io::Result<()> {
-        if self.early.is_none() {
-            let mut early = Readings::new();
-            let mut running = self.groups.iter().filter(|it| it.place.may_vanish);
-            running.try_for_each(|it| it.add_to(&mut early))?;
-            self.early = Some(early);
+        if self.before_start.is_none() {
+            let mut counted = Readings::new();
+            let is_running =
+                |open: &&OpenGroup| matches!(open.group.scope.tasks, Tasks::Processes(_));
+            self.groups.iter().filter(is_running).try_for_each(|open| open.add_to(&mut counted))?;
+            self.before_start = Some(counted);
         }
-        let waiting = self.groups.iter().filter(|group| !group.place.starts_at_exec);
-        waiting.flat_map(Opened::switches).try_for_each(Event::enable)
+        let starts_now = |open: &&OpenGroup| !matches!(open.group.scope.tasks, Tasks::Command(_));
+        self.groups
+            .iter()
+            .filter(starts_now)
+            .flat_map(OpenGroup::leaders)
+            .try_for_each(Event::enable)
     }
 
     pub fn disable(&self) -> io::Result<()> {
-        self.groups.iter().flat_map(Opened::switches).try_for_each(Event::disable)
+        self.groups.iter().flat_map(OpenGroup::leaders).try_for_each(Event::disable)
     }
 
     pub fn read(&self) -> io::Result<Readings> {
         let mut readings = self.retired.clone();
-        self.groups.iter().try_for_each(|group| group.add_to(&mut readings))?;
+        self.groups.iter().try_for_each(|open| open.add_to(&mut readings))?;
         for (key @ (row, _), reading) in &mut readings {
-            if let Some(early) = self.early.as_ref().and_then(|it| it.get(key)) {
+            if let Some(early) = self.before_start.as_ref().and_then(|counted| counted.get(key)) {
                 reading.value = reading.value.wrapping_sub(early.value);
                 reading.enabled = reading.enabled.saturating_sub(early.enabled);
                 reading.running = reading.running.saturating_sub(early.running);
@@ -169,122 +121,80 @@ impl Counters {
 
     /// Takes out the groups whose events are all of this `PERF_TYPE`.
     pub fn take_of_type(&mut self, type_: u32) -> Vec<OwnedFd> {
-        let is_of_type = |it: &Member| it.request.attr.type_ == type_;
-        let taken =
-            self.groups.extract_if(.., |it| self.origins[it.origin].0.iter().all(is_of_type));
-        taken.flat_map(|group| group.events).map(|(_, event)| event.into()).collect()
+        let is_of_type = |open: &mut OpenGroup| {
+            open.group.requests().iter().all(|request| request.attr.type_ == type_)
+        };
+        let placed = self.groups.extract_if(.., is_of_type).flat_map(|open| open.placed);
+        placed.flat_map(|(_, open)| open.events).map(OwnedFd::from).collect()
     }
-}
 
-impl Opened {
-    fn add_to(&self, readings: &mut Readings) -> io::Result<()> {
-        let cpu = self.place.cpu.filter(|_| self.presence.is_none());
-        for (row, event) in &self.events {
-            let [value, mut enabled, running] = event.read()?;
-            if let Some(presence) = &self.presence {
-                enabled = presence.read::<3>()?[2].max(running);
-            }
-            *readings.entry((*row, cpu)).or_default() +=
-                Reading { value, enabled, running, ..Reading::default() };
+    /// Notes that these rows have just missed something. It warns once for each cause.
+    pub fn mark(&mut self, cause: Missed, is_affected: impl Fn(usize) -> bool) {
+        let is_first = self.missed.values().all(|counts| counts[cause as usize] == 0);
+        let rows = self.groups.iter().flat_map(|open| &open.group.members).map(|member| member.row);
+        let rows = BTreeSet::from_iter(rows.filter(|&row| is_affected(row)));
+        if is_first && !rows.is_empty() && !matches!(cause, Missed::Cpu) {
+            log::warn!("some counts are incomplete: {}", cause.reason());
         }
-        Ok(())
+        rows.into_iter().for_each(|row| self.missed.entry(row).or_default()[cause as usize] += 1);
     }
 
-    fn switches(&self) -> impl Iterator<Item = &Event> {
-        [&self.events[0].1].into_iter().chain(&self.presence)
+    /// Counts these rows in one more process, and tells whether it could.
+    pub fn extend_to(&mut self, pid: u32, is_wanted: impl Fn(usize) -> bool) -> bool {
+        let copy = |original: &OpenGroup| {
+            let scope =
+                Scope { tasks: Tasks::Processes(vec![pid]), ..original.group.scope.clone() };
+            let opened =
+                CounterGroup::open(&original.group.members, &scope, &[Lineage::alone(pid)]);
+            opened.map(|(group, placed)| OpenGroup { group, placed, added_for: Some(pid) })
+        };
+        let originals = (self.groups.iter())
+            .filter(|open| open.added_for.is_none() && is_wanted(open.group.members[0].row));
+        let Ok(mut added) = originals.map(copy).collect::<Result<Vec<_>, _>>() else {
+            return false;
+        };
+        let enabled = added.iter().flat_map(OpenGroup::leaders).try_for_each(Event::enable);
+        self.groups.append(&mut added);
+        enabled.inspect(|()| log::debug!("counting again in process {pid}")).is_ok()
     }
-}
 
-/// An error, and the position of the member that it is about.
-type Failure = (usize, Error);
+    /// Closes what [`Self::extend_to`] opened, once that process and its descendants have gone.
+    pub fn retire_from(&mut self, pid: u32) {
+        let retired = &mut self.retired;
+        self.groups.retain(|open| open.added_for != Some(pid) || open.add_to(retired).is_err());
+    }
 
-fn open_everywhere(
-    members: &[Member],
-    scope: &Scope,
-    lineages: &[Lineage],
-) -> Result<Vec<Opened>, Failure> {
-    let event = &members[0].request.event;
-    let list = || places::of(scope, lineages, &members[0]).map_err(|error| (0, error));
-    let open = |places: &[Place]| {
-        let (mut opened, mut refusal, mut denied) = (Vec::new(), None, Vec::new());
-        let mut guard = SwapGuard::default();
-        for place in places {
-            // These threads are running, and may be starting others.
-            let is_early = scope.inherit && place.may_vanish;
-            if is_early {
-                guard.hold(&place.target);
-            }
-            match open_in(place, members, scope, opened.is_empty()) {
-                Ok(group) => {
-                    let mut switches = group.switches().filter(|_| is_early);
-                    switches.try_for_each(Event::enable).map_err(|error| (0, error.into()))?;
-                    drop(switches);
-                    opened.push(group);
-                }
-                // A descendant may have gone, or may be another user's.
-                Err((at, Error::Refused(error)))
-                    if matches!(error.errno, Errno::SRCH | Errno::ACCESS) && place.may_vanish =>
-                {
-                    if let (Errno::ACCESS, Target::Task(tid)) = (error.errno, &place.target) {
-                        denied.push(tid.to_string());
-                    }
-                    refusal =
-                        refusal.filter(|_| error.errno == Errno::SRCH).or(Some((at, error.into())));
-                }
-                Err(failure) => return Err(failure),
-            }
+    /// Resumes counting on the CPUs that have come online since the last call, and in a cgroup that
+    /// has been made again. Tells whether it has moved to such a cgroup.
+    pub fn revive(&mut self) -> Result<bool, Error> {
+        let (target, path) = match self.groups.first().map(|open| &open.group.scope.tasks) {
+            Some(Tasks::All) => (Target::Everything, None),
+            Some(Tasks::Cgroup(path)) => (Target::Cgroup(path.clone()), Some(path.clone())),
+            // A task's events outlive a CPU.
+            _ => return Ok(false),
+        };
+        let cgroup = path.as_deref().and_then(cgroup::id);
+        let has_moved = cgroup.is_some() && cgroup != self.cgroup;
+        self.cgroup = cgroup.or(self.cgroup);
+        let (online, mut revivals) = (online_cpus()?, Vec::new());
+        for OpenGroup { group, placed, .. } in &mut self.groups {
+            let wanted =
+                Vec::from_iter(online.iter().copied().filter(|it| group.wants_cpu(it.cpu)));
+            revivals.push(group.revive(placed, &target, wanted.into_iter(), has_moved)?);
         }
-        refusal.filter(|_| opened.is_empty()).map_or(Ok((opened, denied)), Err)
-    };
-    let (opened, denied) = if scope.inherit {
-        open_on_all(event, list, |it| &it.target, open)
-    } else {
-        open(&list()?)
-    }?;
-    if !denied.is_empty() {
-        log::warn!(
-            "{event} leaves out threads that this user may not observe: {}",
-            denied.join(", ")
-        );
-    }
-    Ok(opened)
-}
-
-fn open_in(
-    place: &Place,
-    members: &[Member],
-    scope: &Scope,
-    print: bool,
-) -> Result<Opened, Failure> {
-    let is_task = matches!(place.target, Target::Task(_));
-    let life = place.cpu.map(Life::of);
-    let prepare = |(position, request): (usize, &Request)| {
-        request.clone().on(place.target.clone(), place.cpu).with(|attr| {
-            attr.read_format =
-                (abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
-            attr.set_inherit((is_task && scope.inherit).into());
-            // Members follow their leader, and only it may be pinned.
-            let leads = u64::from(position == 0);
-            attr.set_disabled(leads);
-            attr.set_enable_on_exec(leads & u64::from(place.starts_at_exec));
-            attr.set_pinned(leads & attr.pinned());
-            attr.set_exclusive(leads & attr.exclusive());
-        })
-    };
-    let requests: Vec<_> = members.iter().map(|it| &it.request).enumerate().map(prepare).collect();
-    let events =
-        perf::open_group(&requests, print).map_err(|error| (error.group.len(), error.into()))?;
-    for (position, (member, event)) in members.iter().zip(&events).enumerate() {
-        if let Some(filter) = member.filter.clone().filter(|it| event.set_filter(it).is_err()) {
-            let event = member.request.event.clone();
-            return Err((position, Error::Filter { event, filter }));
+        let is_partial = revivals.iter().any(|revival| !revival.refused.is_empty());
+        let has_run = || path.as_deref().is_some_and(cgroup::may_have_run);
+        if cgroup.is_some() && (has_moved || is_partial) && has_run() {
+            self.mark(Missed::Cgroup, |_| true);
         }
+        let reopened = BTreeSet::from_iter(revivals.iter().flat_map(|it| &it.reopened).copied());
+        if has_moved {
+            log::debug!("counting again in the new cgroup");
+        } else if !reopened.is_empty() {
+            let list = cpus::format_list(&Vec::from_iter(reopened));
+            log::warn!("CPU {list} came online, and was not counted until now");
+            self.mark(Missed::Cpu, |_| true);
+        }
+        Ok(has_moved)
     }
-    let presence = (is_task && place.cpu.is_some()).then(|| {
-        let dummy = Request::software(&members[0].request.event, abi::PERF_COUNT_SW_DUMMY);
-        perf::open(&prepare((0, &dummy.with(|attr| attr.set_exclude_kernel(1)))))
-    });
-    let presence = presence.transpose().map_err(|error| (0, error.into()))?;
-    let events = members.iter().map(|member| member.row).zip(events).collect();
-    Ok(Opened { origin: 0, life, added_for: None, place: place.clone(), events, presence })
 }

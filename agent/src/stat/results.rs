@@ -6,13 +6,11 @@ use std::time::Duration;
 use strum::IntoEnumIterator;
 
 use super::counters::{Missed, Reading, Readings};
-use super::derived;
-pub use super::derived::Figure;
 use crate::perf::abi::perf_event_attr;
 
 /// An event as it is shown.
 #[derive(Clone, Debug, Default)]
-pub struct Row {
+pub struct CountRow {
     pub name: String,
     pub unit: String,
     /// A count times this is in `unit`.
@@ -52,12 +50,20 @@ impl Mean {
     }
 }
 
-pub struct Line<'a> {
-    pub row: &'a Row,
+/// A figure that is derived from counts, such as instructions per cycle.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+pub struct Figure {
+    pub value: f64,
+    pub unit: &'static str,
+}
+
+/// A row's result, on one CPU or on all.
+pub struct CountLine<'a> {
+    pub row: &'a CountRow,
     pub cpu: Option<u32>,
-    /// Scaled up to the whole time enabled, but not yet into the row's unit; or why there is none.
+    /// The count scaled up to the whole time enabled, before the row's `scale`, or why there is none.
     pub count: Result<Mean, &'a str>,
-    /// For one run on average.
+    /// The mean reading of one run.
     pub reading: Reading,
     pub figure: Option<Figure>,
 }
@@ -66,13 +72,13 @@ fn incomplete(reading: &Reading) -> Option<&'static str> {
     Missed::iter().find(|&cause| reading.missed[cause as usize] > 0).map(Missed::reason)
 }
 
-impl Line<'_> {
+impl CountLine<'_> {
     /// Why its count may be short.
     pub fn incomplete(&self) -> Option<&'static str> {
         incomplete(&self.reading)
     }
 
-    /// The percentage of its time that it had a counter.
+    /// Returns the percentage of its time for which it had a hardware counter.
     pub fn share(&self) -> f64 {
         let Reading { enabled, running, .. } = self.reading;
         if running >= enabled { 100.0 } else { 100.0 * running as f64 / enabled as f64 }
@@ -80,13 +86,13 @@ impl Line<'_> {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct RunResults {
     cells: BTreeMap<(usize, Option<u32>), (Mean, Reading)>,
-    /// In seconds.
+    /// The length of a run, in seconds.
     pub elapsed: Mean,
 }
 
-impl Tally {
+impl RunResults {
     pub fn runs(&self) -> u32 {
         self.elapsed.count
     }
@@ -109,11 +115,11 @@ impl Tally {
         }
     }
 
-    pub fn lines<'a>(&self, rows: &'a [Row]) -> Vec<Line<'a>> {
+    pub fn lines<'a>(&self, rows: &'a [CountRow]) -> Vec<CountLine<'a>> {
         let mut lines = Vec::new();
         let runs = u64::from(self.runs());
         for (index, row) in rows.iter().enumerate() {
-            let line = |cpu, count, reading| Line { row, cpu, count, reading, figure: None };
+            let line = |cpu, count, reading| CountLine { row, cpu, count, reading, figure: None };
             if let Some(refusal) = &row.refusal {
                 lines.push(line(None, Err(refusal.as_str()), Reading::default()));
                 continue;
@@ -133,12 +139,11 @@ impl Tally {
                 lines.push(line(cpu, count, Reading { value, enabled, running, ..sum }));
             }
         }
-        derived::fill(&mut lines, self.elapsed.value);
         lines
     }
 }
 
-/// Each row's CPUs added up.
+/// Adds up each row's CPUs.
 pub fn over_cpus(readings: &Readings) -> Readings {
     let mut sums = Readings::new();
     for (&(row, _), &reading) in readings {
@@ -147,8 +152,8 @@ pub fn over_cpus(readings: &Readings) -> Readings {
     sums
 }
 
-/// What was counted between two readings.
-pub fn between(before: &Readings, now: &Readings, rows: &[Row]) -> Readings {
+/// Returns what was counted between two readings.
+pub fn between(before: &Readings, now: &Readings, rows: &[CountRow]) -> Readings {
     let mut change = now.clone();
     for (key, reading) in &mut change {
         let before = before.get(key).copied().unwrap_or_default();

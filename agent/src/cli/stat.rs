@@ -1,22 +1,21 @@
 //! `tripline stat`
 
-mod run;
-
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use rustix::thread::CapabilitySet;
+use anyhow::{Context, Result};
 
 use super::capturing::Waiting;
+use super::exit;
 use super::output::AnswerFormat;
+use super::output_file::{CANNOT_WRITE, OutputContent, OutputFile};
 use crate::host::launch::Inherited;
-use crate::host::policy::Policy;
-use crate::options::{EventArgs, ScopeArgs, Usage, values};
-use crate::spec;
-use crate::spec::event::Selection;
-use crate::stat::print::Style;
+use crate::options::{EventArgs, ScopeArgs, values};
+use crate::stat;
+use crate::stat::print::CountFormat;
+use crate::stat::run::{CountOutput, StatOptions};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -64,47 +63,42 @@ fn interval(text: &str) -> Result<Duration, String> {
         .ok_or("the shortest interval is 1ms".into())
 }
 
-impl Args {
-    fn style(&self) -> Style {
-        match (&self.field_separator, self.format) {
-            (Some(separator), _) => Style::Separated(separator.replace("\\t", "\t")),
-            (None, AnswerFormat::Json) => Style::Json,
-            (None, AnswerFormat::Text) => Style::Table,
-        }
-    }
-
-    fn file(&self) -> Option<&std::path::Path> {
-        self.output.as_deref().filter(|path| path.as_os_str() != "-")
-    }
-}
-
-pub fn run(mut args: Args, inherited: &Inherited) -> Result<ExitCode> {
-    let scope = &args.scope;
-    let is_per_cpu =
-        scope.scope(None).is_per_cpu() && !(scope.launches() && scope.scope(None).is_default);
-    ensure!(
-        is_per_cpu || !args.no_aggr,
-        Usage("-A shows each CPU's count, so it needs -a, -C or --cgroup".into())
-    );
-    let has_default_events = args.events.selections.is_empty();
-    if has_default_events {
-        args.events.selections.push(default_events(is_per_cpu)?);
-    }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(run::all(&args, has_default_events, inherited))
-}
-
-fn default_events(is_per_cpu: bool) -> Result<Selection> {
-    let clock = if is_per_cpu { "cpu-clock" } else { "task-clock" };
-    let others = "page-faults,cycles,instructions,branches,branch-misses,stalled-cycles-frontend,stalled-cycles-backend";
-    let policy = Policy::read();
-    let list = if is_per_cpu || policy.paranoid != Some(2) || policy.grants(CapabilitySet::PERFMON)
-    {
-        format!("{clock},context-switches,cpu-migrations,{others}")
-    } else {
-        // Switches and migrations happen in the kernel, so in user mode they would count 0.
-        log::info!("counting user mode only: kernel mode needs CAP_PERFMON");
-        format!("{clock}:u,{}:u", others.replace(',', ":u,"))
+pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
+    let format = match (&args.field_separator, args.format) {
+        (Some(separator), _) => CountFormat::Separated(separator.replace("\\t", "\t")),
+        (None, AnswerFormat::Json) => CountFormat::Json,
+        (None, AnswerFormat::Text) => CountFormat::Table,
     };
-    Ok(Selection { events: spec::parse(&list)?, ..Default::default() })
+    let file = args.output.as_deref().filter(|path| path.as_os_str() != "-");
+    let open_output = || OutputFile::open(file, OutputContent::Report, &args.scope.command);
+    let options = StatOptions {
+        events: args.events,
+        scope: args.scope.clone(),
+        repeat: args.repeat,
+        interval: args.interval,
+        by_cpu: args.no_aggr,
+        no_wait: args.waiting.no_wait,
+        takes_stdout: file.is_none() && format != CountFormat::Table,
+        format,
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(stat::run::run(options, inherited, open_output))
+}
+
+impl CountOutput for OutputFile {
+    fn create(&mut self) -> Result<()> {
+        self.writer().map(drop)
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        OutputFile::begin(self).context(CANNOT_WRITE)
+    }
+
+    fn print(&mut self, text: &str) -> Result<()> {
+        self.writer()?.write_all(text.as_bytes()).context(CANNOT_WRITE)
+    }
+
+    fn fail(&self, error: anyhow::Error) -> Result<()> {
+        exit::report(error)
+    }
 }
