@@ -3,7 +3,7 @@
 
 /// The little-endian `len` bytes of `value`, for `address`. A load has a `len` of zero.
 #[derive(Debug, PartialEq)]
-pub struct Store {
+pub struct DecodedStore {
     pub address: u64,
     pub len: u64,
     pub value: u64,
@@ -12,7 +12,7 @@ pub struct Store {
 /// Decodes the loads and stores of one integer register, and gives `None` for all else.
 /// `register` reads `x0` to `x30`, and for 31 the stack pointer.
 #[inline(always)]
-pub fn store(instruction: u32, register: impl Fn(u64) -> u64) -> Option<Store> {
+pub fn store(instruction: u32, register: impl Fn(u64) -> u64) -> Option<DecodedStore> {
     let bits = |first: u32, count: u32| u64::from(instruction >> first & ((1 << count) - 1));
     let or_zero = |number| if number == 31 { 0 } else { register(number) };
     let scale = bits(30, 2);
@@ -32,12 +32,12 @@ pub fn store(instruction: u32, register: impl Fn(u64) -> u64) -> Option<Store> {
     } else if instruction & 0x3fff_fc00 == 0x089f_fc00 {
         // A store with release ordering.
         let (address, value) = (register(bits(5, 5)), or_zero(bits(0, 5)));
-        return Some(Store { address, len: 1 << scale, value });
+        return Some(DecodedStore { address, len: 1 << scale, value });
     } else {
         return None;
     };
     let len = if bits(22, 2) == 0 { 1 << scale } else { 0 };
-    Some(Store {
+    Some(DecodedStore {
         address: register(bits(5, 5)).wrapping_add(offset),
         len,
         value: or_zero(bits(0, 5)),

@@ -14,9 +14,9 @@ pub const AT_EXIT: u16 = 0x100;
 /// Where the kernel keeps what a lookup reads. Offsets are named `structure_member`.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Layout {
-    pub dentries: HashTable,
-    pub mounts: HashTable,
+pub struct LookupLayout {
+    pub dentries: KernelHashTable,
+    pub mounts: KernelHashTable,
     /// The agent's root directory: its mount and its dentry.
     pub agent_root: [u64; 2],
     pub uring: Uring,
@@ -72,14 +72,14 @@ pub struct Uring {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromZeros, IntoBytes, Immutable)]
-pub struct HashTable {
+pub struct KernelHashTable {
     /// Zero if the table was not found.
     pub address: u64,
     /// It has two to this power of buckets.
     pub bits: u64,
 }
 
-impl HashTable {
+impl KernelHashTable {
     /// The address of the bucket that the kernel's `d_hash` picks.
     #[inline(always)]
     pub fn bucket_of_dentry(self, hash_len: u64) -> u64 {
@@ -98,7 +98,7 @@ impl HashTable {
 /// Where one of the agent's own files is in those tables.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes)]
-pub struct Sample {
+pub struct TableSample {
     /// The question: the agent's descriptor.
     pub descriptor: u64,
     pub mount: u64,
@@ -114,7 +114,7 @@ pub struct Sample {
 
 /// The state of a lookup between its steps. There is one for each buffer.
 #[repr(C)]
-pub struct Walk {
+pub struct PathWalk {
     /// These two are each a mount and a dentry.
     pub place: [u64; 2],
     pub root: [u64; 2],
@@ -164,7 +164,7 @@ pub mod how {
 /// The start of a `LOOKUP` section. The part of the path that was not looked up follows it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
-pub struct Answer {
+pub struct LookupAnswer {
     /// A digest of the directories and links that were passed. It changes if any is replaced.
     pub route: u64,
     /// The dentry that was reached.

@@ -17,7 +17,7 @@ pub struct Probe {
     pub readable: u32,
     /// A mask of the arguments that point at strings.
     pub strings: u32,
-    /// For each [`Held`](crate::watchpoint::Held), one more than the argument that it takes or lets go, or zero.
+    /// For each [`HeapObject`](crate::watchpoint::HeapObject), one more than the argument that it takes or lets go, or zero.
     pub arms: [u8; MAX_HEAP_WATCHPOINTS],
     pub disarms: [u8; MAX_HEAP_WATCHPOINTS],
     /// How far the stack pointer is above where it was at the function's entry.

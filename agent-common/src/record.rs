@@ -117,14 +117,12 @@ pub struct GapPayload {
     /// [`GapPayload::UNCOUNTED`] for a blind interval.
     pub count: u64,
     pub event: u32,
+    /// A [`Cause`](crate::loss::Cause).
     pub cause: u32,
 }
 
 impl GapPayload {
     pub const UNCOUNTED: u64 = u64::MAX;
-    /// The causes that a program reports by itself.
-    pub const DISARMED: u32 = 5;
-    pub const THROTTLED: u32 = 9;
 }
 
 #[repr(C)]
@@ -160,7 +158,7 @@ pub mod section {
     pub const CGROUP_NAMES: u16 = 7;
     /// The executable's path, in the form of [`DIRECTORY`].
     pub const EXECUTABLE: u16 = 8;
-    /// An [`Answer`](crate::lookup::Answer) about the file that argument `index` names.
+    /// An [`LookupAnswer`](crate::lookup::LookupAnswer) about the file that argument `index` names.
     pub const LOOKUP: u16 = 9;
     /// As [`DIRECTORY`], but from the root of the filesystem.
     pub const IN_FILESYSTEM: u16 = 10;

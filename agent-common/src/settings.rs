@@ -3,9 +3,11 @@
 
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
+use crate::aggregation::AggregationSettings;
 use crate::lookup::{self, FileArgument};
 use crate::probe::Probe;
-use crate::watchpoint::Watchpoint;
+use crate::rate_limit::RateLimit;
+use crate::watchpoint::WatchpointSettings;
 
 pub const MAX_SYSCALLS: usize = 1024;
 /// With its NUL.
@@ -21,29 +23,32 @@ pub const MAX_TASK_FIELD_MAPPINGS: usize = 6;
 #[repr(C)]
 #[derive(Clone, FromZeros, IntoBytes, Immutable)]
 pub struct Settings {
-    pub session: Session,
-    pub budget: crate::budget::Settings,
+    pub session: CaptureSettings,
+    pub rate_limit: RateLimit,
+    /// Whether the programs hold events to that limit. If not, the agent does.
+    pub sheds: u64,
+    pub aggregation: AggregationSettings,
     /// A unit's name, or those in a cgroup's path, leaf first. Each ends in NUL.
     pub cgroup_names: [u8; CGROUP_PATH_LEN],
-    pub lookup: lookup::Layout,
-    pub kernel: Kernel,
-    pub span: crate::span::Layout,
+    pub lookup: lookup::LookupLayout,
+    pub kernel: KernelLayout,
+    pub span: crate::span::SpanLayout,
     /// Bits from [`feature`].
     pub features: u32,
     /// The position of the last argument that a raw program needs. For a hook, that is the task.
     pub last_argument: u32,
-    pub event: Event,
-    pub tracepoint: Tracepoint,
-    pub recipe: [FieldMapping; MAX_FIELD_MAPPINGS],
-    pub watchpoint: Watchpoint,
+    pub event: EventSettings,
+    pub tracepoint: TracepointLayout,
+    pub field_mappings: [FieldMapping; MAX_FIELD_MAPPINGS],
+    pub watchpoint: WatchpointSettings,
     pub probe: Probe,
     /// Indexed by the system call's number.
-    pub syscalls: [Event; MAX_SYSCALLS],
+    pub syscalls: [EventSettings; MAX_SYSCALLS],
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Session {
+pub struct CaptureSettings {
     /// The address of the agent's PID namespace, and how deep it is; zero for the initial one.
     pub pid_namespace: u64,
     pub pid_level: u64,
@@ -72,17 +77,19 @@ pub mod feature {
     pub const FILTER: u32 = 1;
     pub const STRINGS: u32 = 1 << 1;
     /// The files that arguments name are looked up.
-    pub const DIRECTORIES: u32 = 1 << 2;
+    pub const FILE_LOOKUPS: u32 = 1 << 2;
     pub const EXECUTABLE: u32 = 1 << 3;
     pub const ARGUMENTS: u32 = 1 << 4;
     pub const PARENTS: u32 = 1 << 5;
     pub const CGROUP: u32 = 1 << 6;
+    /// The `--with` details that a program reads from the hit's task.
+    pub const TASK_DETAILS: u32 = EXECUTABLE | ARGUMENTS | PARENTS | CGROUP;
     /// A witness counts the hits that this program misses.
-    pub const WITNESSED: u32 = 1 << 7;
+    pub const COUNTS_MISSES: u32 = 1 << 7;
     /// The event is `sched_process_exec`, whose program may run before the hook on it.
     pub const AT_EXEC: u32 = 1 << 8;
     /// A sampled event is on whole CPUs, and a hook tells whether its throttling touches the scope.
-    pub const AMONG_STRANGERS: u32 = 1 << 14;
+    pub const SHARES_CPUS: u32 = 1 << 14;
     /// The task that the event is about is the raw tracepoint's `last_argument`.
     pub const SUBJECT_ARGUMENT: u32 = 1 << 15;
     pub const STACK: u32 = 1 << 16;
@@ -100,7 +107,7 @@ pub mod feature {
 
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Event {
+pub struct EventSettings {
     pub number: u16,
     /// One more than the index of its filter's first test, or zero.
     pub filter: u16,
@@ -135,7 +142,7 @@ pub mod compat {
 /// Offsets count from the start of the kernel's entry.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Tracepoint {
+pub struct TracepointLayout {
     pub fixed_end: u32,
     /// The thread id that the event is about, or zero.
     pub subject: u32,
@@ -180,7 +187,7 @@ pub mod field_mapping {
 /// Facts about the running kernel. All but the first two are offsets, named `structure_member`.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Kernel {
+pub struct KernelLayout {
     /// Whether programs can load from the current task without a helper (Linux 5.11).
     pub direct_loads: u16,
     pub is_x86: u16,

@@ -3,6 +3,8 @@
 
 use core::mem::offset_of;
 
+use crate::loss::Cause;
+
 /// A batch is sent once it is this long.
 pub const BATCH_LEN: usize = 8 << 10;
 /// No section starts past this offset in a buffer.
@@ -15,7 +17,7 @@ pub const BUFFERS_PER_CPU: u32 = 4;
 pub const EXCERPT_LEN: usize = 512;
 
 #[repr(C, align(64))]
-pub struct Cpu {
+pub struct CpuState {
     /// How many writers are at work here, plus one while the agent collects the batch.
     pub depth: u64,
     /// The gate. Hits count only while it is not zero.
@@ -24,7 +26,7 @@ pub struct Cpu {
     pub news: u64,
     /// Set by the agent before it sleeps.
     pub armed: u64,
-    /// Rises with every loss, so that the agent need not scan [`Counters`].
+    /// Rises with every loss, so that the agent need not scan [`EventCounters`].
     pub losses: u64,
     /// The id of the last cgroup seen here, and in the low bit whether it is in scope.
     pub cgroup_answer: u64,
@@ -53,36 +55,26 @@ pub struct Buffer {
     /// records of a raw sample, which starts at 4 modulo 8, into alignment.
     pub proof: u32,
     pub bytes: [u8; BUFFER_LEN],
-    pub scratch: [u64; crate::budget::scratch::LEN / 8],
+    pub scratch: [u64; crate::aggregation::scratch::LEN / 8],
     /// Memory that is copied in one call and then read by words: registers, or a block of a stack.
     pub excerpt: [u64; EXCERPT_LEN / 8],
     /// The kernel's stack at a system call's entry, and at its exit.
-    pub doorways: [KnownStack; 2],
+    pub cached_stacks: [CachedStack; 2],
 }
 
 #[repr(C)]
-pub struct KnownStack {
+pub struct CachedStack {
     /// In bytes; zero until the first hit.
     pub len: u64,
     pub addresses: [u64; Self::FRAMES],
 }
 
-impl KnownStack {
+impl CachedStack {
     pub const FRAMES: usize = 15;
 }
 
 const _: () = assert!(size_of::<Buffer>().is_multiple_of(64));
 const _: () = assert!(offset_of!(Buffer, proof) + 4 == offset_of!(Buffer, bytes));
-
-/// Why a program lost a hit: indexes into [`Counters::lost`].
-pub mod loss {
-    pub const RING_FULL: usize = 0;
-    pub const NESTING: usize = 1;
-    pub const NO_RING: usize = 2;
-    pub const RATE_LIMIT: usize = 3;
-    pub const UNOBSERVABLE: usize = 4;
-    pub const KINDS: usize = 5;
-}
 
 /// The sum of two words, since an atomic add costs a tenth of a program's time.
 #[repr(C)]
@@ -94,7 +86,7 @@ pub struct Count {
 
 /// For each CPU and event, at `cpu * events + event`.
 #[repr(C, align(64))]
-pub struct Counters {
+pub struct EventCounters {
     /// Each hit in scope is one of these two.
     pub matched: Count,
     pub filtered: Count,
@@ -105,12 +97,13 @@ pub struct Counters {
     pub spans_filtered: u64,
     pub spans_replaced: u64,
     pub spans_evicted: u64,
-    pub lost: [u64; loss::KINDS],
+    /// Indexed by [`Cause`].
+    pub lost: [u64; Cause::COUNT],
     /// When the first loss that the agent has not seen happened, or zero.
     pub first_loss: u64,
     pub last_loss: u64,
     /// Runs of the program that its witness has yet to see.
-    pub unwitnessed: u64,
+    pub unmatched_runs: u64,
     /// Hits that the witness saw and the program did not: those in scope, and the others.
     pub skipped: u64,
     pub skipped_outside: u64,
@@ -163,5 +156,9 @@ pub struct Translation {
 pub struct Naming {
     pub address: u64,
     /// As `%pS` prints it. Room for `KSYM_NAME_LEN`, two numbers and a module.
-    pub text: [u8; 640],
+    pub text: [u8; Self::TEXT_LEN],
+}
+
+impl Naming {
+    pub const TEXT_LEN: usize = 640;
 }

@@ -95,7 +95,7 @@ pub struct Requester {
 /// Offsets are named `structure_member`.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Layout {
+pub struct SpanLayout {
     /// For a wakeup, one of [`cause`]. For a switch, whether only preemptions are wanted.
     pub variant: u32,
     pub task_state: u32,

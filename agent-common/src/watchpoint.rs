@@ -9,19 +9,19 @@ pub const MAX_HEAP_WATCHPOINTS: usize = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct Watchpoint {
+pub struct WatchpointSettings {
     /// Zero when each process has its own.
     pub address: u64,
     /// Zero for an execute breakpoint, which has no value.
     pub len: u32,
     /// Bits from [`is`].
     pub flags: u16,
-    /// One more than its index among the [`Held`], or zero.
+    /// One more than its index among the [`HeapObject`], or zero.
     pub heap: u16,
 }
 
 pub mod is {
-    /// It covers a process only while that has a [`Variable`](super::Variable).
+    /// It covers a process only while that has a [`WatchedVariable`](super::WatchedVariable).
     pub const NAMED: u16 = 1;
     pub const IN_KERNEL: u16 = 1 << 1;
     /// It has several slots, and one instruction can hit more than one.
@@ -32,7 +32,7 @@ pub mod is {
 
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-pub struct Key {
+pub struct VariableKey {
     /// In the agent's namespace; zero for the kernel.
     pub pid: u32,
     pub event: u32,
@@ -41,9 +41,9 @@ pub struct Key {
 /// A watched variable in one process.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Variable {
+pub struct WatchedVariable {
     pub address: u64,
-    /// The [`Held::live`] that it was armed for.
+    /// The [`HeapObject::live`] that it was armed for.
     pub serial: u64,
     /// In a process that inherited the watch, the dentry of its executable.
     pub program: u64,
@@ -54,7 +54,7 @@ pub struct Variable {
 
 /// The object that a probe has chosen for a watch.
 #[repr(C)]
-pub struct Held {
+pub struct HeapObject {
     /// How many probes are trying to choose one.
     pub claims: u64,
     /// How many have been chosen.

@@ -2,7 +2,7 @@
 
 use core::arch::asm;
 
-use crate::Context;
+use crate::BpfContext;
 
 /// The value, with all that the compiler knew about it forgotten. A bound checked after this
 /// stays in the program, where the verifier can see it.
@@ -13,16 +13,9 @@ pub fn opaque(mut value: usize) -> usize {
     value
 }
 
-/// The atomic add that Linux 5.10 has: it returns nothing. The compiler moves no access across it.
-#[inline(always)]
-pub fn atomic_add(word: *mut u64, amount: i64) {
-    // SAFETY: the verifier checks the address.
-    unsafe { asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) word, in(reg) amount, options(nostack)) }
-}
-
 /// A word of the context. The verifier wants its offset in the instruction itself.
 #[inline(always)]
-pub fn context_u64<const OFFSET: usize>(context: Context) -> u64 {
+pub fn context_u64<const OFFSET: usize>(context: BpfContext) -> u64 {
     let word;
     // SAFETY: the verifier checks the offset.
     unsafe {
@@ -32,7 +25,7 @@ pub fn context_u64<const OFFSET: usize>(context: Context) -> u64 {
 }
 
 #[inline(always)]
-pub fn context_u32<const OFFSET: usize>(context: Context) -> u32 {
+pub fn context_u32<const OFFSET: usize>(context: BpfContext) -> u32 {
     let word: u64;
     // SAFETY: the verifier checks the offset.
     unsafe {

@@ -6,23 +6,26 @@ use aya_log_ebpf::debug;
 use tripline_common::lookup::{AT_EXIT, how};
 use tripline_common::record::meta;
 use tripline_common::settings::feature;
-use tripline_common::shared::Translation;
 use tripline_common::shared::task::{IGNORED, LAUNCHING, SERVING, TRACED};
+use tripline_common::shared::{Naming, Translation};
 
-use crate::Context;
+use crate::BpfContext;
 use crate::asm::context_u64;
-use crate::cgroup::cgroup_holds;
-use crate::draft::Draft;
+use crate::cpu::this_cpu;
 use crate::lookup::look_up;
+use crate::map_ptr::{MapLookup, get, member};
 use crate::maps::{CPUS, NAMING, TRANSLATION};
-use crate::memory::{get, member, peek};
-use crate::paths::AT_FDCWD;
+use crate::memory::peek;
+use crate::record::draft::Draft;
+use crate::record::paths::AT_FDCWD;
+use crate::record::strings;
+use crate::record::strings::add_text;
+use crate::scope::cgroup::cgroup_holds;
 use crate::scope::{Hit, Mark};
 use crate::settings::has;
-use crate::strings::{self, add_text};
-use crate::syscall::take_reread_mark;
-use crate::task::{Current, id_at_level};
-use crate::writer::{self, Source};
+use crate::source::syscall::take_reread_mark;
+use crate::task::{TaskPtr, id_at_level};
+use crate::writer::{self, HitSource};
 
 #[inline(always)]
 fn mark_of(task: u64) -> Option<Mark> {
@@ -33,8 +36,8 @@ fn mark_of(task: u64) -> Option<Mark> {
 /// tracepoints, it cannot be preempted and so skipped.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_new_task(context: Context) -> u32 {
-    let (parent, child) = (Current::get(), context_u64::<0>(context));
+extern "C" fn tl_new_task(context: BpfContext) -> u32 {
+    let (parent, child) = (TaskPtr::current(), context_u64::<0>(context));
     let Some(child_mark) = mark_of(child) else { return 0 };
     let Some(parent_mark) = Mark::of(parent.global_tid()) else { return 0 };
     let tid: u32 = peek(child, setting!(kernel.task_pid));
@@ -51,8 +54,8 @@ extern "C" fn tl_new_task(context: Context) -> u32 {
 /// On `sched_process_exec(task, old_pid, binprm)`. A thread that execs takes its leader's id.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_exec(context: Context) -> u32 {
-    let task = Current::get();
+extern "C" fn tl_exec(context: BpfContext) -> u32 {
+    let task = TaskPtr::current();
     let Some(before) = Mark::of(context_u64::<8>(context) as u32) else { return 0 };
     let Some(after) = Mark::of(task.global_tid()) else { return 0 };
     if before.get() & LAUNCHING != 0 {
@@ -71,7 +74,7 @@ extern "C" fn tl_exec(context: Context) -> u32 {
 /// The first argument of an `execve` that has replaced the memory that held it.
 struct ExecName(u64);
 
-impl Source for ExecName {
+impl HitSource for ExecName {
     #[inline(always)]
     fn describe(&self, draft: Draft) {
         draft.set_payload_len(0);
@@ -84,20 +87,19 @@ impl Source for ExecName {
 /// On `sched_process_exit` and `sched_process_exec`, after which a thread cannot finish its spans.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_departure(context: Context) -> u32 {
+extern "C" fn tl_departure(context: BpfContext) -> u32 {
     if let Some(hit) = Hit::of_current_task() {
-        writer::write(context, hit, meta::DEPARTURE, 0, &Departure);
+        writer::write(context, hit, meta::DEPARTURE, 0, &TaskDeparture);
     }
     0
 }
 
-struct Departure;
+struct TaskDeparture;
 
-impl Source for Departure {
+impl HitSource for TaskDeparture {
     #[inline(always)]
     fn describe(&self, draft: Draft) {
-        // SAFETY: the payload has room for a byte.
-        unsafe { draft.payload().write(has(feature::AT_EXEC).into()) };
+        draft.payload().write(has(feature::AT_EXEC).into());
         draft.set_payload_len(1);
     }
 }
@@ -106,10 +108,10 @@ impl Source for Departure {
 /// must not wake the agent in turn.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_waking(context: Context) -> u32 {
+extern "C" fn tl_waking(context: BpfContext) -> u32 {
     let task = context_u64::<0>(context);
     if peek::<u64>(task, setting!(kernel.task_mm)) == 0
-        && let Some(waker) = Mark::of(Current::get().global_tid())
+        && let Some(waker) = Mark::of(TaskPtr::current().global_tid())
         && let Some(woken) = mark_of(task)
     {
         woken.update(SERVING, waker.get() & IGNORED != 0);
@@ -121,8 +123,8 @@ extern "C" fn tl_waking(context: Context) -> u32 {
 /// itself, and notes whether that is in the traced cgroup.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_classify(context: Context) -> u32 {
-    let task = crate::raw_tracepoint::last_argument(context);
+extern "C" fn tl_classify(context: BpfContext) -> u32 {
+    let task = crate::source::raw_tracepoint::last_argument(context);
     if let Some(mark) = mark_of(task)
         && mark.get() & IGNORED == 0
     {
@@ -135,7 +137,7 @@ extern "C" fn tl_classify(context: Context) -> u32 {
 /// is how an agent in a PID namespace learns the ids that tracepoints use.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_translate(context: Context) -> u32 {
+extern "C" fn tl_translate(context: BpfContext) -> u32 {
     let mut caller = bpf_pidns_info { pid: 0, tgid: 0 };
     let (device, inode) = (setting!(session.namespace_device), setting!(session.namespace_inode));
     // SAFETY: the size is that of `caller`.
@@ -143,16 +145,15 @@ extern "C" fn tl_translate(context: Context) -> u32 {
     if u64::from(caller.pid) != setting!(session.agent_tid) {
         return 0;
     }
-    let own_pid = peek(Current::get().0, setting!(kernel.task_thread_pid));
+    let own_pid = peek(TaskPtr::current().0, setting!(kernel.task_thread_pid));
     let level: u32 = peek(own_pid, setting!(kernel.pid_level));
     let translation = Translation {
         global_id: id_at_level(context_u64::<0>(context), 0).0.into(),
         level: level.into(),
         namespace: id_at_level(own_pid, level).1,
     };
-    if let Some(answer) = TRANSLATION.get_ptr_mut(0) {
-        // SAFETY: it points at the map's value.
-        unsafe { answer.write(translation) };
+    if let Some(answer) = TRANSLATION.at(0) {
+        answer.write(translation);
     }
     0
 }
@@ -161,14 +162,20 @@ extern "C" fn tl_translate(context: Context) -> u32 {
 /// its NUL.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_name_address(_: Context) -> u32 {
+extern "C" fn tl_name_address(_: BpfContext) -> u32 {
     #[unsafe(link_section = ".rodata")]
     static FORMAT: [u8; 4] = *b"%pS\0";
-    let Some(naming) = NAMING.get_ptr_mut(0) else { return 0 };
+    let Some(naming) = NAMING.at(0) else { return 0 };
     let (address, text) = (member!(naming, address), member!(naming, text));
     // SAFETY: the lengths are those of the text and of the one argument.
     let len = unsafe {
-        bpf_snprintf(text.cast(), size_of_val(&*text) as u32, FORMAT.as_ptr().cast(), address, 8)
+        bpf_snprintf(
+            text.raw().cast(),
+            Naming::TEXT_LEN as u32,
+            FORMAT.as_ptr().cast(),
+            address.as_ptr(),
+            8,
+        )
     };
     len.max(0) as u32
 }
@@ -177,6 +184,6 @@ extern "C" fn tl_name_address(_: Context) -> u32 {
 /// CPU's depth.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn tl_barrier(_: Context) -> u32 {
-    CPUS.get_ptr_mut(writer::this_cpu()).map_or(u32::MAX, |cpu| get(member!(cpu, depth)) as u32)
+extern "C" fn tl_barrier(_: BpfContext) -> u32 {
+    CPUS.at(this_cpu()).map_or(u32::MAX, |cpu| get(member!(cpu, depth)) as u32)
 }

@@ -1,6 +1,10 @@
 //! Tripline's kernel programs. One object serves every architecture and kernel: what differs
 //! between them arrives in [`settings`].
 //!
+//! A hit begins in one of the programs in [`source`]. If [`scope`] wants it, [`writer`] builds its
+//! [`record`], passes it through [`aggregation`] and the [`rate_limit`], and sends it or counts
+//! its [`loss`].
+//!
 //! Entry points are written by hand because aya's macros return 0, and a tracepoint program that
 //! returns 0 hides the hit from every other perf user on the host.
 //!
@@ -12,44 +16,24 @@
 
 #[macro_use]
 mod settings;
-mod aggregate;
+mod aggregation;
 mod asm;
-mod block;
-mod budget;
-mod cgroup;
-mod context;
-mod dcache;
-mod dispatch;
-mod draft;
-mod files;
-mod filter;
-mod frame_pointers;
-mod gap;
+mod cpu;
 mod hooks;
-mod interrupt;
-mod links;
 mod lookup;
+mod loss;
+mod map_ptr;
 mod maps;
 mod memory;
-mod open_spans;
-mod paths;
-mod probe;
-mod raw_tracepoint;
-mod sample;
-mod sched;
+mod rate_limit;
+mod record;
 mod scope;
-mod stack;
-mod strings;
-mod syscall;
-mod tail_call;
+mod source;
 mod task;
-mod tracepoint;
-mod uring;
-mod watchpoint;
 mod writer;
 
 /// What the kernel hands a program.
-type Context = *mut core::ffi::c_void;
+type BpfContext = *mut core::ffi::c_void;
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "license")]

@@ -5,30 +5,31 @@ use core::ffi::c_void;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuHashMap, PerfEventByteArray, RingBuf};
-use tripline_common::budget::{Histogram, Series, Step};
+use tripline_common::aggregation::{AggregationStep, Histogram, SeriesKey};
 use tripline_common::filter::{Test, Transitions};
-use tripline_common::lookup::{Sample, Walk};
+use tripline_common::lookup::{PathWalk, TableSample};
 use tripline_common::probe::{CallKey, Landings, TailCall};
-use tripline_common::shared::{Buffer, Counters, Cpu, Naming, Translation, task};
+use tripline_common::shared::{Buffer, CpuState, EventCounters, Naming, Translation, task};
 use tripline_common::span::Requester;
-use tripline_common::watchpoint::{Held, Key, MAX_HEAP_WATCHPOINTS, Variable};
+use tripline_common::watchpoint::{HeapObject, MAX_HEAP_WATCHPOINTS, VariableKey, WatchedVariable};
 
 #[map]
-pub static CPUS: Array<Cpu> = Array::with_max_entries(0, BPF_F_MMAPABLE);
+pub static CPUS: Array<CpuState> = Array::with_max_entries(0, BPF_F_MMAPABLE);
 /// Every CPU's batch, then every CPU's first spare, and so on.
 #[map]
 pub static BUFFERS: Array<Buffer> = Array::with_max_entries(0, BPF_F_MMAPABLE);
 #[map]
-pub static COUNTERS: Array<Counters> = Array::with_max_entries(0, BPF_F_MMAPABLE);
+pub static COUNTERS: Array<EventCounters> = Array::with_max_entries(0, BPF_F_MMAPABLE);
+/// By event: the time up to which it has used up its rate.
 #[map]
-pub static ALLOWANCES: Array<u64> = Array::with_max_entries(0, 0);
+pub static RATE_LIMITS: Array<u64> = Array::with_max_entries(0, 0);
 #[map]
-pub static STEPS: Array<Step> = Array::with_max_entries(0, 0);
+pub static STEPS: Array<AggregationStep> = Array::with_max_entries(0, 0);
 /// The agent adds room for labels to these keys, and to a start.
 #[map]
-pub static COUNTS: PerCpuHashMap<Series, u64> = PerCpuHashMap::with_max_entries(0, 0);
+pub static COUNTS: PerCpuHashMap<SeriesKey, u64> = PerCpuHashMap::with_max_entries(0, 0);
 #[map]
-pub static HISTOGRAMS: PerCpuHashMap<Series, Histogram> = PerCpuHashMap::with_max_entries(0, 0);
+pub static HISTOGRAMS: PerCpuHashMap<SeriesKey, Histogram> = PerCpuHashMap::with_max_entries(0, 0);
 #[map]
 pub static STARTS: HashMap<u64, u64> = HashMap::with_max_entries(0, 0);
 /// Set once a start has found no room there.
@@ -50,18 +51,19 @@ pub static TRANSLATION: Array<Translation> = Array::with_max_entries(1, BPF_F_MM
 #[map]
 pub static NAMING: Array<Naming> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
-pub static SAMPLE: Array<Sample> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+pub static SAMPLE: Array<TableSample> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// One for each buffer, if files are looked up.
 #[map]
-pub static WALKS: Array<Walk> = Array::with_max_entries(0, 0);
+pub static WALKS: Array<PathWalk> = Array::with_max_entries(0, 0);
 #[map]
 pub static TESTS: Array<Test> = Array::with_max_entries(0, 0);
 #[map]
 pub static TRANSITIONS: Array<Transitions> = Array::with_max_entries(0, 0);
 #[map]
-pub static VARIABLES: HashMap<Key, Variable> = HashMap::with_max_entries(0, 0);
+pub static VARIABLES: HashMap<VariableKey, WatchedVariable> = HashMap::with_max_entries(0, 0);
 #[map]
-pub static HELD: Array<Held> = Array::with_max_entries(MAX_HEAP_WATCHPOINTS as u32, BPF_F_MMAPABLE);
+pub static HEAP_OBJECTS: Array<HeapObject> =
+    Array::with_max_entries(MAX_HEAP_WATCHPOINTS as u32, BPF_F_MMAPABLE);
 /// Calls that never return are the least recently used.
 #[map]
 pub static TAIL_CALLS: LruHashMap<CallKey, TailCall> = LruHashMap::with_max_entries(0, 0);

@@ -1,15 +1,11 @@
 //! Reading kernel structures at offsets from the settings.
 
-use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
-
-/// Types for which all zeroes, and any other bits, are a value.
-pub trait Plain: Copy {}
-impl Plain for u32 {}
-impl Plain for u64 {}
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_user};
+use tripline_common::FromBytes;
 
 /// Reads any address through a helper. A fault gives zero.
 #[inline(always)]
-pub fn peek<T: Plain>(base: u64, offset: u32) -> T {
+pub fn peek<T: FromBytes>(base: u64, offset: u32) -> T {
     let mut value = core::mem::MaybeUninit::<T>::uninit();
     let address = base.wrapping_add(offset.into());
     // SAFETY: the helper fills `value`, with zeroes if it fails.
@@ -21,7 +17,7 @@ pub fn peek<T: Plain>(base: u64, offset: u32) -> T {
 
 /// Reads through a pointer whose type the verifier knows, which costs no call on most kernels.
 #[inline(always)]
-pub fn load<T: Plain>(base: u64, offset: u32) -> T {
+pub fn load<T: FromBytes>(base: u64, offset: u32) -> T {
     if setting!(kernel.direct_loads) == 0 {
         return peek(base, offset);
     }
@@ -29,27 +25,18 @@ pub fn load<T: Plain>(base: u64, offset: u32) -> T {
     unsafe { ((base + u64::from(offset)) as *const T).read_volatile() }
 }
 
-/// A word of a map that others change meanwhile.
+/// Copies from kernel or user memory, as the address's top bit says. Returns whether it could.
+///
+/// # Safety
+/// `to` must be valid for writing `len` arbitrary bytes.
 #[inline(always)]
-pub fn get(word: *const u64) -> u64 {
-    // SAFETY: the verifier checks the address.
-    unsafe { word.read_volatile() }
+pub unsafe fn copy_from(to: *mut u8, address: u64, len: u32) -> bool {
+    // SAFETY: by the caller's promise.
+    let result = unsafe {
+        match (address as i64) < 0 {
+            true => bpf_probe_read_kernel(to.cast(), len, address as _),
+            false => bpf_probe_read_user(to.cast(), len, address as _),
+        }
+    };
+    result == 0
 }
-
-#[inline(always)]
-pub fn set(word: *mut u64, value: u64) {
-    // SAFETY: the verifier checks the address.
-    unsafe { word.write_volatile(value) }
-}
-
-/// The address of a member of a map's value.
-macro_rules! member {
-    ($value:expr, $($path:tt)+) => {{
-        let value = $value;
-        #[allow(unused_unsafe)]
-        // SAFETY: this only computes an address inside the value.
-        let address = unsafe { &raw mut (*value).$($path)+ };
-        address
-    }};
-}
-pub(crate) use member;

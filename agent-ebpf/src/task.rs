@@ -1,8 +1,12 @@
 //! Who a task is.
 
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_current_task_btf};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task, bpf_get_current_task_btf, bpf_task_pt_regs,
+};
+use tripline_common::FromBytes;
 use tripline_common::record::Header;
 
+use crate::map_ptr::{MapPtr, member};
 use crate::memory::{load, peek};
 
 /// The layout of `struct upid`.
@@ -11,11 +15,11 @@ const UPID_NAMESPACE: u32 = 8;
 
 /// The current task, or a tracepoint's typed argument: a pointer that [`load`] accepts.
 #[derive(Clone, Copy)]
-pub struct Current(pub u64);
+pub struct TaskPtr(pub u64);
 
-impl Current {
+impl TaskPtr {
     #[inline(always)]
-    pub fn get() -> Self {
+    pub fn current() -> Self {
         // SAFETY: neither helper has preconditions.
         Self(unsafe {
             match setting!(kernel.direct_loads) {
@@ -51,17 +55,18 @@ impl Current {
     }
 
     #[inline(always)]
-    pub fn identify(self, header: &mut Header) {
-        (header.pid, header.tid) = self.ids();
-        header.uid = self.uid();
+    pub fn identify(self, header: MapPtr<Header>) {
+        let (pid, tid) = self.ids();
+        member!(header, pid).write(pid);
+        member!(header, tid).write(tid);
+        member!(header, uid).write(self.uid());
         set_name(header, name_of(self.0));
     }
 }
 
 #[inline(always)]
-pub fn set_name(header: &mut Header, name: [u64; 2]) {
-    // SAFETY: the name is two aligned words long.
-    unsafe { header.comm.as_mut_ptr().cast::<[u64; 2]>().write(name) };
+fn set_name(header: MapPtr<Header>, name: [u64; 2]) {
+    member!(header, comm).cast().write(name);
 }
 
 /// `task` is a pointer that [`load`] accepts.
@@ -105,4 +110,36 @@ pub fn local_pid(task: u64) -> u32 {
 pub fn cgroup_node(task: u64) -> u64 {
     let cgroup = peek(peek(task, setting!(kernel.task_cgroups)), setting!(kernel.css_set_dfl_cgrp));
     peek(cgroup, setting!(kernel.cgroup_kn))
+}
+
+/// Names a task other than the running one in a record's header.
+#[inline(always)]
+pub fn set_identity(header: MapPtr<Header>, [pid, tid, uid]: [u32; 3], name: [u64; 2]) {
+    member!(header, tid).write(tid);
+    member!(header, pid).write(pid);
+    member!(header, uid).write(uid);
+    set_name(header, name);
+}
+
+/// The registers that a task had when it last left user mode.
+pub struct UserRegisters(u64);
+
+impl UserRegisters {
+    #[inline(always)]
+    pub fn of(task: u64) -> Self {
+        Self(match setting!(kernel.regs_in_stack) {
+            // SAFETY: on a kernel that has this helper, the task is a typed pointer.
+            0 => unsafe { bpf_task_pt_regs(task as _) as u64 },
+            offset => peek::<u64>(task, setting!(kernel.task_stack)) + u64::from(offset),
+        })
+    }
+
+    #[inline(always)]
+    pub fn get<T: FromBytes>(&self, offset: u32) -> T {
+        if setting!(kernel.regs_in_stack) == 0 {
+            load(self.0, offset)
+        } else {
+            peek(self.0, offset)
+        }
+    }
 }

@@ -1,58 +1,42 @@
 //! The writer's half of the protocol in `docs/ordering.md`, and the books of each hit.
 
-use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_RB_FORCE_WAKEUP};
-use aya_ebpf::helpers::generated::{
-    bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_perf_event_output,
-};
-use aya_log_ebpf::debug;
+use aya_ebpf::bindings::BPF_F_CURRENT_CPU;
+use aya_ebpf::helpers::generated::bpf_perf_event_output;
 use tripline_common::filter::Verdict;
+use tripline_common::loss::Cause;
 use tripline_common::record::{Header, flag, meta};
 use tripline_common::settings::feature;
-use tripline_common::shared::{BATCH_LEN, BUFFER_LEN, BUFFERS_PER_CPU, Count, Counters, Cpu, loss};
+use tripline_common::shared::{
+    BATCH_LEN, BUFFER_LEN, BUFFERS_PER_CPU, Count, CpuState, EventCounters,
+};
 
-use crate::asm::{atomic_add, opaque};
-use crate::budget::fate;
-use crate::draft::Draft;
-use crate::maps::{COUNTERS, CPUS, DOORBELL, RINGS, raw};
-use crate::memory::{get, member, set};
-use crate::scope::{FOREIGN, Hit};
+use crate::aggregation::fate;
+use crate::asm::opaque;
+use crate::cpu::{announce, counters, now, this_cpu};
+use crate::loss::count_loss;
+use crate::map_ptr::{MapLookup, MapPtr, atomic_add, get, member, set};
+use crate::maps::{CPUS, RINGS, raw};
+use crate::record::draft::Draft;
+use crate::record::{details, filter, stack};
+use crate::scope::{FOREIGN, Hit, interrupt};
 use crate::settings::has;
-use crate::task::Current;
-use crate::{Context, budget, context, filter, interrupt, stack};
+use crate::task::TaskPtr;
+use crate::{BpfContext, aggregation, rate_limit};
 
 const EBUSY: i64 = 16;
 const ENOSPC: i64 = 28;
 
-#[inline(always)]
-pub fn this_cpu() -> u32 {
-    // SAFETY: it has no preconditions, and programs do not migrate.
-    unsafe { bpf_get_smp_processor_id() }
-}
-
-#[inline(always)]
-pub fn now() -> u64 {
-    // SAFETY: it has no preconditions.
-    unsafe { bpf_ktime_get_ns() }
-}
-
-/// Meta records have none.
-#[inline(always)]
-pub fn counters(cpu: u32, event: u16) -> Option<*mut Counters> {
-    let events = setting!(session.events);
-    (u32::from(event) < events).then(|| COUNTERS.get_ptr_mut(cpu * events + u32::from(event)))?
-}
-
 /// What a kind of event puts in its record.
-pub trait Source {
+pub trait HitSource {
     /// Fills in the ids and the name of the task that the hit belongs to.
     #[inline(always)]
-    fn identify(&self, task: Current, header: &mut Header) {
+    fn identify(&self, task: TaskPtr, header: MapPtr<Header>) {
         task.identify(header);
     }
 
     /// That task's address, or zero if it is gone.
     #[inline(always)]
-    fn task(&self, task: Current) -> u64 {
+    fn task(&self, task: TaskPtr) -> u64 {
         task.0
     }
 
@@ -80,18 +64,18 @@ pub trait Source {
     fn elaborate(&self, _: Draft) {}
 
     #[inline(always)]
-    fn doorway(&self) -> Option<stack::Doorway> {
+    fn cacheable_stack(&self) -> Option<stack::CacheableStack> {
         None
     }
 }
 
 /// Counts a hit, and then filters it, records it or counts its loss.
 #[inline(always)]
-pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl Source) {
+pub fn write(context: BpfContext, hit: Hit, event: u16, filter: u16, source: &impl HitSource) {
     let number = this_cpu();
-    let Some(cpu) = CPUS.get_ptr_mut(number) else { return };
-    let mut writer = Writer { context, number, cpu, hit, event };
-    if budget::needs_no_record(filter) {
+    let Some(cpu) = CPUS.at(number) else { return };
+    let mut writer = HitWriter { context, number, cpu, hit, event };
+    if aggregation::needs_no_record(filter) {
         if get(member!(cpu, open)) != 0 {
             writer.count(false, |it| member!(it, matched));
         }
@@ -108,41 +92,24 @@ pub fn write(context: Context, hit: Hit, event: u16, filter: u16, source: &impl 
             }
             None => {
                 writer.count(false, |it| member!(it, matched));
-                writer.lose(loss::NESTING, now());
+                writer.lose(Cause::Nesting, now());
             }
         }
     }
     atomic_add(member!(cpu, depth), -1);
 }
 
-/// Counts a hit that no record can describe.
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn count_unobservable(event: u32) -> u32 {
-    let number = this_cpu();
-    let Some((cpu, counters)) = CPUS.get_ptr_mut(number).zip(counters(number, event as u16)) else {
-        return 0;
-    };
-    atomic_add(member!(cpu, depth), 1);
-    if get(member!(cpu, open)) != 0 {
-        atomic_add(member!(counters, matched.atomic), 1);
-        count_loss(number, event, loss::UNOBSERVABLE as u32, now());
-    }
-    atomic_add(member!(cpu, depth), -1);
-    0
-}
-
-struct Writer {
-    context: Context,
+struct HitWriter {
+    context: BpfContext,
     number: u32,
-    cpu: *mut Cpu,
+    cpu: MapPtr<CpuState>,
     hit: Hit,
     event: u16,
 }
 
-impl Writer {
+impl HitWriter {
     #[inline(always)]
-    fn count(&self, has_batch: bool, which: impl Fn(*mut Counters) -> *mut Count) {
+    fn count(&self, has_batch: bool, which: impl Fn(MapPtr<EventCounters>) -> MapPtr<Count>) {
         let Some(count) = counters(self.number, self.event).map(which) else { return };
         match has_batch {
             true => set(member!(count, plain), get(member!(count, plain)) + 1),
@@ -153,9 +120,9 @@ impl Writer {
     /// A hit on a CPU that is not traced passes as one outside the scope, if it may end a span.
     #[inline(always)]
     fn passes_gate(&mut self, owner: Option<u32>) -> bool {
-        let is_open = |cpu: *mut Cpu| get(member!(cpu, open)) != 0;
-        let is_chosen = || owner.is_none_or(|cpu| CPUS.get_ptr_mut(cpu).is_some_and(is_open));
-        if !budget::follows_spans() {
+        let is_open = |cpu: MapPtr<CpuState>| get(member!(cpu, open)) != 0;
+        let is_chosen = || owner.is_none_or(|cpu| CPUS.at(cpu).is_some_and(is_open));
+        if !aggregation::follows_spans() {
             return is_open(self.cpu) && is_chosen();
         }
         let is_here = is_open(self.cpu);
@@ -176,15 +143,16 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn record(&self, draft: Draft, filter: u16, source: &impl Source) {
+    fn record(&self, draft: Draft, filter: u16, source: &impl HitSource) {
         let (header, in_batch) = (draft.header(), draft.index == self.number);
-        (header.event, header.flags) = (self.event, self.hit.flags);
-        header.cpu = source.cpu().unwrap_or(self.number);
+        member!(header, event).write(self.event);
+        member!(header, flags).write(self.hit.flags);
+        member!(header, cpu).write(source.cpu().unwrap_or(self.number));
         source.identify(self.hit.task, header);
         if has(feature::ACTS_ON_SUBJECT) && self.hit.flags & flag::ANONYMOUS != 0 {
             interrupt::identify(header);
         }
-        if budget::follows_spans() || context::is_wanted() {
+        if aggregation::follows_spans() || details::is_wanted() {
             set(member!(draft.buffer, task), source.task(self.hit.task));
         }
         source.describe(draft);
@@ -195,16 +163,16 @@ impl Writer {
         };
         match verdict {
             Verdict::Accept => {}
-            Verdict::Undecided => draft.header().flags |= flag::UNDECIDED,
-            Verdict::Reject if budget::follows_spans() => draft.header().flags |= flag::REJECTED,
+            Verdict::Undecided => draft.add_flags(flag::UNDECIDED),
+            Verdict::Reject if aggregation::follows_spans() => draft.add_flags(flag::REJECTED),
             Verdict::Reject => return self.count(in_batch, |it| member!(it, filtered)),
         }
-        budget::defer_if_unread(draft);
-        let ts = budget::timestamp();
-        draft.header().ts = ts;
+        aggregation::defer_if_unread(draft);
+        let ts = aggregation::timestamp();
+        member!(draft.header(), ts).write(ts);
         let mut fate = fate::HIT;
-        if budget::follows_spans() {
-            fate = budget::close_spans(draft.index, self.event.into(), ts);
+        if aggregation::follows_spans() {
+            fate = aggregation::close_spans(draft.index, self.event.into(), ts);
             if fate & fate::HIT == 0 {
                 if fate & fate::SPAN_ONLY != 0 && !self.deliver(draft, ts) {
                     self.count(in_batch, |it| member!(it, matched));
@@ -219,18 +187,34 @@ impl Writer {
         if fate & fate::SHORT != 0 {
             self.count(in_batch, |it| member!(it, absorbed));
         }
-        if !budget::admit(draft, self.number, self.event, ts, fate) {
+        if !self.admit(draft, ts, fate) {
             return;
         }
         source.elaborate(draft);
         if self.event < meta::FIRST {
-            stack::add(self.context, draft, source.doorway());
+            stack::add(self.context, draft, source.cacheable_stack());
         }
-        context::add(draft);
-        if budget::holds(draft, self.event) {
+        details::add(draft);
+        if aggregation::holds(draft, self.event) {
             return self.count(in_batch, |it| member!(it, absorbed));
         }
         self.deliver(draft, ts);
+    }
+
+    /// Applies the rate limit, aggregates the hit, and says whether it is to be recorded.
+    #[inline(always)]
+    fn admit(&self, draft: Draft, ts: u64, fate: u32) -> bool {
+        let is_needed = aggregation::is_for_metrics(draft);
+        let unrecorded =
+            !is_needed && (setting!(aggregation.unrecorded) != 0 || fate & fate::SHORT != 0);
+        let is_limited = !is_needed && setting!(sheds) != 0 && fate & fate::UNLIMITED == 0;
+        let is_shed = !unrecorded && is_limited && !rate_limit::admits(self.event, ts);
+        if is_shed {
+            self.lose(Cause::RateLimit, ts);
+        }
+        let is_recorded = !unrecorded && !is_shed;
+        aggregation::take_steps(draft, self.event, ts, is_recorded);
+        is_recorded
     }
 
     /// Keeps or sends a finished record, or else counts it as lost and returns false.
@@ -242,6 +226,7 @@ impl Writer {
             self.announce();
             return true;
         }
+        // Backpressure ends here: a slow sink has stopped the agent reading, and the ring is full.
         // A batch that cannot be sent stays as it was, so only the newest record is lost.
         let cause = match self.send(draft, in_batch) {
             0 => {
@@ -249,10 +234,10 @@ impl Writer {
                 self.announce();
                 return true;
             }
-            error if error == -ENOSPC => loss::RING_FULL,
+            error if error == -ENOSPC => Cause::RingFull,
             // The kernel has its own limit on nested output.
-            error if error == -EBUSY => loss::NESTING,
-            _ => loss::NO_RING,
+            error if error == -EBUSY => Cause::Nesting,
+            _ => Cause::CpuOffline,
         };
         self.lose(cause, ts);
         false
@@ -262,12 +247,10 @@ impl Writer {
     fn send(&self, draft: Draft, in_batch: bool) -> i64 {
         let proof = member!(draft.buffer, proof);
         let len = opaque(draft.end()).min(BUFFER_LEN) + size_of::<u32>();
+        set(proof, (in_batch && get(member!(self.cpu, depth)) == 1).into());
+        let (rings, cpu) = (raw(&RINGS), BPF_F_CURRENT_CPU);
         // SAFETY: the bytes follow `proof`, and `len` stays within them.
-        unsafe {
-            proof.write_volatile((in_batch && get(member!(self.cpu, depth)) == 1).into());
-            let (rings, cpu) = (raw(&RINGS), BPF_F_CURRENT_CPU);
-            bpf_perf_event_output(self.context, rings, cpu, proof.cast(), len as u64)
-        }
+        unsafe { bpf_perf_event_output(self.context, rings, cpu, proof.raw(), len as u64) }
     }
 
     #[inline(always)]
@@ -278,22 +261,8 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn lose(&self, cause: usize, ts: u64) {
+    fn lose(&self, cause: Cause, ts: u64) {
         count_loss(self.number, self.event.into(), cause as u32, ts);
-    }
-}
-
-/// Tells the agent that there is something to collect.
-#[inline(always)]
-pub fn announce(cpu: *mut Cpu) {
-    set(member!(cpu, news), 1);
-    if get(member!(cpu, armed)) != 0 {
-        set(member!(cpu, armed), 0);
-        // It fails only if the doorbell is ringing already, or its lock is taken in an NMI. The
-        // next writer then tries again.
-        if DOORBELL.output::<u64>(0, BPF_RB_FORCE_WAKEUP.into()).is_err() {
-            set(member!(cpu, armed), 1);
-        }
     }
 }
 
@@ -311,22 +280,4 @@ extern "C" fn claim_spare(cpu: u32) -> u32 {
         atomic_add(claims, -1);
     }
     u32::MAX
-}
-
-/// For a writer that has raised the depth.
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn count_loss(number: u32, event: u32, cause: u32, ts: u64) -> u32 {
-    let Some(cpu) = CPUS.get_ptr_mut(number) else { return 0 };
-    let Some(counters) = counters(number, event as u16) else { return 0 };
-    if get(member!(counters, first_loss)) == 0 {
-        set(member!(counters, first_loss), ts);
-        debug!((), "cpu {}: began to lose hits of event {}", number, event);
-    }
-    set(member!(counters, last_loss), ts);
-    let cause = opaque(cause as usize).min(loss::KINDS - 1);
-    atomic_add(member!(counters, lost).cast::<u64>().wrapping_add(cause), 1);
-    atomic_add(member!(cpu, losses), 1);
-    announce(cpu);
-    0
 }

@@ -3,20 +3,26 @@
 //! Older verifiers allow eight nested calls, global ones included, and these come close.
 
 mod answer;
+pub mod dcache;
+pub mod files;
+pub mod links;
 mod state;
+pub mod uring;
 
 pub use answer::add_answer;
-pub use state::Lookup;
+pub use state::PathLookup;
 use state::TEXT_END;
 pub(crate) use state::word;
 use tripline_common::lookup::{PATH_MAX, how, outcome};
 
+use self::dcache::{NameHash, find_child, find_mount};
+use self::links::follow_link;
 use crate::asm::opaque;
-use crate::dcache::{NameHash, find_child, find_mount};
-use crate::links::follow_link;
-use crate::memory::{get, peek};
-use crate::paths::{self, AT_FDCWD, MORE};
-use crate::task::Current;
+use crate::map_ptr::get;
+use crate::memory::peek;
+use crate::record::paths;
+use crate::record::paths::{AT_FDCWD, MORE};
+use crate::task::TaskPtr;
 
 const MAX_STEPS: u32 = 256;
 const MAX_STACKED_MOUNTS: u32 = 16;
@@ -45,7 +51,7 @@ pub fn is_file([mount, dentry]: [u64; 2]) -> bool {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn add_file_at(draft: u32, index: u32, path: u64, outcome: u32) -> u32 {
-    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    let Some(lookup) = PathLookup::of(draft) else { return 0 };
     lookup.begin(index, 0);
     lookup.move_to(paths::place(path));
     add_answer(draft, outcome)
@@ -55,7 +61,7 @@ pub extern "C" fn add_file_at(draft: u32, index: u32, path: u64, outcome: u32) -
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn look_up(draft: u32, index: u32, descriptor: u32, address: u64, how: u32) -> u32 {
-    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    let Some(lookup) = PathLookup::of(draft) else { return 0 };
     lookup.begin(index, how);
     let started = start_lookup(draft, descriptor, address);
     if started != MORE {
@@ -72,8 +78,8 @@ pub extern "C" fn look_up(draft: u32, index: u32, descriptor: u32, address: u64,
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn start_lookup(draft: u32, descriptor: u32, address: u64) -> u32 {
-    let Some(lookup) = Lookup::of(draft) else { return outcome::UNREADABLE };
-    let (task, how) = (Current::get().0, word!(lookup.how) as u32);
+    let Some(lookup) = PathLookup::of(draft) else { return outcome::UNREADABLE };
+    let (task, how) = (TaskPtr::current().0, word!(lookup.how) as u32);
     let is_in_directory = descriptor as i32 != AT_FDCWD;
     let fetched = match address {
         // To calls such as `utimensat`, a null path means the descriptor's own file.
@@ -102,8 +108,7 @@ extern "C" fn start_lookup(draft: u32, descriptor: u32, address: u64) -> u32 {
     word!(lookup.root[0] = root[0]);
     word!(lookup.root[1] = root[1]);
     for _ in 0..MAX_FINAL_SLASHES {
-        // SAFETY: it is inside the spare text.
-        if len == 1 || unsafe { lookup.spare().add(opaque(len - 1) % PATH_MAX).read() } != b'/' {
+        if len == 1 || lookup.spare().offset(opaque(len - 1) % PATH_MAX).read() != b'/' {
             break;
         }
         len -= 1;
@@ -133,13 +138,13 @@ fn take_name(draft: u32) -> u32 {
 extern "C" fn hash_name(draft: u32) -> u64 {
     const ONES: u64 = u64::MAX / 0xff;
     const WORDS: u64 = 256 / 8;
-    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    let Some(lookup) = PathLookup::of(draft) else { return 0 };
     // The lowest set bit of this is the top bit of the first zero byte.
     let zeroes = |word: u64| word.wrapping_sub(ONES) & !word & ONES << 7;
     let (mut hash, name) =
         (NameHash::under(word!(lookup.place[1])), lookup.text(word!(lookup.next)));
     for words in 0..WORDS {
-        let word = get(name.wrapping_add(8 * words as usize).cast());
+        let word: u64 = get(name.offset(8 * words as usize).cast());
         let ends = zeroes(word) | zeroes(word ^ (ONES * u64::from(b'/')));
         if ends != 0 {
             let tail = (ends.wrapping_sub(1) & !ends) >> 7;
@@ -154,7 +159,7 @@ extern "C" fn hash_name(draft: u32) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn lookup_step(draft: u32) -> u32 {
-    let Some(lookup) = Lookup::of(draft) else { return outcome::UNREADABLE };
+    let Some(lookup) = PathLookup::of(draft) else { return outcome::UNREADABLE };
     let next = word!(lookup.next) + u64::from(lookup.byte(word!(lookup.next)) == b'/');
     word!(lookup.next = next);
     match lookup.byte(next) {
@@ -205,7 +210,7 @@ extern "C" fn lookup_step(draft: u32) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn go_up(draft: u32) -> u32 {
-    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    let Some(lookup) = PathLookup::of(draft) else { return 0 };
     let ([mount, dentry], root) = (lookup.place(), lookup.root());
     if mount != root[0] || dentry != root[1] {
         let parent = peek(mount, setting!(kernel.mount_parent));
@@ -223,7 +228,7 @@ extern "C" fn go_up(draft: u32) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn enter_mounts(draft: u32) -> u32 {
-    let Some(lookup) = Lookup::of(draft) else { return 0 };
+    let Some(lookup) = PathLookup::of(draft) else { return 0 };
     for _ in 0..MAX_STACKED_MOUNTS {
         let mount = find_mount(word!(lookup.place[0]), word!(lookup.place[1]));
         if mount == 0 {

@@ -3,47 +3,47 @@
 use aya_ebpf::helpers::generated::{
     bpf_probe_read_kernel, bpf_probe_read_kernel_str, bpf_probe_read_user, bpf_probe_read_user_str,
 };
-use tripline_common::lookup::{PATH_MAX, TEXT_LEN, Walk};
+use tripline_common::lookup::{PATH_MAX, PathWalk, TEXT_LEN};
 use tripline_common::settings::feature;
 
+use super::dcache::NameHash;
 use crate::asm::opaque;
-use crate::dcache::NameHash;
+use crate::map_ptr::{MapLookup, MapPtr, get, member};
 use crate::maps::WALKS;
-use crate::memory::{member, peek};
+use crate::memory::peek;
+use crate::record::strings;
 use crate::settings::has;
-use crate::strings;
 
 pub const TEXT_END: usize = TEXT_LEN - 1;
 
 #[derive(Clone, Copy)]
-pub struct Lookup(pub *mut Walk);
+pub struct PathLookup(pub MapPtr<PathWalk>);
 
-/// Reads or sets a word of a [`Lookup`].
+/// Reads or sets a word of a [`PathLookup`].
 macro_rules! word {
     ($lookup:ident . $path:ident $([$index:literal])?) => {
-        $crate::memory::get($crate::memory::member!($lookup.0, $path $([$index])?))
+        $crate::map_ptr::get($crate::map_ptr::member!($lookup.0, $path $([$index])?))
     };
     ($lookup:ident . $path:ident $([$index:literal])? = $value:expr) => {
-        $crate::memory::set($crate::memory::member!($lookup.0, $path $([$index])?), $value)
+        $crate::map_ptr::set($crate::map_ptr::member!($lookup.0, $path $([$index])?), $value)
     };
 }
 pub(crate) use word;
 
-impl Lookup {
+impl PathLookup {
     #[inline(always)]
     pub fn of(draft: u32) -> Option<Self> {
-        has(feature::DIRECTORIES).then(|| WALKS.get_ptr_mut(draft))?.map(Self)
+        has(feature::FILE_LOOKUPS).then(|| WALKS.at(draft))?.map(Self)
     }
 
     #[inline(always)]
-    pub fn text(self, offset: u64) -> *mut u8 {
-        member!(self.0, text).cast::<u8>().wrapping_add(opaque(offset as usize) % TEXT_LEN)
+    pub fn text(self, offset: u64) -> MapPtr<u8> {
+        member!(self.0, text).cast::<u8>().offset(opaque(offset as usize) % TEXT_LEN)
     }
 
     #[inline(always)]
     pub fn byte(self, offset: u64) -> u8 {
-        // SAFETY: it is inside the text.
-        unsafe { self.text(offset).read_volatile() }
+        get(self.text(offset))
     }
 
     #[inline(always)]
@@ -63,14 +63,14 @@ impl Lookup {
     }
 
     #[inline(always)]
-    pub fn spare(self) -> *mut u8 {
+    pub fn spare(self) -> MapPtr<u8> {
         member!(self.0, spare).cast()
     }
 
     /// Copies a string to the spare text, and returns its length.
     #[inline(always)]
     pub fn fetch(self, address: u64, in_kernel: bool) -> Option<usize> {
-        let (to, room) = (self.spare().cast(), PATH_MAX as u32 + 1);
+        let (to, room) = (self.spare().raw(), PATH_MAX as u32 + 1);
         // SAFETY: the spare text has that room.
         let copied = unsafe {
             match in_kernel {
@@ -88,7 +88,7 @@ impl Lookup {
         word!(self.next = next);
         let len = opaque(len) % PATH_MAX;
         // SAFETY: a path fits after any offset.
-        unsafe { bpf_probe_read_kernel(self.text(next).cast(), len as u32, self.spare().cast()) };
+        unsafe { bpf_probe_read_kernel(self.text(next).raw(), len as u32, self.spare().raw()) };
     }
 
     /// A rename or a removal changes a dentry's `d_seq`.
@@ -114,16 +114,14 @@ impl Lookup {
         const AF_UNIX: u16 = 1;
         const MAX_LEN: usize = 110;
         let (copy, len) = (self.text(0), opaque(len as usize).min(MAX_LEN));
-        // SAFETY: the text has room for an address and a NUL.
-        unsafe {
-            if bpf_probe_read_user(copy.cast(), len as u32, address as _) != 0 {
-                return None;
-            }
-            copy.add(len).write(0);
-            if len <= 2 || copy.cast::<u16>().read() != AF_UNIX {
-                return Some(0);
-            }
-            self.fetch(copy.add(2) as u64, true)
+        // SAFETY: the text has room for an address.
+        if unsafe { bpf_probe_read_user(copy.raw(), len as u32, address as _) } != 0 {
+            return None;
         }
+        copy.offset(len).write(0);
+        if len <= 2 || copy.cast::<u16>().read() != AF_UNIX {
+            return Some(0);
+        }
+        self.fetch(copy.offset(2).raw() as u64, true)
     }
 }

@@ -3,51 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-
-/// Why hits are missing from the stream. Recordings store these numbers.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::FromRepr,
-    strum::IntoStaticStr,
-    strum::EnumIter,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-#[repr(u32)]
-pub enum Cause {
-    /// The CPU's ring had no room.
-    RingFull = 0,
-    /// More writers were nested on one CPU than it has buffers.
-    Nesting = 1,
-    /// The event was over its rate limit.
-    RateLimit = 2,
-    /// A watch fired and the kernel did not run its program.
-    Withheld = 3,
-    /// The kernel did not run a program. The count precedes scoping, so it is an upper bound,
-    /// and the books keep it in `skipped` rather than `lost`.
-    Skipped = 4,
-    /// A watch was not armed.
-    Disarmed = 5,
-    /// The CPU had no working ring.
-    CpuOffline = 6,
-    /// An output could not keep up or could not be written.
-    Output = 7,
-    /// Part of a recording is damaged.
-    Damaged = 8,
-    /// The kernel throttled a sampled event.
-    Throttled = 9,
-    /// A task in scope did something that this kernel gives no way to see.
-    Unobservable = 10,
-}
+pub use tripline_common::loss::Cause;
 
 /// An interval in which an event's hits are, or may be, missing.
 #[derive(Clone, Copy, Debug, PartialEq)]

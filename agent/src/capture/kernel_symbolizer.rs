@@ -7,28 +7,24 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use tripline_common::shared::Naming;
 
-use super::loader::shared;
 use super::{Capture, Error};
 use crate::sys::bpf;
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::SharedMemory;
 
 /// A capture's namers share their memory, so one thread should have them all.
 pub struct KernelSymbolizer {
     program: OwnedFd,
-    naming: Mapping,
+    naming: SharedMemory,
 }
 
 impl Capture {
     /// `None` on a kernel that cannot be asked.
-    pub fn namer(&self) -> Result<Option<KernelSymbolizer>, Error> {
+    pub fn kernel_symbolizer(&self) -> Result<Option<KernelSymbolizer>, Error> {
         if !self.kernel.formats_text {
             return Ok(None);
         }
         let program = self.object.instance("tl_name_address", &self.settings, None, None)?;
-        Ok(Some(KernelSymbolizer {
-            program,
-            naming: shared::map::<Naming>(&self.object, "NAMING", 1)?,
-        }))
+        Ok(Some(KernelSymbolizer { program, naming: self.object.mmap::<Naming>("NAMING", 1)? }))
     }
 }
 

@@ -9,9 +9,11 @@ mod loader;
 mod loss;
 mod maintenance;
 mod probe;
+mod rate_limit;
 mod sampled;
 mod sampler;
 mod scope;
+mod shared;
 mod syscalls;
 mod tracepoint;
 mod watchpoint;
@@ -26,25 +28,29 @@ pub use collector::{Collector, Stopper};
 pub use error::Error;
 use tripline_common::record::meta;
 use tripline_common::settings::{Settings, feature};
+use tripline_common::shared::BUFFERS_PER_CPU;
+use tripline_stream::loss::LossAccount;
 use zerocopy::FromZeros;
 
-pub use self::aggregation::Meter;
+pub use self::aggregation::KernelSeries;
 pub use self::aggregation::open_spans::OpenSpans;
 use self::loader::dispatch::Dispatched;
 use self::loader::footprint::Footprint;
 pub use self::loader::footprint::kernel_memory;
-use self::loader::kernel::Kernel;
-use self::loader::object::Object;
-use self::loader::shared::Shared;
+use self::loader::kernel::RunningKernel;
+use self::loader::object::{LoadedObject, MapSize};
 pub use self::loader::template::preload;
 use self::loss::SkipSource;
-use self::maintenance::MaintainedSampler;
 use self::probe::maintenance::MaintainedProbe;
-use self::scope::shared_marks::{Key, SharedMarks};
+pub use self::rate_limit::RateLimitRequest;
+use self::sampler::maintenance::MaintainedSampler;
+use self::scope::shared_marks::{MarksKey, SharedMarks};
 use self::tracepoint::synthetic;
+use self::watchpoint::maintenance::MaintainedWatchpoint;
+use crate::capture::shared::SharedMaps;
 use crate::host::btf::{self, KernelTypes};
 use crate::host::{cpus, features};
-use crate::plan::aggregation::{Aggregation, Budget};
+use crate::plan::aggregation::Aggregation;
 use crate::plan::detail::Detail;
 use crate::plan::event::{Origin, PlannedEvent};
 use crate::spec::event::CallGraph;
@@ -57,11 +63,11 @@ pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
 
 /// Programs that are attached. They record nothing until a [`Collector`] opens the gate.
 pub struct Capture {
-    kernel: Kernel,
-    object: Object,
+    kernel: RunningKernel,
+    object: LoadedObject,
     /// What every instance's settings start from.
     settings: Box<Settings>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedMaps>,
     scope: Scope,
     /// Those that attached, by number.
     events: Vec<PlannedEvent>,
@@ -69,7 +75,8 @@ pub struct Capture {
     aggregation: Aggregation,
     skip_sources: Vec<SkipSource>,
     /// Watches, sampled events and probes, until the collector takes them.
-    kept: Vec<MaintainedSampler>,
+    watchpoints: Vec<MaintainedWatchpoint>,
+    sampled: Vec<MaintainedSampler>,
     probes: Vec<MaintainedProbe>,
     /// Holds each program in place.
     links: Vec<OwnedFd>,
@@ -92,7 +99,8 @@ impl Capture {
         scope: &Scope,
         planned: &[PlannedEvent],
         details: &[Detail],
-        budget: &Budget,
+        rate_limit: RateLimitRequest,
+        aggregation: Aggregation,
     ) -> Result<Self, Error> {
         features::check_age()?;
         let events = planned.len();
@@ -100,30 +108,32 @@ impl Capture {
             return Err(Error::TooManyEvents);
         }
         let possible_cpus = cpus::possible()?.last().map_or(1, |last| last + 1);
-        let has_watchpoints = planned.iter().any(|it| matches!(it.origin, Origin::Watchpoint(_)));
-        let variables = if has_watchpoints { watchpoint::MAX_VARIABLES } else { 1 };
         let looks_up = details.contains(&Detail::Path);
-        let key = Key::of(scope, planned, looks_up);
+        let key = MarksKey::of(scope, planned, looks_up);
         let shared_marks = key.and_then(SharedMarks::find);
         let marks = shared_marks.as_ref().map(|it| it.table.clone());
-        let object = Object::load(possible_cpus, planned, variables, looks_up, budget, marks)?;
-        let kernel = Kernel::inspect()?;
+        let mut sizes = map_sizes(planned, possible_cpus, looks_up);
+        sizes.extend(aggregation::map_sizes(&aggregation, events as u32));
+        let object = LoadedObject::load(&sizes, marks)?;
+        let kernel = RunningKernel::inspect()?;
         let mut settings = Box::new(Settings::new_zeroed());
-        settings.budget = aggregation::settings(budget);
+        rate_limit.describe(&mut settings);
+        settings.aggregation = aggregation::settings(&aggregation);
         settings.kernel = kernel.layout;
         settings.session.possible_cpus = possible_cpus;
         settings.session.events = events as u32;
         settings.features = details.iter().fold(0, |bits, detail| bits | detail.needs().feature);
         let mut capture = Self {
-            shared: Arc::new(Shared::map(&object, possible_cpus, events as u32)?),
+            shared: Arc::new(SharedMaps::map(&object, possible_cpus, events as u32)?),
             kernel,
             object,
             settings,
             scope: scope.clone(),
             events: Vec::new(),
-            aggregation: Aggregation::default(),
+            aggregation,
             skip_sources: Vec::new(),
-            kept: Vec::new(),
+            watchpoints: Vec::new(),
+            sampled: Vec::new(),
             probes: Vec::new(),
             links: Vec::new(),
             dispatched: Dispatched::default(),
@@ -174,6 +184,12 @@ impl Capture {
         &self.events
     }
 
+    /// A new account for the events that have been attached.
+    pub fn loss_account(&self) -> LossAccount {
+        let shared = self.shared.clone();
+        LossAccount::new(self.events.len(), move |event| loss::counted_by_programs(&shared, event))
+    }
+
     /// Loaded already, until the capture starts.
     pub fn kernel_types(&mut self) -> Result<&KernelTypes, btf::Error> {
         self.kernel.types()
@@ -218,6 +234,32 @@ impl Capture {
         self.links.push(Self::link(&program, tracepoint, false)?);
         Ok(())
     }
+}
+
+/// The room that every capture needs in the maps, and what each kind of event adds.
+fn map_sizes(planned: &[PlannedEvent], possible_cpus: u32, looks_up: bool) -> Vec<MapSize> {
+    let (events, buffers) = (planned.len() as u32, possible_cpus * BUFFERS_PER_CPU);
+    let page = rustix::param::page_size() as u32;
+    let mut sizes = vec![
+        MapSize::new("CPUS", possible_cpus),
+        MapSize::new("RINGS", possible_cpus),
+        MapSize::new("BUFFERS", buffers),
+        MapSize::new("WALKS", if looks_up { buffers } else { 0 }),
+        MapSize::new("COUNTERS", possible_cpus * events.max(1)),
+        MapSize::new("DOORBELL", page),
+        rate_limit::map_size(events),
+    ];
+    // The programs write to their log only under `-v`.
+    if !log::log_enabled!(log::Level::Debug) {
+        sizes.push(MapSize::new("AYA_LOGS", page));
+    }
+    sizes.extend(planned.iter().flat_map(|event| match &event.origin {
+        Origin::Tracepoint { .. } | Origin::Syscall(_) | Origin::Sampled(_) => vec![],
+        Origin::Watchpoint(_) => vec![watchpoint::variables::map_size()],
+        Origin::Probe(probe) => probe::map_sizes(probe, events),
+        &Origin::Synthetic(which) => synthetic::map_sizes(which),
+    }));
+    sizes
 }
 
 fn stack_features(event: &PlannedEvent) -> u32 {

@@ -2,7 +2,7 @@
 
 use tripline_common::settings::{feature, scope};
 
-use super::maintenance::MaintainedSampler;
+use super::sampler::maintenance::MaintainedSampler;
 use super::sampler::withheld::{CgroupCount, Reach};
 use super::sampler::{Sampler, SamplerScope};
 use super::{Capture, Error};
@@ -23,11 +23,11 @@ impl Capture {
     ) -> Result<(), Error> {
         let drops_events = self.scope.program.as_deref().is_some_and(setuid::may_drop_events);
         let is_on_cpus = self.scope.is_per_cpu() || drops_events;
-        let has_strangers = is_on_cpus && self.settings.session.scope != scope::ALL;
+        let covers_other_tasks = is_on_cpus && self.settings.session.scope != scope::ALL;
         let mut settings = self.settings_for(number, event);
-        settings.features |= if has_strangers { feature::AMONG_STRANGERS } else { 0 };
+        settings.features |= if covers_other_tasks { feature::SHARES_CPUS } else { 0 };
         let program = self.object.instance("tl_sample", &settings, event.filter.as_ref(), None)?;
-        if has_strangers {
+        if covers_other_tasks {
             settings.features = 0;
             self.hook("tl_throttled_switch", "sched_switch", &settings)?;
         }
@@ -65,12 +65,12 @@ impl Capture {
             && attr.type_ == abi::PERF_TYPE_SOFTWARE
             && attr.config > abi::PERF_COUNT_SW_TASK_CLOCK.into();
         let reach = is_every_occurrence.then(|| match drops_events {
-            _ if !has_strangers => Reach::Scope,
+            _ if !covers_other_tasks => Reach::Scope,
             true => Reach::Wider,
             false => Reach::Checked(CgroupCount::open(&on_cpus[0], &self.scope).into()),
         });
         sampler.enable()?;
-        self.kept.push(MaintainedSampler::of(&event.ty.name, sampler).counting(reach));
+        self.sampled.push(MaintainedSampler::new(&event.ty.name, sampler, reach));
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use tripline_common::lookup::{AT_EXIT, Answer, note, outcome};
+use tripline_common::lookup::{AT_EXIT, LookupAnswer, note, outcome};
 use tripline_common::record::{section, state};
 use tripline_stream::model::record::{Record, Section};
 use zerocopy::FromBytes;
@@ -17,16 +17,16 @@ use crate::host::path_pattern::PathPattern;
 const FILE_CLOCK_LAG: i64 = 20_000_000;
 
 /// One `LOOKUP` section, and those that say where it had come to.
-struct Lookup<'a> {
+struct RecordedLookup<'a> {
     index: u16,
-    answer: Answer,
+    answer: LookupAnswer,
     rest: &'a [u8],
     is_whole: bool,
     in_filesystem: Option<Section<'a>>,
     directory: Option<Section<'a>>,
 }
 
-impl Lookup<'_> {
+impl RecordedLookup<'_> {
     fn is(&self, outcome: u32) -> bool {
         u32::from(self.answer.outcome) == outcome
     }
@@ -45,15 +45,24 @@ impl Lookup<'_> {
     }
 }
 
-fn lookups<'a>(record: &Record<'a>) -> Vec<Lookup<'a>> {
-    let mut found: Vec<Lookup> = Vec::new();
+fn lookups<'a>(record: &Record<'a>) -> Vec<RecordedLookup<'a>> {
+    let mut found: Vec<RecordedLookup> = Vec::new();
     for section in record.sections() {
         match (section.kind, found.last_mut()) {
             (section::LOOKUP, _) => {
-                let Ok((answer, rest)) = Answer::read_from_prefix(section.data) else { break };
+                let Ok((answer, rest)) = LookupAnswer::read_from_prefix(section.data) else {
+                    break;
+                };
                 let (index, is_whole) = (section.index, section.state == state::WHOLE);
                 let (in_filesystem, directory) = (None, None);
-                found.push(Lookup { index, answer, rest, is_whole, in_filesystem, directory });
+                found.push(RecordedLookup {
+                    index,
+                    answer,
+                    rest,
+                    is_whole,
+                    in_filesystem,
+                    directory,
+                });
             }
             (section::IN_FILESYSTEM, Some(last)) => last.in_filesystem = Some(section),
             (section::DIRECTORY, Some(last)) => last.directory = Some(section),
@@ -77,7 +86,10 @@ pub fn join(names: Section, below: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// The lookup that says best which file the kernel used, and whether that is beyond doubt.
-fn choose<'a, 'b>(entry: &'a Lookup<'b>, exit: Option<&'a Lookup<'b>>) -> (&'a Lookup<'b>, bool) {
+fn choose<'a, 'b>(
+    entry: &'a RecordedLookup<'b>,
+    exit: Option<&'a RecordedLookup<'b>>,
+) -> (&'a RecordedLookup<'b>, bool) {
     let Some(exit) = exit else { return (entry, true) };
     let is_found = entry.is(outcome::FOUND);
     match u32::from(exit.answer.outcome) {
@@ -96,7 +108,7 @@ fn choose<'a, 'b>(entry: &'a Lookup<'b>, exit: Option<&'a Lookup<'b>>) -> (&'a L
 
 /// What one argument named.
 #[derive(Default)]
-pub struct Named {
+pub struct NamedFile {
     pub position: u16,
     pub is_file: bool,
     pub path: Option<Vec<u8>>,
@@ -121,18 +133,18 @@ impl Lookups {
     }
 
     /// The arguments that a record has an answer for.
-    pub fn resolve(&mut self, record: &Record, wall_offset: i64) -> Vec<Named> {
+    pub fn resolve(&mut self, record: &Record, wall_offset: i64) -> Vec<NamedFile> {
         let lookups = lookups(record);
         let answers = || lookups.iter().filter(|it| !it.is(outcome::PASSED_LINK));
         let time = (record.header.ts as i64).saturating_add(wall_offset);
-        let resolve = |entry: &Lookup| {
+        let resolve = |entry: &RecordedLookup| {
             let exit = answers().find(|it| it.index == entry.index | AT_EXIT);
             let (chosen, is_certain) = choose(entry, exit);
             let mut named = self.name(chosen, time);
             named.position = entry.index;
             named.is_certain &= is_certain && entry.is_whole && chosen.is_whole;
             // A link that is wanted stands for what it leads to.
-            let is_wanted_link = |it: &Lookup| {
+            let is_wanted_link = |it: &RecordedLookup| {
                 it.index & !AT_EXIT == entry.index
                     && it.is(outcome::PASSED_LINK)
                     && !it.rest.split(|&byte| byte == b'/').any(|name| name == b"..")
@@ -149,12 +161,12 @@ impl Lookups {
     }
 
     /// A name that the agent's own mounts give the file.
-    fn own_name(&self, lookup: &Lookup, wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<u8>> {
+    fn own_name(&self, lookup: &RecordedLookup, wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<u8>> {
         lookup.directory.filter(|it| it.state == state::WHOLE)?;
         self.mounts.name(lookup.answer.device, &join(lookup.in_filesystem?, lookup.rest)?, wanted)
     }
 
-    fn wanted_name(&self, lookup: &Lookup) -> Option<Vec<u8>> {
+    fn wanted_name(&self, lookup: &RecordedLookup) -> Option<Vec<u8>> {
         if self.patterns.is_empty() {
             return None;
         }
@@ -162,9 +174,9 @@ impl Lookups {
             .or_else(|| self.own_name(lookup, |it| self.is_wanted(it)))
     }
 
-    fn name(&mut self, lookup: &Lookup, time: i64) -> Named {
+    fn name(&mut self, lookup: &RecordedLookup, time: i64) -> NamedFile {
         if lookup.is(outcome::NO_FILE) {
-            return Named { is_certain: true, ..Named::default() };
+            return NamedFile { is_certain: true, ..NamedFile::default() };
         }
         if let Some(named) = self.finish(lookup, time) {
             return named;
@@ -177,7 +189,7 @@ impl Lookups {
         });
         let is_certain =
             path.is_some() && (lookup.is(outcome::FOUND) || lookup.is(outcome::OPENED));
-        Named {
+        NamedFile {
             is_file: true,
             path: path.or_else(|| lookup.path()),
             is_certain,
@@ -188,7 +200,7 @@ impl Lookups {
 
     /// Goes on from a link that the program could not read. That is certain only if nothing on the
     /// way has changed since before the call.
-    fn finish(&mut self, lookup: &Lookup, time: i64) -> Option<Named> {
+    fn finish(&mut self, lookup: &RecordedLookup, time: i64) -> Option<NamedFile> {
         if !lookup.is(outcome::UNREAD_LINK)
             || !lookup.has(note::AGENT_ROOT)
             || lookup.has(note::FOREIGN)
@@ -210,6 +222,6 @@ impl Lookups {
         };
         let matches = found.spellings.iter().chain([&found.path]).any(is_wanted);
         let path = Some(found.path.into_os_string().into_vec());
-        Some(Named { is_file: true, path, is_certain, matches, position: 0 })
+        Some(NamedFile { is_file: true, path, is_certain, matches, position: 0 })
     }
 }

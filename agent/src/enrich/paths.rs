@@ -1,17 +1,17 @@
 //! Makes paths of the names that the programs collect, and keeps the system calls on some paths.
 
 use std::io;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use tripline_common::record::{flag, meta, section, state};
 use tripline_stream::filter::compiled::Verdict;
-use tripline_stream::loss::Summary;
+use tripline_stream::loss::{LossAccount, Summary};
 use tripline_stream::model::catalog::EventKind;
 use tripline_stream::model::record::{Record, RecordWriter, Section};
 use tripline_stream::model::stream::{Block, Sink};
 
-use super::Filtered;
-use super::lookups::{Lookups, Named, join};
+use super::lookups::{Lookups, NamedFile, join};
 use crate::host::path_pattern::PathPattern;
 use crate::plan::event::{Origin, PlannedEvent};
 
@@ -21,7 +21,7 @@ const MOST_OPEN_CALLS: usize = 1 << 16;
 
 /// What `--path` does with an event. A `call` is a system call's number.
 #[derive(Clone, Copy)]
-enum Role {
+enum PathRole {
     Untouched,
     /// It has this many arguments that name files.
     Entry {
@@ -38,10 +38,10 @@ enum Role {
 
 pub struct Paths {
     lookups: Lookups,
-    roles: Vec<Role>,
+    roles: Vec<PathRole>,
     /// The call that each thread was last seen to enter, and what became of it.
     entered: HashMap<u32, (Option<u32>, Verdict)>,
-    filtered: Filtered,
+    account: Arc<LossAccount>,
     next: Box<dyn Sink>,
 }
 
@@ -50,26 +50,26 @@ impl Paths {
     pub fn new(
         events: &[PlannedEvent],
         patterns: Vec<PathPattern>,
-        filtered: Filtered,
+        account: Arc<LossAccount>,
         next: Box<dyn Sink>,
     ) -> Self {
         let on_files: Vec<_> = events.iter().filter_map(PlannedEvent::call_on_files).collect();
         let role = |event: &PlannedEvent| match (&event.origin, &event.ty.kind) {
-            (Origin::Syscall(call), _) if !on_files.contains(&call.number) => Role::Untouched,
+            (Origin::Syscall(call), _) if !on_files.contains(&call.number) => PathRole::Untouched,
             (Origin::Syscall(call), EventKind::SyscallEnter(_)) => {
-                Role::Entry { call: call.number, files: call.files.len() }
+                PathRole::Entry { call: call.number, files: call.files.len() }
             }
             (Origin::Syscall(call), _) if !patterns.is_empty() => {
-                Role::Exit { call: call.hidden_entry.is_none().then_some(call.number) }
+                PathRole::Exit { call: call.hidden_entry.is_none().then_some(call.number) }
             }
-            _ if event.submits_to_uring() => Role::Request,
-            _ => Role::Untouched,
+            _ if event.submits_to_uring() => PathRole::Request,
+            _ => PathRole::Untouched,
         };
         let roles = events.iter().map(role).collect();
-        Self { lookups: Lookups::new(patterns), roles, entered: HashMap::default(), filtered, next }
+        Self { lookups: Lookups::new(patterns), roles, entered: HashMap::default(), account, next }
     }
 
-    fn verdict(&self, files: usize, named: &[Named]) -> Verdict {
+    fn verdict(&self, files: usize, named: &[NamedFile]) -> Verdict {
         if named.iter().any(|it| it.matches && it.is_certain) {
             Verdict::Accept
         } else if named.len() < files || named.iter().any(|it| !it.is_certain) {
@@ -81,7 +81,7 @@ impl Paths {
         }
     }
 
-    fn enter(&mut self, tid: u32, call: Option<u32>, files: usize, named: &[Named]) -> Verdict {
+    fn enter(&mut self, tid: u32, call: Option<u32>, files: usize, named: &[NamedFile]) -> Verdict {
         let verdict = self.verdict(files, named);
         if self.entered.len() >= MOST_OPEN_CALLS {
             self.entered.clear();
@@ -90,17 +90,17 @@ impl Paths {
         verdict
     }
 
-    fn judge(&mut self, record: &Record, named: &[Named]) -> Verdict {
+    fn judge(&mut self, record: &Record, named: &[NamedFile]) -> Verdict {
         let tid = record.header.tid;
         match self.roles.get(usize::from(record.header.event)) {
-            Some(&Role::Entry { call, files }) => self.enter(tid, Some(call), files, named),
-            Some(&Role::Exit { call }) => match self.entered.remove(&tid) {
+            Some(&PathRole::Entry { call, files }) => self.enter(tid, Some(call), files, named),
+            Some(&PathRole::Exit { call }) => match self.entered.remove(&tid) {
                 Some((entered, verdict)) if entered == call => verdict,
                 // An entry that is an event was filtered, or its loss is marked.
                 _ if call.is_some() => Verdict::Reject,
                 _ => Verdict::Undecided,
             },
-            Some(Role::Request) => self.verdict(0, named),
+            Some(PathRole::Request) => self.verdict(0, named),
             _ => Verdict::Accept,
         }
     }
@@ -117,11 +117,11 @@ fn path_section(kind: u16, index: u16, path: Option<&[u8]>, is_certain: bool) ->
     }
 }
 
-fn rewrite(record: &Record, named: &[Named], out: &mut Vec<u8>) {
+fn rewrite(record: &Record, named: &[NamedFile], out: &mut Vec<u8>) {
     let mut writer = RecordWriter::new(out, record.header, record.payload());
-    let has_text = |it: &Named| record.section(section::TEXT, it.position).is_some();
+    let has_text = |it: &NamedFile| record.section(section::TEXT, it.position).is_some();
     // An argument that holds several requests shows one file: if possible, one that is wanted.
-    let rank = |it: &&Named| (!it.matches, !it.is_file, it.is_certain);
+    let rank = |it: &&NamedFile| (!it.matches, !it.is_file, it.is_certain);
     let arguments = named.chunk_by(|a, b| a.position == b.position);
     let shown = arguments.filter_map(|it| it.iter().min_by_key(rank));
     for file in shown.filter(|it| it.is_file || has_text(it)) {
@@ -158,7 +158,7 @@ fn container(cgroup: &[u8]) -> Option<&[u8]> {
 impl Sink for Paths {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         let mut out = Vec::with_capacity(block.records.len());
-        if self.roles.iter().any(|it| !matches!(it, Role::Untouched)) {
+        if self.roles.iter().any(|it| !matches!(it, PathRole::Untouched)) {
             self.lookups.mounts.refresh();
         }
         for mut record in block.records() {
@@ -171,7 +171,7 @@ impl Sink for Paths {
                 Verdict::Accept => {}
                 Verdict::Undecided => record.header.flags |= flag::UNDECIDED,
                 Verdict::Reject => {
-                    self.filtered.count(record.header.event.into());
+                    self.account.count_filtered(record.header.event.into());
                     continue;
                 }
             }
@@ -185,6 +185,6 @@ impl Sink for Paths {
     }
 
     fn finish(&mut self, summary: &Summary) -> io::Result<()> {
-        self.next.finish(&self.filtered.settle(summary))
+        self.next.finish(summary)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -9,17 +10,15 @@ use foldhash::HashMap;
 use tripline_common::lookup::AT_EXIT;
 use tripline_common::record::{Header, flag, meta, section, state};
 use tripline_stream::filter::compiled::{Filter, Verdict};
-use tripline_stream::loss::Summary;
+use tripline_stream::loss::{LossAccount, Summary};
 use tripline_stream::model::record::{Record, RecordWriter, Section};
 use tripline_stream::model::stream::{Block, Sink};
-
-use super::Filtered;
 
 /// The whole stream waits for the exit, so a call that blocks for longer keeps its unreadable string.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(250);
 const MOST_HELD_BYTES: usize = 8 << 20;
 
-struct Held {
+struct HeldBlock {
     block: Block,
     since: Instant,
     /// The thread and time of each entry that awaits its strings.
@@ -29,20 +28,24 @@ struct Held {
 }
 
 pub struct Reread {
-    held: VecDeque<Held>,
+    held: VecDeque<HeldBlock>,
     held_bytes: usize,
     /// Each thread's `REREAD` records in the held blocks, oldest first.
     answers: HashMap<u32, VecDeque<Bytes>>,
     filters: Vec<Option<Filter>>,
-    filtered: Filtered,
+    account: Arc<LossAccount>,
     next: Box<dyn Sink>,
 }
 
 impl Reread {
     /// `filters` has each event's: a hit that the kernel could not decide is judged again.
-    pub fn new(filters: Vec<Option<Filter>>, filtered: Filtered, next: Box<dyn Sink>) -> Self {
+    pub fn new(
+        filters: Vec<Option<Filter>>,
+        account: Arc<LossAccount>,
+        next: Box<dyn Sink>,
+    ) -> Self {
         let (held, answers) = Default::default();
-        Self { held, held_bytes: 0, answers, filters, filtered, next }
+        Self { held, held_bytes: 0, answers, filters, account, next }
     }
 
     fn answer(&self, tid: u32, after: u64) -> Option<Record<'_>> {
@@ -59,7 +62,7 @@ impl Reread {
             if !all && !is_answered() && may_wait() {
                 break;
             }
-            let Some(Held { mut block, touched, .. }) = self.held.pop_front() else { break };
+            let Some(HeldBlock { mut block, touched, .. }) = self.held.pop_front() else { break };
             self.held_bytes -= block.records.len();
             if touched {
                 block.records = self.rewrite(&block).into();
@@ -136,7 +139,7 @@ impl Reread {
             }
             Verdict::Reject => {
                 out.truncate(start);
-                self.filtered.count(event);
+                self.account.count_filtered(event);
             }
         }
     }
@@ -159,7 +162,12 @@ impl Sink for Reread {
             }
         }
         self.held_bytes += block.records.len();
-        self.held.push_back(Held { block: block.clone(), since: Instant::now(), due, touched });
+        self.held.push_back(HeldBlock {
+            block: block.clone(),
+            since: Instant::now(),
+            due,
+            touched,
+        });
         self.release(false)
     }
 
@@ -170,6 +178,6 @@ impl Sink for Reread {
 
     fn finish(&mut self, summary: &Summary) -> io::Result<()> {
         self.release(true)?;
-        self.next.finish(&self.filtered.settle(summary))
+        self.next.finish(summary)
     }
 }

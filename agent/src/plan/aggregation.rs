@@ -2,21 +2,12 @@
 
 use std::collections::HashMap;
 
-use tripline_common::budget::Step;
-
-#[derive(Clone, Default)]
-pub struct Budget {
-    /// For each event, the most hits a second that are recorded.
-    pub rate_limit: Option<u32>,
-    /// The agent applies that limit, since only it can tell the answer from the noise.
-    pub is_limited_by_agent: bool,
-    pub aggregation: Option<Aggregation>,
-}
+use tripline_common::aggregation::AggregationStep;
 
 #[derive(Clone, Default)]
 pub struct Aggregation {
     /// By the event's name, since the kernel may refuse some events and so renumber the rest.
-    pub steps: HashMap<String, Vec<Step>>,
+    pub steps: HashMap<String, Vec<AggregationStep>>,
     /// The numbers of the series that are counts, and of those that are histograms.
     pub counts: Vec<u32>,
     pub histograms: Vec<u32>,

@@ -34,7 +34,7 @@ impl Detail {
             Self::Args => (feature::ARGUMENTS, false),
             Self::Parents => (feature::PARENTS, false),
             Self::Cgroup => (feature::CGROUP, true),
-            Self::Path => (feature::DIRECTORIES, true),
+            Self::Path => (feature::FILE_LOOKUPS, true),
         };
         DetailNeeds { feature, joins_path }
     }

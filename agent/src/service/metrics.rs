@@ -7,7 +7,7 @@ use anyhow::Result;
 use procfs::WithCurrentSystemInfo;
 use procfs::process::Process;
 use strum::{IntoEnumIterator, VariantArray};
-use tripline_common::budget::BUCKETS;
+use tripline_common::aggregation::BUCKETS;
 use tripline_stream::loss::Cause;
 use tripline_stream::output::prometheus::{Exposition, Family, Labels};
 
@@ -81,7 +81,7 @@ pub fn render(overview: &ServiceStatus) -> Result<String> {
             put_counts(&mut out, &capture, stats);
             put_outputs(&mut out, &capture, stats);
             put_spans(&mut out, &capture, stats)?;
-            if let Some(plan) = &stats.gauges.plan {
+            if let Some(plan) = &stats.live.plan {
                 put_series(&mut out, &capture, plan, stats.rows()?);
             }
         }
@@ -126,8 +126,8 @@ fn put_counts(out: &mut Exposition, capture: &Labels, stats: &PipelineStats) {
     }
 
     out.add(LATE, capture, summary.late);
-    out.add(LAG, capture, stats.gauges.pulse.lag.load(Relaxed) as f64 / SECOND);
-    out.add(QUEUE, capture, stats.gauges.pulse.held_bytes.load(Relaxed));
+    out.add(LAG, capture, stats.live.merger.lag.load(Relaxed) as f64 / SECOND);
+    out.add(QUEUE, capture, stats.live.merger.held_bytes.load(Relaxed));
 }
 
 fn put_spans(out: &mut Exposition, capture: &Labels, stats: &PipelineStats) -> Result<()> {

@@ -46,9 +46,9 @@ pub async fn watch(shared: SharedStatus) -> Infallible {
             let Some(stats) = status.running() else { continue };
             let earlier =
                 before.remove(&name).filter(|earlier| earlier.stats.as_ptr() == Arc::as_ptr(stats));
-            let advances = stats.gauges.pulse.advances.load(Relaxed);
+            let advances = stats.live.merger.advances.load(Relaxed);
             let still = earlier.as_ref().filter(|earlier| earlier.advances == advances);
-            if let Err(error) = stats.gauges.open_spans.iter().try_for_each(OpenSpans::make_room) {
+            if let Err(error) = stats.live.open_spans.iter().try_for_each(OpenSpans::make_room) {
                 log::warn!("{name}: cannot read the open spans: {error}");
             }
             let counts = stats.counts().events;

@@ -1,8 +1,8 @@
 //! The life of one capture: plan, attach, open the gate, stream, and settle the books.
 
-mod gauges;
 pub mod import;
 mod in_progress;
+mod live;
 pub mod orphans;
 mod pump;
 mod stacks;
@@ -11,23 +11,22 @@ use std::fs;
 use std::sync::Arc;
 
 use anyhow::Result;
-pub use gauges::{Gauges, MergerStatus};
+pub use live::{LiveState, MergerStatus};
 pub use pump::Stream;
 use tripline_stream::merge::Merger;
 use tripline_stream::model::catalog::{Catalog, Narrowing};
 use tripline_stream::model::stream::{Block, Mapped, Sink};
 
 use self::in_progress::Blocked;
-use crate::capture::{Capture, Collector};
+use crate::capture::{Capture, Collector, RateLimitRequest};
 use crate::enrich::ended::Ended;
+use crate::enrich::held;
 use crate::enrich::paths::Paths;
 use crate::enrich::pointees::Pointees;
-use crate::enrich::rate_limit::{Limiter, Shed};
+use crate::enrich::rate_limit::Limiter;
 use crate::enrich::reread::Reread;
-use crate::enrich::{Filtered, held};
 use crate::host::launch::Child;
 use crate::plan;
-use crate::plan::aggregation::Budget;
 use crate::plan::detail::Detail;
 use crate::plan::event::{Origin, PlannedEvent};
 use crate::plan::metrics::Plan;
@@ -45,7 +44,7 @@ pub struct Session {
     pub capture: Capture,
     pub catalog: Catalog,
     pub collector: Collector,
-    pub gauges: Arc<Gauges>,
+    pub live: Arc<LiveState>,
     /// The rate limit, if it is the agent that applies it.
     pub late_limit: Option<u32>,
     stacks: Option<Stacks<Sideband>>,
@@ -79,26 +78,29 @@ impl Session {
             || !request.paths.is_empty()
             || plan.is_some() && spans.is_chosen_by_agent;
         let late_limit = request.rate_limit.filter(|&limit| limit > 0 && is_limited_by_agent);
-        let budget = Budget { rate_limit: request.rate_limit, is_limited_by_agent, aggregation };
-        let mut capture = Capture::new(&request.scope, &events, &request.details, &budget)?;
+        let rate_limit = RateLimitRequest {
+            per_second: request.rate_limit.unwrap_or(0),
+            is_applied_by_agent: is_limited_by_agent,
+        };
+        let aggregation = aggregation.unwrap_or_default();
+        let (is_unrecorded, defers) = (aggregation.alone, aggregation.defers);
+        let mut capture =
+            Capture::new(&request.scope, &events, &request.details, rate_limit, aggregation)?;
         capture.attach(&events)?;
-        let gauges = Arc::new(Gauges {
-            pulse: Arc::new(MergerStatus {
+        let live = Arc::new(LiveState {
+            merger: Arc::new(MergerStatus {
                 debug: request.queue_debug.into(),
                 ..MergerStatus::default()
             }),
-            meter: capture.aggregate(budget.aggregation.as_ref())?,
-            filtered: [(); 2].map(|()| Filtered::new(events.len())),
+            kernel_series: capture.aggregate()?,
             plan,
             in_kernel,
             open_spans: capture.open_spans()?,
             dies_with_thread: capture.events().iter().map(|it| it.span.dies_with_thread).collect(),
-            shed: Shed::new(events.len()),
+            loss: Arc::new(capture.loss_account()),
         });
         let stacks = stacks::follow(&capture, &request.scope)?;
         // A capture that records nothing gets the smallest rings there are.
-        let (is_unrecorded, defers) =
-            budget.aggregation.map_or((false, false), |it| (it.alone, it.defers));
         let ring_size = if is_unrecorded && !defers { Some(0) } else { request.ring_size };
         let catalog = catalog(&mut capture, &request, spans.narrowing)?;
         let mut pointees = Pointees::new(&catalog);
@@ -106,15 +108,14 @@ impl Session {
             pointees.kernel = stacks::kernel_names(&capture)?;
         }
         let rules = if is_unrecorded { &[][..] } else { &spans.named };
-        let blocked =
-            Blocked::survey(&request, rules, &events, &capture, gauges.open_spans.as_ref());
+        let blocked = Blocked::survey(&request, rules, &events, &capture, live.open_spans.as_ref());
         let collector = capture.start(ring_size, request.queue_size)?;
         let in_progress = blocked.confirm();
         Ok(Self {
             catalog,
             capture,
             collector,
-            gauges,
+            live,
             late_limit,
             stacks,
             pointees,
@@ -153,24 +154,25 @@ impl Session {
             sink.write(&Block { records, wall_offset, frames: Vec::new() })?;
         }
         let sink = self.enriching(sink);
-        self.collector.keep(&mut self.capture);
+        self.collector.maintain(&mut self.capture);
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
         let CaptureRequest { pace, heartbeat, .. } = self.request;
         let backlog = if self.catalog.stacks { pump::BACKLOG_WITH_STACKS } else { pump::BACKLOG };
-        let intervals =
-            pump::PollIntervals { pace, heartbeat, backlog, gauges: self.gauges.clone() };
+        let intervals = pump::PollIntervals { pace, heartbeat, backlog, live: self.live.clone() };
         Ok((Stream::start(self.collector, merger, intervals, sink)?, self.capture))
     }
 
     /// Puts the stages that this capture needs before the sink, last first.
     fn enriching(&mut self, mut next: Box<dyn Sink>) -> Box<dyn Sink> {
+        let account = || self.live.loss.clone();
         // The service has a limit for each kind of output.
         let is_plain = self.request.metrics.is_none() && !self.request.has_flight_recorder;
         if let Some(limit) = self.late_limit.filter(|_| is_plain) {
-            next = Box::new(Limiter::new(limit, self.gauges.shed.clone()).into_sink(next));
+            let mut limiter = Limiter::new(limit, account());
+            next = Box::new(Mapped { change: move |block| limiter.apply(&block), next });
         }
+        next = Box::new(account().into_stage(next));
         let events = self.capture.events();
-        let [by_path, by_string] = self.gauges.filtered.clone();
         if let Some(mut stacks) = self.stacks.take() {
             next = Box::new(Mapped { change: move |block| stacks.apply(block), next });
         }
@@ -182,18 +184,18 @@ impl Session {
             next = Box::new(Mapped { change: move |block| pointees.apply(block), next });
         }
         if self.request.details.iter().any(|detail| detail.needs().joins_path) {
-            next = Box::new(Paths::new(events, self.request.paths.clone(), by_path, next));
+            next = Box::new(Paths::new(events, self.request.paths.clone(), account(), next));
         }
         if self.request.details.contains(&Detail::Path)
             || events.iter().any(PlannedEvent::has_string_arguments)
         {
             next = Box::new(Reread::new(
                 events.iter().map(|it| it.filter.clone()).collect(),
-                by_string,
+                account(),
                 next,
             ));
         }
-        if self.gauges.open_spans.as_ref().is_some_and(|table| table.holds_starts()) {
+        if self.live.open_spans.as_ref().is_some_and(|table| table.holds_starts()) {
             next = Box::new(Mapped { change: held::unfold, next });
         }
         next

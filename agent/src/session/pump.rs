@@ -8,17 +8,16 @@ use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, oneshot};
-use tripline_stream::loss::tally::Tally;
-use tripline_stream::loss::{EventCounts, Summary};
+use tripline_stream::loss::{LossAccount, Summary};
 use tripline_stream::merge::{Flush, Merger};
 use tripline_stream::model::stream::{Block, Sink};
 
-use super::Gauges;
+use super::LiveState;
 use crate::capture::{Collector, Stopper};
 use crate::enrich::reread;
 use crate::sys::task::spawn_urgent;
 
-/// Blocks between the threads. When these are full, the rings fill, and then programs count losses.
+/// How many blocks can wait between the two tasks.
 pub const BACKLOG: usize = 16;
 /// Stacks make long records, and their thread pauses for each file whose symbols it loads.
 pub const BACKLOG_WITH_STACKS: usize = 256;
@@ -28,21 +27,24 @@ const FLOOD_PACE: Duration = Duration::from_millis(4);
 /// How long a stop waits for a writer that is still inside a program.
 const LONGEST_STALL: Duration = Duration::from_secs(5);
 
-enum Message {
+enum SinkMessage {
     Block(Block),
-    /// The kernel's side of the books, and when the gate was closed.
-    End(Vec<EventCounts>, u64),
+    /// What [`Collector::skipped`] came to, and when the gate was closed.
+    End(Vec<Option<u64>>, u64),
 }
 
 /// The merger's end of the channel. The sink waits for `arrived`, which takes no thread.
-struct Outlet {
-    sender: SyncSender<Message>,
+struct SinkSender {
+    sender: SyncSender<SinkMessage>,
     arrived: Arc<Notify>,
 }
 
-impl Outlet {
-    /// A sink that has failed stops the capture, so there is no need to notice here.
-    fn send(&self, message: Message) {
+impl SinkSender {
+    /// This is where a slow sink applies backpressure: once the backlog is full this blocks, so no
+    /// round runs, the rings fill, and the programs count each hit that they drop as `ring_full`.
+    ///
+    /// A sink that has failed stops the capture, so there is no need to notice that here.
+    fn send(&self, message: SinkMessage) {
         let _ = self.sender.send(message);
         self.arrived.notify_one();
     }
@@ -52,7 +54,7 @@ pub struct PollIntervals {
     pub pace: Duration,
     pub heartbeat: Duration,
     pub backlog: usize,
-    pub gauges: Arc<Gauges>,
+    pub live: Arc<LiveState>,
 }
 
 pub struct Stream {
@@ -75,13 +77,12 @@ impl Stream {
         let stream =
             Self { stopper: collector.stopper.clone(), progress: Arc::default(), finished };
         let (stopper, progress) = (stream.stopper.clone(), stream.progress.clone());
-        let (events, gauges) = (collector.counts().len(), intervals.gauges.clone());
+        let live = intervals.live.clone();
         let arrived = Arc::new(Notify::new());
-        let out = Outlet { sender, arrived: arrived.clone() };
+        let out = SinkSender { sender, arrived: arrived.clone() };
         spawn_urgent("tripline-merge", merge(collector, merger, intervals, out))?;
         spawn_urgent("tripline-sink", async move {
-            let tally = Tally::new(events);
-            let result = feed(&mut *sink, tally, receiver, &arrived, &progress, &gauges).await;
+            let result = feed(&mut *sink, receiver, &arrived, &progress, &live).await;
             stopper.stop();
             drop(sink);
             let _ = finish.send(result);
@@ -94,21 +95,21 @@ async fn merge(
     mut collector: Collector,
     mut merger: Merger,
     intervals: PollIntervals,
-    out: Outlet,
+    out: SinkSender,
 ) {
-    let PollIntervals { pace, heartbeat, gauges, .. } = intervals;
-    let pulse = &gauges.pulse;
+    let PollIntervals { pace, heartbeat, live, .. } = intervals;
+    let status = &live.merger;
     let flush = |merger: &mut Merger, collector: &mut Collector, kind| {
         let (wall_offset, mut bytes) = (collector.clock.wall_offset(), 0);
         merger.flush(kind, |records| {
             bytes += records.len();
-            out.send(Message::Block(Block { records, wall_offset, frames: Vec::new() }));
+            out.send(SinkMessage::Block(Block { records, wall_offset, frames: Vec::new() }));
         });
         bytes
     };
     let mut stalled_since = None;
     loop {
-        merger.set_debug(pulse.debug.load(Relaxed));
+        merger.set_debug(status.debug.load(Relaxed));
         let stopping = collector.stopper.is_stopped();
         let round =
             collector.round(merger.is_full(), &mut |cpu, records| merger.push(cpu, records));
@@ -120,11 +121,11 @@ async fn merge(
         if round.stuck && merger.is_full() {
             flush(&mut merger, &mut collector, Flush::Half);
         }
-        pulse.advances.fetch_add((!round.stuck).into(), Relaxed);
-        pulse.lag.store(collector.clock.now().saturating_sub(watermark), Relaxed);
-        pulse.held_bytes.store(merger.held_bytes() as u64, Relaxed);
+        status.advances.fetch_add((!round.stuck).into(), Relaxed);
+        status.lag.store(collector.clock.now().saturating_sub(watermark), Relaxed);
+        status.held_bytes.store(merger.held_bytes() as u64, Relaxed);
         if collector.is_outdated() {
-            pulse.outdated.notify_one();
+            status.outdated.notify_one();
         }
         if !round.stuck || !stopping {
             stalled_since = None;
@@ -141,41 +142,33 @@ async fn merge(
         }
     }
     flush(&mut merger, &mut collector, Flush::Final);
-    match gauges.held_starts() {
+    match live.held_starts() {
         Ok(records) if records.is_empty() => {}
         Ok(records) => {
             let (records, wall_offset) = (records.into(), collector.clock.wall_offset());
-            out.send(Message::Block(Block { records, wall_offset, frames: Vec::new() }));
+            out.send(SinkMessage::Block(Block { records, wall_offset, frames: Vec::new() }));
         }
         Err(error) => log::error!("cannot read the spans that are still open: {error}"),
     }
-    out.send(Message::End(collector.counts(), collector.stopper.closed_at()));
+    out.send(SinkMessage::End(collector.skipped(), collector.stopper.closed_at()));
 }
 
 async fn feed(
     sink: &mut dyn Sink,
-    mut tally: Tally,
-    mut messages: Receiver<Message>,
+    mut messages: Receiver<SinkMessage>,
     arrived: &Notify,
     progress: &AtomicU64,
-    gauges: &Gauges,
+    live: &LiveState,
 ) -> io::Result<Summary> {
     loop {
         let block = match next(sink, &mut messages, arrived).await? {
-            Message::Block(block) => block,
-            Message::End(mut events, ended) => {
-                let mut summary = tally.summary();
-                for (counts, counted) in events.iter_mut().zip(&summary.events) {
-                    counts.emitted = counted.emitted;
-                }
-                (summary.events, summary.ended) = (events, Some(ended));
-                summary.kernel_spans = gauges.kernel_spans();
-                sink.finish(&summary)?;
-                gauges.shed.settle(&mut summary);
-                return Ok(summary);
+            SinkMessage::Block(block) => block,
+            SinkMessage::End(skipped, ended) => {
+                let end = LossAccount::ending(skipped, ended, live.kernel_spans());
+                sink.finish(&end)?;
+                return Ok(live.loss.final_summary(&end));
             }
         };
-        block.records().for_each(|record| tally.pass(&record));
         sink.write(&block)?;
         progress.fetch_add(1, Relaxed);
     }
@@ -184,9 +177,9 @@ async fn feed(
 /// Flushes before it waits, and once more when any stage that holds blocks back has given up.
 async fn next(
     sink: &mut dyn Sink,
-    messages: &mut Receiver<Message>,
+    messages: &mut Receiver<SinkMessage>,
     arrived: &Notify,
-) -> io::Result<Message> {
+) -> io::Result<SinkMessage> {
     if let Ok(message) = messages.try_recv() {
         return Ok(message);
     }

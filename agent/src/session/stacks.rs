@@ -23,7 +23,7 @@ pub fn follow(capture: &Capture, scope: &Scope) -> Result<Option<Stacks<Sideband
 }
 
 pub fn kernel_names(capture: &Capture) -> Result<KernelNames> {
-    Ok(match capture.namer()? {
+    Ok(match capture.kernel_symbolizer()? {
         Some(namer) => KernelNames::Asked(Box::new(move |address| namer.name(address))),
         None => KernelNames::Listed(None),
     })

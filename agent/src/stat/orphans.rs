@@ -9,7 +9,7 @@ use crate::host::{cpus, threads};
 use crate::perf;
 use crate::perf::{Event, Request, Target};
 use crate::spec::scope::Scope;
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::SharedMemory;
 use crate::sys::readiness::is_readable;
 use crate::workload::ending::Orphan;
 
@@ -19,7 +19,7 @@ use crate::workload::ending::Orphan;
 pub struct Orphans {
     events: Vec<Event>,
     /// An event that is not mapped always polls as hung up (`perf_poll`).
-    mapping: Option<Mapping>,
+    mapping: Option<SharedMemory>,
 }
 
 impl Orphans {
@@ -42,7 +42,7 @@ impl Orphans {
     /// Returns at most one that is still running, since each mapping is locked memory.
     pub fn find(&mut self) -> Result<Vec<Orphan>> {
         while let Some(event) = self.events.last() {
-            self.mapping = Some(Mapping::of(event.as_fd(), rustix::param::page_size())?);
+            self.mapping = Some(SharedMemory::of(event.as_fd(), rustix::param::page_size())?);
             if !is_readable(event) {
                 return Ok(vec![Orphan { pid: None, ended: event.as_fd().try_clone_to_owned()? }]);
             }

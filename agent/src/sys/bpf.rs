@@ -4,11 +4,12 @@
 use std::ffi::CStr;
 use std::io;
 use std::mem::zeroed;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use aya_obj::Function;
 use aya_obj::generated::{
-    BPF_F_TEST_RUN_ON_CPU, bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info, bpf_prog_type,
+    BPF_F_TEST_RUN_ON_CPU, bpf_attach_type, bpf_attr, bpf_cmd, bpf_map_info, bpf_map_type,
+    bpf_prog_info, bpf_prog_type,
 };
 
 /// Runs a command on the attribute that `fill` sets up.
@@ -106,29 +107,29 @@ pub fn attach_raw_tracepoint(program: BorrowedFd, name: Option<&CStr>) -> io::Re
     }
 }
 
-/// Sets an element of an array. `value` must be as long as the map's values are.
-pub fn set_element(map: BorrowedFd, index: u32, value: &[u8]) -> io::Result<()> {
-    // SAFETY: the kernel only reads through these addresses, and checks that it can.
-    let result = unsafe {
-        bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, |attr| {
-            attr.__bindgen_anon_2.map_fd = number(map);
-            attr.__bindgen_anon_2.key = &raw const index as u64;
-            attr.__bindgen_anon_2.__bindgen_anon_1.value = value.as_ptr() as u64;
-        })
-    };
-    result.map(drop)
+fn map_info(map: BorrowedFd) -> io::Result<bpf_map_info> {
+    // SAFETY: the structure is plain integers, and the kernel writes no more than its length.
+    unsafe {
+        let mut info: bpf_map_info = zeroed();
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attr| {
+            attr.info.bpf_fd = number(map);
+            attr.info.info = &raw mut info as u64;
+            attr.info.info_len = size_of::<bpf_map_info>() as u32;
+        })?;
+        Ok(info)
+    }
 }
 
-/// Empties an element of an array of descriptors.
-pub fn clear_element(map: BorrowedFd, index: u32) -> io::Result<()> {
-    // SAFETY: the kernel only reads the index.
-    let result = unsafe {
-        bpf(bpf_cmd::BPF_MAP_DELETE_ELEM, |attr| {
-            attr.__bindgen_anon_2.map_fd = number(map);
-            attr.__bindgen_anon_2.key = &raw const index as u64;
-        })
-    };
-    result.map(drop)
+/// Sets consecutive elements of an array, of values or of descriptors, starting at `first`.
+/// `values` must hold a whole number of them.
+pub fn set_elements(map: BorrowedFd, first: u32, values: &[u8]) -> io::Result<()> {
+    let array = RawMap::new(map)?;
+    if array.key_len != size_of::<u32>() || !values.len().is_multiple_of(array.value_len) {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    (first..)
+        .zip(values.chunks(array.value_len))
+        .try_for_each(|(index, value)| array.update(&index.to_ne_bytes(), value))
 }
 
 /// After this the verifier treats the map's contents as constants.
@@ -167,22 +168,33 @@ pub fn program_info(program: BorrowedFd) -> io::Result<bpf_prog_info> {
     }
 }
 
-/// A per-CPU hash map of words, from which nothing is deleted. Unlike aya's, it learns the sizes of
-/// its keys and values at run time.
-pub struct HashTable {
-    map: OwnedFd,
+/// A map whose sizes are known only at run time, unlike aya's. They come from the kernel, and
+/// every access is checked against them.
+pub struct RawMap<Fd = OwnedFd> {
+    map: Fd,
     key_len: usize,
+    /// What the kernel copies for one key (`bpf_map_value_size`).
+    value_len: usize,
+    /// The length of one CPU's value, in words.
     words: usize,
-    cpus: usize,
 }
 
-impl HashTable {
-    /// `cpus` is how many are possible for a per-CPU map, and 1 for any other.
-    pub fn new(map: BorrowedFd, cpus: usize) -> io::Result<Self> {
-        let data = aya::maps::MapData::from_fd(map.try_clone_to_owned()?);
-        let info = data.and_then(|it| it.info()).map_err(io::Error::other)?;
-        let (key_len, words) = (info.key_size() as usize, info.value_size().div_ceil(8) as usize);
-        Ok(Self { map: map.try_clone_to_owned()?, key_len, words, cpus })
+impl<Fd: AsFd> RawMap<Fd> {
+    pub fn new(map: Fd) -> io::Result<Self> {
+        use bpf_map_type::*;
+        const PER_CPU: [bpf_map_type; 4] = [
+            BPF_MAP_TYPE_PERCPU_HASH,
+            BPF_MAP_TYPE_LRU_PERCPU_HASH,
+            BPF_MAP_TYPE_PERCPU_ARRAY,
+            BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE_DEPRECATED,
+        ];
+        let info = map_info(map.as_fd())?;
+        let words = info.value_size.div_ceil(8) as usize;
+        let value_len = match PER_CPU.iter().any(|&kind| kind as u32 == info.type_) {
+            true => words * 8 * aya::util::nr_cpus().map_err(|(_, error)| error)?,
+            false => info.value_size as usize,
+        };
+        Ok(Self { map, key_len: info.key_size as usize, value_len, words })
     }
 
     /// # Safety
@@ -192,7 +204,7 @@ impl HashTable {
         // SAFETY: by the caller's promise.
         let result = unsafe {
             bpf(command, |attr| {
-                attr.__bindgen_anon_2.map_fd = self.map.as_raw_fd() as u32;
+                attr.__bindgen_anon_2.map_fd = number(self.map.as_fd());
                 attr.__bindgen_anon_2.key = key as u64;
                 attr.__bindgen_anon_2.__bindgen_anon_1.value = other as u64;
             })
@@ -200,13 +212,18 @@ impl HashTable {
         result.map(drop)
     }
 
-    /// Zeroes fill up the key and the value.
-    pub fn insert(&self, key: &[u8], value: &[u64]) -> io::Result<()> {
-        let (mut key, mut values) = (key.to_vec(), value.to_vec());
+    fn update(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        assert_eq!((key.len(), value.len()), (self.key_len, self.value_len));
+        // SAFETY: both have the map's own sizes, and the kernel only reads them.
+        unsafe { self.call(bpf_cmd::BPF_MAP_UPDATE_ELEM, key.as_ptr(), value.as_ptr().cast_mut()) }
+    }
+
+    /// Pads the key and the value with zeroes.
+    pub fn insert(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        let (mut key, mut value) = (key.to_vec(), value.to_vec());
         key.resize(self.key_len, 0);
-        values.resize(self.words * self.cpus, 0);
-        // SAFETY: both have the map's own sizes.
-        unsafe { self.call(bpf_cmd::BPF_MAP_UPDATE_ELEM, key.as_ptr(), values.as_mut_ptr().cast()) }
+        value.resize(self.value_len, 0);
+        self.update(&key, &value)
     }
 
     pub fn remove(&self, key: &[u8]) -> io::Result<()> {
@@ -218,15 +235,16 @@ impl HashTable {
     /// Visits each key once, with its value summed over the CPUs, word by word. An entry that comes
     /// or goes meanwhile may be left out.
     pub fn for_each_sum(&self, mut visit: impl FnMut(&[u8], Vec<u64>)) -> io::Result<()> {
-        let (mut keys, mut values) = (Vec::new(), Vec::<u64>::new());
+        assert!(self.value_len.is_multiple_of(8));
+        let (mut keys, mut values, stride) = (Vec::new(), Vec::<u64>::new(), self.value_len / 8);
         let (mut room, mut bucket, mut has_begun) = (64, 0u32, false);
         loop {
             keys.resize(room * self.key_len, 0u8);
-            values.resize(room * self.words * self.cpus, 0);
+            values.resize(room * stride, 0);
             // SAFETY: both buffers have room for `room` entries, and a position is a `u32`.
             let (result, count) = unsafe {
                 let mut attr: bpf_attr = std::mem::zeroed();
-                attr.batch.map_fd = self.map.as_raw_fd() as u32;
+                attr.batch.map_fd = number(self.map.as_fd());
                 attr.batch.in_batch = if has_begun { &raw const bucket as u64 } else { 0 };
                 attr.batch.out_batch = &raw mut bucket as u64;
                 (attr.batch.keys, attr.batch.values) =
@@ -243,7 +261,7 @@ impl HashTable {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => true,
                 result => result.map(|_| false)?,
             };
-            let entries = keys.chunks(self.key_len).zip(values.chunks(self.words * self.cpus));
+            let entries = keys.chunks(self.key_len).zip(values.chunks(stride));
             for (key, values) in entries.take(count) {
                 let of_cpus = |word| values[word..].iter().step_by(self.words).copied();
                 visit(

@@ -3,13 +3,14 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-pub struct Mapping(MmapRaw);
+pub struct SharedMemory(MmapRaw);
 
-impl Mapping {
+impl SharedMemory {
     pub fn of(fd: BorrowedFd, len: usize) -> io::Result<Self> {
         MmapOptions::new().len(len).map_raw(&fd).map(Self)
     }
@@ -35,10 +36,12 @@ impl Mapping {
         unsafe { AtomicU8::from_ptr(self.0.as_mut_ptr().add(offset)) }
     }
 
-    /// Appends a copy of some bytes, which is torn unless their writers keep off meanwhile.
+    /// Appends a copy of some bytes that start at a multiple of 8. It loads each word atomically,
+    /// so a writer that is at work meanwhile can only make the copy inconsistent.
     pub fn copy_to(&self, range: Range<usize>, out: &mut Vec<u8>) {
-        // SAFETY: the slice lives only for the copy, and any bits are valid bytes.
-        out.extend_from_slice(unsafe { self.bytes(range) });
+        let end = out.len() + range.len();
+        out.extend(range.step_by(8).flat_map(|at| self.word(at).load(Relaxed).to_ne_bytes()));
+        out.truncate(end);
     }
 
     /// # Safety

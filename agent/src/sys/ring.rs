@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use perf_event_open_sys::bindings::perf_event_mmap_page;
 use rustix::param::page_size;
 
-use super::mapping::Mapping;
+use super::mapping::SharedMemory;
 
 const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
 const TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
@@ -23,7 +23,7 @@ pub struct PerfRecord<'a> {
 
 /// Positions count the bytes ever written, and never wrap.
 pub struct Ring {
-    mapping: Mapping,
+    mapping: SharedMemory,
     size: usize,
     tail: u64,
     /// Holds a record that wraps around the end.
@@ -33,10 +33,10 @@ pub struct Ring {
 impl Ring {
     /// `size` is a power of two, and at least a page.
     pub fn map(event: BorrowedFd, size: usize) -> io::Result<Self> {
-        Ok(Self::over(Mapping::of(event, page_size() + size)?, size))
+        Ok(Self::over(SharedMemory::of(event, page_size() + size)?, size))
     }
 
-    fn over(mapping: Mapping, size: usize) -> Self {
+    fn over(mapping: SharedMemory, size: usize) -> Self {
         Self { mapping, size, tail: 0, joined: Vec::new() }
     }
 
@@ -88,6 +88,23 @@ impl Ring {
 }
 
 #[cfg(test)]
+impl Ring {
+    /// A ring in plain memory.
+    pub fn anonymous(size: usize) -> Self {
+        Self::over(SharedMemory::anonymous(page_size() + size), size)
+    }
+
+    /// Appends bytes, as the kernel would.
+    pub fn produce(&self, bytes: &[u8]) {
+        let head = self.head() as usize;
+        for (position, &byte) in (head..).zip(bytes) {
+            self.mapping.byte(page_size() + position % self.size).store(byte, Release);
+        }
+        self.mapping.word(HEAD).store((head + bytes.len()) as u64, Release);
+    }
+}
+
+#[cfg(test)]
 mod tests {
     use std::sync::atomic::Ordering::Relaxed;
 
@@ -98,18 +115,6 @@ mod tests {
 
     const SIZE: usize = 512;
 
-    fn ring() -> Ring {
-        Ring::over(Mapping::anonymous(page_size() + SIZE), SIZE)
-    }
-
-    fn produce(ring: &Ring, bytes: &[u8]) {
-        let head = ring.head() as usize;
-        for (position, &byte) in (head..).zip(bytes) {
-            ring.mapping.byte(page_size() + position % SIZE).store(byte, Relaxed);
-        }
-        ring.mapping.word(HEAD).store((head + bytes.len()) as u64, Release);
-    }
-
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..Default::default() })]
 
@@ -117,14 +122,14 @@ mod tests {
         fn records_come_out_whole_across_the_wrap(
             rounds in prop::collection::vec(prop::collection::vec(0..15usize, 0..5), 1..30),
         ) {
-            let (mut ring, mut serial) = (ring(), 0u8);
+            let (mut ring, mut serial) = (Ring::anonymous(SIZE), 0u8);
             for words in rounds {
                 let mut sent = Vec::new();
                 for words in words {
                     serial = serial.wrapping_add(1);
                     let body: Vec<u8> = (0..words * 8).map(|it| it as u8 ^ serial).collect();
                     let header = u64::from(serial) | ((body.len() + HEADER_LEN) as u64) << 48;
-                    produce(&ring, &[&header.to_le_bytes()[..], &body].concat());
+                    ring.produce(&[&header.to_le_bytes()[..], &body].concat());
                     sent.push((u32::from(serial), body));
                 }
                 let mut received = Vec::new();
@@ -136,8 +141,8 @@ mod tests {
 
         #[test]
         fn junk_is_passed_over(junk in prop::collection::vec(prop_oneof![Just(0), 0..40u8], 0..900)) {
-            let mut ring = ring();
-            produce(&ring, &junk);
+            let mut ring = Ring::anonymous(SIZE);
+            ring.produce(&junk);
             ring.read_to(u64::MAX, |record| assert!(record.body.len() < SIZE));
             prop_assert_eq!(ring.tail(), ring.head());
         }

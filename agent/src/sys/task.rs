@@ -21,7 +21,7 @@ use super::readiness;
 /// flood to eight busy threads.
 const URGENT: i32 = -19;
 /// This many threads stay, idle or not.
-const KEPT: usize = 32;
+const PERMANENT_THREADS: usize = 32;
 /// How long any other waits for more work, and the pause after a thread could not be started.
 const LINGER: Duration = Duration::from_millis(200);
 const POISONED: &str = "nothing panics while it holds a task's state";
@@ -60,7 +60,7 @@ pub fn spawn_urgent(name: &str, work: impl Future<Output = ()> + Send + 'static)
 /// Waits without a thread for a descriptor to be readable, if there are threads to be saved.
 /// Returns how long the caller must still wait by itself, which wakes it sooner.
 pub async fn stand_by(fd: BorrowedFd<'_>, longest: Duration) -> Duration {
-    let is_crowded = REACTOR.get().is_some() && THREADS.load(Relaxed) > KEPT;
+    let is_crowded = REACTOR.get().is_some() && THREADS.load(Relaxed) > PERMANENT_THREADS;
     if !is_crowded {
         return longest;
     }
@@ -68,29 +68,29 @@ pub async fn stand_by(fd: BorrowedFd<'_>, longest: Duration) -> Duration {
     Duration::ZERO
 }
 
-type Work = Pin<Box<dyn Future<Output = ()> + Send>>;
+type BoxedFuture = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 struct Task {
     name: String,
     nice: i32,
-    state: Mutex<State>,
+    state: Mutex<TaskState>,
     woken: Condvar,
 }
 
-struct State {
+struct TaskState {
     /// Here while no thread runs it.
-    work: Option<Work>,
+    work: Option<BoxedFuture>,
     has_thread: bool,
     is_woken: bool,
 }
 
 impl Task {
-    fn spawn(name: &str, nice: i32, work: Work) -> io::Result<()> {
-        let state = Mutex::new(State { work: Some(work), has_thread: true, is_woken: false });
+    fn spawn(name: &str, nice: i32, work: BoxedFuture) -> io::Result<()> {
+        let state = Mutex::new(TaskState { work: Some(work), has_thread: true, is_woken: false });
         Arc::new(Self { name: name.into(), nice, state, woken: Condvar::new() }).start_thread()
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, TaskState> {
         self.state.lock().expect(POISONED)
     }
 
@@ -105,10 +105,10 @@ impl Task {
         let mut work = self.state().work.take().expect("a task has one thread at a time");
         let waker = Waker::from(self.clone());
         while work.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
-            let is_idle = |state: &mut State| !state.is_woken;
+            let is_idle = |state: &mut TaskState| !state.is_woken;
             let mut state =
                 self.woken.wait_timeout_while(self.state(), LINGER, is_idle).expect(POISONED).0;
-            let one_fewer = |threads| (threads > KEPT).then(|| threads - 1);
+            let one_fewer = |threads| (threads > PERMANENT_THREADS).then(|| threads - 1);
             if !state.is_woken && THREADS.fetch_update(Relaxed, Relaxed, one_fewer).is_ok() {
                 (state.work, state.has_thread) = (Some(work), false);
                 return;

@@ -1,15 +1,15 @@
 //! Records as a ring has them, which take the way of a live capture.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
-use tripline::enrich::Filtered;
 use tripline::enrich::paths::Paths;
 use tripline::enrich::reread::Reread;
 use tripline::stacks::{History, KernelNames, Stacks};
 use tripline_common::record::{Header, meta, section};
 use tripline_stream::decode::scrub::Scrubber;
-use tripline_stream::loss::Summary;
+use tripline_stream::loss::{LossAccount, Summary};
 use tripline_stream::merge::{Flush, Merger};
 use tripline_stream::model::catalog::{Place, TRACEPOINT_PREFIX};
 use tripline_stream::model::record::{Record, RecordWriter, Records};
@@ -72,13 +72,13 @@ fn cleaned(record: Record) -> Vec<u8> {
 
 fn outputs_of(records: &[u8]) -> Vec<Vec<u8>> {
     let ((end, blocks), catalog) = (mpsc::channel(), &SAMPLE.0);
-    let filtered = || Filtered::new(catalog.events.len());
+    let account = || Arc::new(LossAccount::new(catalog.events.len(), |_| Default::default()));
     let kernel = KernelNames::Recorded { table: Default::default(), shift: 0 };
     let mut stacks = Stacks::new(History::new(true), kernel, Vec::new(), true);
     let next =
         Box::new(Mapped { change: move |block| stacks.apply(block), next: Box::new(End(end)) });
-    let next = Box::new(Paths::new(&[], Default::default(), filtered(), next));
-    let mut stages = Reread::new(vec![None; catalog.events.len()], filtered(), next);
+    let next = Box::new(Paths::new(&[], Default::default(), account(), next));
+    let mut stages = Reread::new(vec![None; catalog.events.len()], account(), next);
 
     let mut merger = Merger::new(usize::MAX, 0);
     merger.push(0, records);

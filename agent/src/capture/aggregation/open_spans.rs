@@ -7,20 +7,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use tripline_common::budget::{START_IS_RECORDED, action, piece};
-use tripline_common::shared::Counters;
+use tripline_common::aggregation::{START_IS_RECORDED, action, piece};
+use tripline_common::shared::EventCounters;
 use tripline_stream::model::record::Record;
 use tripline_stream::model::span::SpanCounts;
 use zerocopy::IntoBytes;
 
-use crate::capture::loader::shared::Shared;
-use crate::capture::{Capture, Error, loss};
-use crate::sys::bpf::HashTable;
+use crate::capture::shared::SharedMaps;
+use crate::capture::{Capture, Error};
+use crate::sys::bpf::RawMap;
 
 pub struct OpenSpans {
-    table: HashTable,
+    table: RawMap,
     capacity: usize,
-    shared: Arc<Shared>,
+    shared: Arc<SharedMaps>,
     events: u16,
     /// For each span's number in a key: its start event, and whether it is keyed by its thread.
     starts: HashMap<u32, (u16, bool)>,
@@ -33,7 +33,7 @@ pub struct OpenSpans {
 }
 
 impl Capture {
-    /// `None` if the kernel follows no spans. It comes after [`Self::aggregate`].
+    /// `None` if the kernel follows no spans.
     pub fn open_spans(&self) -> Result<Option<OpenSpans>, Error> {
         let (all, mut starts) = (&self.aggregation, HashMap::new());
         for (number, event) in (0..).zip(&self.events) {
@@ -46,7 +46,7 @@ impl Capture {
             return Ok(None);
         }
         Ok(Some(OpenSpans {
-            table: HashTable::new(self.object.map("STARTS"), 1)?,
+            table: RawMap::new(self.object.map("STARTS").try_clone_to_owned()?)?,
             capacity: all.open_spans() as usize,
             shared: self.shared.clone(),
             events: self.events.len() as u16,
@@ -67,7 +67,8 @@ impl OpenSpans {
     pub fn add(&self, event: u16, tid: u32) -> io::Result<()> {
         let mut spans = self.starts.iter().filter(|(_, start)| **start == (event, true));
         spans.try_for_each(|(&series, _)| {
-            self.table.insert([u64::from(series), tid.into()].as_bytes(), &[START_IS_RECORDED])
+            self.table
+                .insert([u64::from(series), tid.into()].as_bytes(), START_IS_RECORDED.as_bytes())
         })
     }
 
@@ -89,10 +90,10 @@ impl OpenSpans {
     /// By event: what the kernel did with spans that the stream does not tell of.
     pub fn counts(&self) -> Vec<SpanCounts> {
         let of_event = |event| {
-            let total = |offset| loss::total(&self.shared, event, offset);
+            let total = |offset| self.shared.total(event, offset);
             SpanCounts {
-                filtered: total(offset_of!(Counters, spans_filtered)),
-                unfinished: total(offset_of!(Counters, spans_replaced)),
+                filtered: total(offset_of!(EventCounters, spans_filtered)),
+                unfinished: total(offset_of!(EventCounters, spans_replaced)),
                 evicted: self.evicted_held[usize::from(event)].load(SeqCst),
                 ..SpanCounts::default()
             }
@@ -102,7 +103,7 @@ impl OpenSpans {
 
     /// The starts of this event that the kernel's histograms lack, for want of room.
     pub fn unmeasured(&self, event: u16) -> u64 {
-        loss::total(&self.shared, event, offset_of!(Counters, spans_evicted))
+        self.shared.total(event, offset_of!(EventCounters, spans_evicted))
     }
 
     fn start_event(&self, key: &[u8]) -> u16 {
@@ -130,7 +131,9 @@ impl OpenSpans {
         // One that cannot be removed has ended meanwhile.
         for (start, key) in open.iter().filter(|(_, key)| self.table.remove(key).is_ok()) {
             let event = self.start_event(key);
-            self.shared.counter(0, event, offset_of!(Counters, spans_evicted)).fetch_add(1, SeqCst);
+            self.shared
+                .counter(0, event, offset_of!(EventCounters, spans_evicted))
+                .fetch_add(1, SeqCst);
             let was_held = self.holds_starts() && start & START_IS_RECORDED == 0;
             self.evicted_held[usize::from(event)].fetch_add(was_held.into(), SeqCst);
         }

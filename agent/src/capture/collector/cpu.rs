@@ -1,14 +1,19 @@
 //! The reader's half of the protocol in `docs/ordering.md`, for one CPU.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use rustix::io::Errno;
 
 use super::rings::OpenRing;
-use crate::capture::loader::shared::Shared;
-use crate::perf::abi;
+use crate::capture::shared::SharedMaps;
+use crate::host::hotplug::Life;
+use crate::perf::{Event, abi};
 use crate::sys::bpf;
+use crate::sys::ring::Ring;
+
+/// The clock can differ between CPUs by nanoseconds, and its reading is not ordered with memory.
+pub const CLOCK_MARGIN: u64 = 1000;
 
 /// A writer stays for tens of nanoseconds, unless it has been interrupted or preempted.
 const CLAIM_ATTEMPTS: usize = 200;
@@ -16,8 +21,8 @@ const CLAIM_ATTEMPTS: usize = 200;
 /// Takes one CPU's records, and returns the time of the last.
 pub type Deliver<'a> = dyn FnMut(u32, &[u8]) -> Option<u64> + 'a;
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum Progress {
+#[derive(Clone, Copy, PartialEq)]
+pub enum TurnOutcome {
     /// Everything from before the round has been delivered.
     Settled,
     /// A writer was at work throughout.
@@ -28,7 +33,7 @@ pub enum Progress {
 
 /// What a round gives each CPU's turn.
 pub struct Turn<'a> {
-    pub shared: &'a Shared,
+    pub shared: &'a SharedMaps,
     /// No writer that starts from now on can read an earlier time than this.
     pub now: u64,
     /// How many bytes of a ring to read.
@@ -38,28 +43,41 @@ pub struct Turn<'a> {
     pub batch: &'a mut Vec<u8>,
 }
 
-pub struct Cpu {
+pub struct CpuReader {
     pub number: u32,
     /// No record older than this is still to come.
     pub proved: u64,
     /// An offline CPU has none.
-    pub ring: Option<OpenRing>,
+    pub ring: Option<Ring>,
+    /// The ring's perf event, and the period online of the CPU that it belongs to.
+    event: Option<(Event, Life)>,
 }
 
-impl Cpu {
+impl CpuReader {
     pub fn new(number: u32, start: u64) -> Self {
-        Self { number, proved: start, ring: None }
+        Self { number, proved: start, ring: None, event: None }
+    }
+
+    /// Replaces the ring. Returns a descriptor that is readable when the new one is well filled.
+    pub fn install(&mut self, OpenRing { ring, event, life }: OpenRing) -> BorrowedFd<'_> {
+        self.ring = Some(ring);
+        self.event.insert((event, life)).0.as_fd()
+    }
+
+    /// Whether it has a ring that was opened since the CPU last came online.
+    pub fn has_live_ring(&self) -> bool {
+        self.event.as_ref().is_some_and(|(_, life)| *life == Life::of(self.number))
     }
 
     fn head(&self) -> u64 {
-        self.ring.as_ref().map_or(0, |it| it.ring.head())
+        self.ring.as_ref().map_or(0, Ring::head)
     }
 
-    pub fn collect(&mut self, turn: &mut Turn, deliver: &mut Deliver) -> Progress {
-        let end_of_turn = self.ring.as_ref().map_or(0, |it| it.ring.tail()) + turn.slice;
+    pub fn collect(&mut self, turn: &mut Turn, deliver: &mut Deliver) -> TurnOutcome {
+        let end_of_turn = self.ring.as_ref().map_or(0, Ring::tail) + turn.slice;
         if self.head() > end_of_turn {
             self.read_ring(end_of_turn, deliver);
-            return Progress::Behind;
+            return TurnOutcome::Behind;
         }
         let words = turn.shared.cpu(self.number);
         // In this order: a writer stores the length before it lowers the depth.
@@ -76,10 +94,10 @@ impl Cpu {
             deliver(self.number, turn.batch);
         } else {
             self.read_ring(self.head(), deliver);
-            return Progress::Held;
+            return TurnOutcome::Held;
         }
         self.proved = self.proved.max(turn.now);
-        Progress::Settled
+        TurnOutcome::Settled
     }
 
     /// Becomes the CPU's only writer. Those that come meanwhile send their records alone.
@@ -100,7 +118,7 @@ impl Cpu {
 
     /// The depth, with every store of the writers that have left visible. Where leaving is no
     /// barrier only the CPU itself can tell: from afar, the depth may fall before the stores land.
-    pub fn settled_depth(&self, shared: &Shared, barrier: Option<BorrowedFd>) -> Option<u64> {
+    pub fn settled_depth(&self, shared: &SharedMaps, barrier: Option<BorrowedFd>) -> Option<u64> {
         match barrier.map(|program| bpf::run(program, Some(self.number))) {
             Some(Ok(depth)) => Some(depth.into()),
             Some(Err(error)) if Errno::from_io_error(&error) != Some(Errno::NXIO) => None,
@@ -110,7 +128,7 @@ impl Cpu {
     }
 
     pub fn read_ring(&mut self, position: u64, deliver: &mut Deliver) {
-        let Some(OpenRing { ring, .. }) = &mut self.ring else { return };
+        let Some(ring) = &mut self.ring else { return };
         ring.read_to(position, |record| {
             // A raw sample is its size, and then what was sent. The kernel's LOST records count
             // attempts to send, so the programs count hits themselves.
@@ -120,7 +138,7 @@ impl Cpu {
                 && let Some(last) = deliver(self.number, records)
                 && *proof != 0
             {
-                self.proved = self.proved.max(last.saturating_sub(super::CLOCK_MARGIN));
+                self.proved = self.proved.max(last.saturating_sub(CLOCK_MARGIN));
             }
         });
     }

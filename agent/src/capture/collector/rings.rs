@@ -88,7 +88,7 @@ impl Rings {
         let event = perf::open(&request)?;
         let ring =
             Ring::map(event.as_fd(), size).map_err(|source| Error::Ring { cpu, size, source })?;
-        bpf::set_element(self.map.as_fd(), cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
+        bpf::set_elements(self.map.as_fd(), cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
         Ok(OpenRing { ring, event, life })
     }
 }

@@ -18,9 +18,9 @@ use crate::sys::bpf;
 
 const DIRECT_CAPTURES: usize = 4;
 
-static TRACEPOINTS: Mutex<Vec<Tracepoint>> = Mutex::new(Vec::new());
+static TRACEPOINTS: Mutex<Vec<TracepointUsers>> = Mutex::new(Vec::new());
 
-struct Tracepoint {
+struct TracepointUsers {
     id: u64,
     /// Each stands for a capture whose programs are attached directly.
     direct: Vec<Weak<()>>,
@@ -37,12 +37,12 @@ struct Dispatcher {
 }
 
 /// A program's place in a dispatcher, until this is dropped.
-struct Entry {
+struct DispatchSlot {
     dispatcher: Arc<Dispatcher>,
     index: u32,
 }
 
-impl Entry {
+impl DispatchSlot {
     fn claim(dispatcher: Arc<Dispatcher>) -> Option<Self> {
         let index = dispatcher.taken.load(SeqCst).trailing_ones();
         dispatcher.taken.fetch_or(1u32.checked_shl(index)?, SeqCst);
@@ -50,9 +50,10 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for DispatchSlot {
     fn drop(&mut self) {
-        let _ = bpf::clear_element(self.dispatcher.callees.fd().as_fd(), self.index);
+        let callees = bpf::RawMap::new(self.dispatcher.callees.fd().as_fd());
+        let _ = callees.and_then(|callees| callees.remove(&self.index.to_ne_bytes()));
         self.dispatcher.taken.fetch_and(!(1 << self.index), SeqCst);
     }
 }
@@ -61,7 +62,7 @@ impl Drop for Entry {
 #[derive(Default)]
 pub struct Dispatched {
     capture: Arc<()>,
-    entries: Vec<Entry>,
+    entries: Vec<DispatchSlot>,
 }
 
 /// The program runs for every task and CPU whatever the event covers, so that stays disabled.
@@ -87,7 +88,7 @@ impl Capture {
         });
         let id = request.attr.config;
         let position = all.iter().position(|it| it.id == id).unwrap_or_else(|| {
-            all.push(Tracepoint { id, direct: Vec::new(), dispatchers: Vec::new() });
+            all.push(TracepointUsers { id, direct: Vec::new(), dispatchers: Vec::new() });
             all.len() - 1
         });
         let tracepoint = &mut all[position];
@@ -112,7 +113,7 @@ impl Capture {
         request: &Request,
         dispatchers: &mut Vec<Weak<Dispatcher>>,
     ) -> Result<OwnedFd, Error> {
-        let entry = match dispatchers.iter().find_map(|it| Entry::claim(it.upgrade()?)) {
+        let entry = match dispatchers.iter().find_map(|it| DispatchSlot::claim(it.upgrade()?)) {
             Some(entry) => entry,
             None => {
                 let _footprint = Footprint::default();
@@ -121,14 +122,14 @@ impl Capture {
                 let dispatcher =
                     Arc::new(Dispatcher { program, event, callees, taken, _footprint });
                 dispatchers.push(Arc::downgrade(&dispatcher));
-                Entry { dispatcher, index: 0 }
+                DispatchSlot { dispatcher, index: 0 }
             }
         };
         let Dispatcher { program: caller, event, callees, .. } = &*entry.dispatcher;
         // Only the last close is slow, and this leaves that to whoever closes the slow links.
         self.slow_links.0.push(event.try_clone()?);
         let caller = caller.try_clone()?;
-        bpf::set_element(callees.fd().as_fd(), entry.index, &program.as_raw_fd().to_ne_bytes())?;
+        bpf::set_elements(callees.fd().as_fd(), entry.index, &program.as_raw_fd().to_ne_bytes())?;
         self.dispatched.entries.push(entry);
         Ok(caller)
     }

@@ -13,14 +13,14 @@ use crate::host::features::Features;
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 
-pub struct Kernel {
-    pub layout: settings::Kernel,
+pub struct RunningKernel {
+    pub layout: settings::KernelLayout,
     /// Megabytes, so they are kept only while events are being attached.
     types: Option<Arc<KernelTypes>>,
     features: Features,
 }
 
-impl Deref for Kernel {
+impl Deref for RunningKernel {
     type Target = Features;
 
     fn deref(&self) -> &Features {
@@ -28,7 +28,7 @@ impl Deref for Kernel {
     }
 }
 
-impl Kernel {
+impl RunningKernel {
     pub fn inspect() -> Result<Self, Error> {
         let types = KernelTypes::shared()?;
         let features = Features::get()?;
@@ -50,7 +50,7 @@ fn layout(
     types: &KernelTypes,
     direct_loads: bool,
     finds_registers: bool,
-) -> Result<settings::Kernel, btf::Error> {
+) -> Result<settings::KernelLayout, btf::Error> {
     let offset = |structure, path| types.structure(structure).offset(path);
     let [task, pid, mm, fs, fdtable, dentry, mount, kernfs, regs] = [
         "task_struct",
@@ -85,7 +85,7 @@ fn layout(
     };
     // THREAD_SIZE, unless the kernel is built with KASAN.
     let stack_len = (16 << 10).max(rustix::param::page_size() as u32);
-    Ok(settings::Kernel {
+    Ok(settings::KernelLayout {
         direct_loads: direct_loads.into(),
         is_x86: IS_X86.into(),
         task_compat: task.offset(if IS_X86 {

@@ -4,6 +4,5 @@ pub mod dispatch;
 pub mod footprint;
 pub mod kernel;
 pub mod object;
-pub mod shared;
 pub mod span_layout;
 pub mod template;

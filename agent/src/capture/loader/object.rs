@@ -10,7 +10,6 @@ use aya_log::EbpfLogger;
 use aya_obj::generated::{BPF_PSEUDO_MAP_FD, BPF_PSEUDO_MAP_VALUE, bpf_prog_type};
 use aya_obj::{Map, ProgramSection};
 use tripline_common::settings::{Settings, feature};
-use tripline_common::shared::BUFFERS_PER_CPU;
 use tripline_stream::filter::compiled::Filter;
 use tripline_stream::model::record::until_nul;
 use zerocopy::IntoBytes;
@@ -18,9 +17,8 @@ use zerocopy::IntoBytes;
 use super::footprint::Footprint;
 use super::template::Template;
 use crate::capture::{Error, KernelLog};
-use crate::plan::aggregation::Budget;
-use crate::plan::event::PlannedEvent;
 use crate::sys::bpf;
+use crate::sys::mapping::SharedMemory;
 
 /// Each instance replaces these maps with its own.
 const SETTINGS: &str = ".rodata.settings";
@@ -33,46 +31,46 @@ const TASKS: &str = "TASKS";
 /// The opcode that loads a map's address.
 const LOAD_IMMEDIATE_64: u8 = 0x18;
 
-pub struct Object {
+/// The room that a capture needs in one of the maps that `agent-ebpf/src/maps.rs` leaves unsized.
+pub struct MapSize {
+    pub name: &'static str,
+    pub entries: u32,
+    /// Bytes that are added to the declared key and value.
+    pub extra_key_len: usize,
+    pub extra_value_len: usize,
+}
+
+impl MapSize {
+    pub fn new(name: &'static str, entries: u32) -> Self {
+        Self { name, entries, extra_key_len: 0, extra_value_len: 0 }
+    }
+}
+
+pub struct LoadedObject {
     template: Arc<Template>,
     maps: HashMap<String, Arc<MapData>>,
     pub footprint: Arc<Footprint>,
 }
 
-impl Object {
+impl LoadedObject {
     /// `marks` is another capture's table, if this one can share it.
-    pub fn load(
-        possible_cpus: u32,
-        planned: &[PlannedEvent],
-        variables: u32,
-        looks_up: bool,
-        budget: &Budget,
-        marks: Option<Arc<MapData>>,
-    ) -> Result<Self, Error> {
-        let events = planned.len() as u32;
+    pub fn load(sizes: &[MapSize], marks: Option<Arc<MapData>>) -> Result<Self, Error> {
         let (template, footprint) = (Template::shared()?, Arc::<Footprint>::default());
         let mut maps = HashMap::from_iter(marks.map(|table| (TASKS.to_owned(), table)));
         for (name, definition) in &template.object.maps {
             if maps.contains_key(name) || name == CALLEES || name == SETTINGS {
                 continue;
             }
-            let definition = &mut definition.clone();
-            crate::capture::aggregation::shape(name, definition, budget, events);
-            definition.set_max_entries(match name.as_str() {
-                "CPUS" | "RINGS" => possible_cpus,
-                "BUFFERS" => possible_cpus * BUFFERS_PER_CPU,
-                "WALKS" if looks_up => possible_cpus * BUFFERS_PER_CPU,
-                "COUNTERS" => possible_cpus * events.max(1),
-                "VARIABLES" => variables,
-                "REQUESTERS" => crate::capture::tracepoint::synthetic::requesters(planned),
-                "DOORBELL" => rustix::param::page_size() as u32,
-                // The programs write to their log only under `-v`.
-                "AYA_LOGS" if !log::log_enabled!(log::Level::Debug) => {
-                    rustix::param::page_size() as u32
-                }
-                _ => crate::capture::probe::map_len(name, planned)
-                    .unwrap_or(definition.max_entries().max(1)),
-            });
+            let mut definition = definition.clone();
+            if let Map::Legacy(map) = &mut definition
+                && let Some(size) = sizes.iter().find(|size| size.name == name)
+            {
+                map.def.max_entries = size.entries;
+                map.def.key_size += size.extra_key_len as u32;
+                map.def.value_size += size.extra_value_len as u32;
+            }
+            // A map that this capture does not use must still exist.
+            definition.set_max_entries(definition.max_entries().max(1));
             let map = create(name, definition.clone(), definition.data(), &footprint)?;
             maps.insert(name.clone(), Arc::new(map));
         }
@@ -85,6 +83,12 @@ impl Object {
 
     pub fn map(&self, name: &str) -> BorrowedFd<'_> {
         self.maps[name].fd().as_fd()
+    }
+
+    /// Maps the first entries of an array of `T` into this process.
+    pub fn mmap<T>(&self, name: &str, entries: u32) -> Result<SharedMemory, Error> {
+        SharedMemory::of(self.map(name), size_of::<T>() * entries.max(1) as usize)
+            .map_err(|source| Error::Map { name: name.into(), source })
     }
 
     /// Loads a copy of a program that has its own settings and filters.
@@ -178,15 +182,12 @@ fn create(
     footprint: &Footprint,
 ) -> Result<MapData, Error> {
     let failed = |source| Error::Map { name: name.into(), source };
-    let value_size = definition.value_size() as usize;
     let map = MapData::create(definition, name, None).map_err(|error| match error {
         MapError::CreateError { io_error, .. } => failed(io_error),
         other => failed(io::Error::other(other)),
     })?;
     if !contents.is_empty() {
-        for (index, value) in (0..).zip(contents.chunks_exact(value_size)) {
-            bpf::set_element(map.fd().as_fd(), index, value).map_err(failed)?;
-        }
+        bpf::set_elements(map.fd().as_fd(), 0, contents).map_err(failed)?;
         bpf::freeze(map.fd().as_fd()).map_err(failed)?;
     }
     footprint.add_map(map.fd().as_fd());

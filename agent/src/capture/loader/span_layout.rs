@@ -1,6 +1,6 @@
 //! The kernel's offsets for the synthetic events, and for telling interrupts from tasks.
 
-use tripline_common::span::Layout;
+use tripline_common::span::SpanLayout;
 
 use crate::host::btf::{Error, KernelTypes};
 
@@ -8,7 +8,7 @@ use crate::host::btf::{Error, KernelTypes};
 const HARDIRQ_MASK: u32 = 0x00ff_0000;
 const MOVED_HARDIRQ_MASK: u32 = 0x7f00_0000;
 
-pub fn add_preempt_count(layout: &mut Layout, types: &KernelTypes) -> Result<(), Error> {
+pub fn add_preempt_count(layout: &mut SpanLayout, types: &KernelTypes) -> Result<(), Error> {
     let task = types.structure("task_struct");
     let [queue, count, hot, disable_state] = types.per_cpu_offsets([
         "runqueues",
@@ -31,7 +31,7 @@ pub fn add_preempt_count(layout: &mut Layout, types: &KernelTypes) -> Result<(),
     Ok(())
 }
 
-pub fn add_scheduler(layout: &mut Layout, types: &KernelTypes) -> Result<(), Error> {
+pub fn add_scheduler(layout: &mut SpanLayout, types: &KernelTypes) -> Result<(), Error> {
     let task = types.structure("task_struct");
     // These were renamed in Linux 5.14, and moved in 5.16.
     layout.task_state = task.offset("__state").or_else(|_| task.offset("state"))?;
@@ -42,14 +42,14 @@ pub fn add_scheduler(layout: &mut Layout, types: &KernelTypes) -> Result<(), Err
     Ok(())
 }
 
-pub fn add_block(layout: &mut Layout, types: &KernelTypes) -> Result<(), Error> {
+pub fn add_block(layout: &mut SpanLayout, types: &KernelTypes) -> Result<(), Error> {
     let [request, hctx] = ["request", "blk_mq_hw_ctx"].map(|name| types.structure(name));
     // From Linux 5.17, only a request's queue knows its disk.
     let (request_disk, queue_disk) = match request.offset("rq_disk") {
         Ok(offset) => (offset, 0),
         Err(_) => (request.offset("q")?, types.structure("request_queue").offset("disk")?),
     };
-    *layout = Layout {
+    *layout = SpanLayout {
         request_cmd_flags: request.offset("cmd_flags")?,
         request_data_len: request.offset("__data_len")?,
         request_sector: request.offset("__sector")?,

@@ -1,4 +1,5 @@
-//! Turns the kernel's counters into gaps for the stream, and into the books.
+//! Reads the kernel's counters of loss, and turns what is new in them into gaps for the stream.
+//! [`tripline_stream::loss::LossAccount`] adds everything up.
 
 pub mod skips;
 
@@ -7,55 +8,47 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use foldhash::HashMap;
-use tripline_common::shared::{Counters, loss};
+use tripline_common::shared::{Count, EventCounters};
 use tripline_stream::loss::{Cause, EventCounts, Gap};
 
 pub use self::skips::SkipSource;
-use super::loader::shared::Shared;
-
-const CAUSES: [(usize, Cause); loss::KINDS] = [
-    (loss::RING_FULL, Cause::RingFull),
-    (loss::NESTING, Cause::Nesting),
-    (loss::NO_RING, Cause::CpuOffline),
-    (loss::RATE_LIMIT, Cause::RateLimit),
-    (loss::UNOBSERVABLE, Cause::Unobservable),
-];
+use crate::capture::shared::SharedMaps;
 
 /// Asking after one program's skips takes about a microsecond; this keeps that to a small share.
 const POLL_INTERVAL_PER_SOURCE: u64 = 25_000;
 
-pub fn matched(shared: &Shared, event: u16) -> u64 {
-    let words = [offset_of!(Counters, matched.plain), offset_of!(Counters, matched.atomic)];
-    words.into_iter().map(|offset| total(shared, event, offset)).sum()
+/// The sum over all CPUs of the [`Count`] at this offset in [`EventCounters`].
+fn total_count(shared: &SharedMaps, event: u16, offset: usize) -> u64 {
+    let words = [offset_of!(Count, plain), offset_of!(Count, atomic)];
+    words.into_iter().map(|word| shared.total(event, offset + word)).sum()
 }
 
-pub fn total(shared: &Shared, event: u16, offset: usize) -> u64 {
-    (0..shared.possible_cpus).map(|cpu| shared.counter(cpu, event, offset).load(SeqCst)).sum()
+/// The hits that have passed the event's filter.
+pub fn matched(shared: &SharedMaps, event: u16) -> u64 {
+    total_count(shared, event, offset_of!(EventCounters, matched))
 }
 
-fn lost_offset(kind: usize) -> usize {
-    offset_of!(Counters, lost) + kind * size_of::<u64>()
+pub fn lost_offset(cause: Cause) -> usize {
+    offset_of!(EventCounters, lost) + cause as usize * size_of::<u64>()
 }
 
-/// What the programs themselves have counted of one event.
-pub fn counts(shared: &Shared, event: u16) -> EventCounts {
-    let total = |offset| total(shared, event, offset);
-    let lost = CAUSES.map(|(kind, cause)| (cause, total(lost_offset(kind))));
-    let filtered =
-        total(offset_of!(Counters, filtered.plain)) + total(offset_of!(Counters, filtered.atomic));
-    let absorbed =
-        total(offset_of!(Counters, absorbed.plain)) + total(offset_of!(Counters, absorbed.atomic));
+/// An event's `hits`, `filtered` and `lost`, as far as the programs know them.
+pub fn counted_by_programs(shared: &SharedMaps, event: u16) -> EventCounts {
+    let lost =
+        Cause::COUNTED_BY_PROGRAMS.map(|cause| (cause, shared.total(event, lost_offset(cause))));
+    let filtered = total_count(shared, event, offset_of!(EventCounters, filtered));
     EventCounts {
-        filtered: filtered + absorbed,
+        filtered: filtered + total_count(shared, event, offset_of!(EventCounters, absorbed)),
         hits: filtered + matched(shared, event),
         lost: lost.into_iter().filter(|&(_, count)| count > 0).collect(),
         ..EventCounts::default()
     }
 }
 
-pub struct LossAccount {
-    shared: Arc<Shared>,
-    events: u16,
+/// Finds new losses while a capture runs.
+pub struct LossMonitor {
+    shared: Arc<SharedMaps>,
+    pub events: u16,
     /// Each CPU's count of losses when its counters were last read.
     losses_seen: Vec<u64>,
     reported: HashMap<(u32, u16, Cause), u64>,
@@ -64,8 +57,13 @@ pub struct LossAccount {
     pub skips_polled: u64,
 }
 
-impl LossAccount {
-    pub fn new(shared: Arc<Shared>, events: u16, mut sources: Vec<SkipSource>, now: u64) -> Self {
+impl LossMonitor {
+    pub fn new(
+        shared: Arc<SharedMaps>,
+        events: u16,
+        mut sources: Vec<SkipSource>,
+        now: u64,
+    ) -> Self {
         // Skips from before the start are nobody's loss.
         for source in &mut sources {
             source.start(&shared);
@@ -89,16 +87,16 @@ impl LossAccount {
         for event in 0..self.events {
             let counter = |offset| self.shared.counter(cpu, event, offset);
             let mut interval = None;
-            for (kind, cause) in CAUSES {
-                let lost = counter(lost_offset(kind)).load(SeqCst);
+            for cause in Cause::COUNTED_BY_PROGRAMS {
+                let lost = counter(lost_offset(cause)).load(SeqCst);
                 if lost == 0 {
                     continue;
                 }
                 let count = lost - self.reported.insert((cpu, event, cause), lost).unwrap_or(0);
                 if count > 0 {
                     let (from, ts) = *interval.get_or_insert_with(|| {
-                        let from = counter(offset_of!(Counters, first_loss)).swap(0, SeqCst);
-                        let last = counter(offset_of!(Counters, last_loss)).load(SeqCst);
+                        let from = counter(offset_of!(EventCounters, first_loss)).swap(0, SeqCst);
+                        let last = counter(offset_of!(EventCounters, last_loss)).load(SeqCst);
                         (from.max(since), last.max(from).max(since))
                     });
                     report(Gap { from, ts, cpu: Some(cpu), event, count: Some(count), cause });
@@ -125,13 +123,12 @@ impl LossAccount {
         }
     }
 
-    /// The kernel's side of the books: all but `emitted`.
-    pub fn counts(&self) -> Vec<EventCounts> {
-        let mut counts: Vec<_> =
-            (0..self.events).map(|event| counts(&self.shared, event)).collect();
+    /// By event: the runs of its programs that the kernel has skipped, if it counts those.
+    pub fn skipped(&self) -> Vec<Option<u64>> {
+        let mut counts = vec![None; self.events.into()];
         for source in &self.skip_sources {
             for &event in &source.events {
-                let skipped = &mut counts[usize::from(event)].skipped;
+                let skipped = &mut counts[usize::from(event)];
                 *skipped = source.total().map(|total| total + skipped.unwrap_or(0));
             }
         }

@@ -3,14 +3,13 @@
 use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
 
-use tripline_common::shared::Counters;
+use tripline_common::shared::EventCounters;
 
-use crate::capture::loader::shared::Shared;
-use crate::capture::loss;
+use crate::capture::shared::SharedMaps;
 use crate::sys::bpf;
 
 #[derive(Clone, Copy, Default)]
-struct Counts {
+struct SkipCounts {
     /// The kernel's own count, for all tasks.
     misses: u64,
     /// What the witness saw go missing in scope, and outside it.
@@ -21,8 +20,8 @@ struct Counts {
 /// Combines the two counts. The kernel's is complete but includes strangers; the witness knows the
 /// scope, but can itself be skipped, or moved to another CPU between the program's run and its own.
 #[derive(Default)]
-struct Account {
-    last: Counts,
+struct SkipEstimate {
+    last: SkipCounts,
     /// Since the start.
     misses: u64,
     inside: u64,
@@ -30,8 +29,8 @@ struct Account {
     unexcused: u64,
 }
 
-impl Account {
-    fn add(&mut self, now: Counts) {
+impl SkipEstimate {
+    fn add(&mut self, now: SkipCounts) {
         let last = std::mem::replace(&mut self.last, now);
         self.misses += now.misses - last.misses;
         self.inside += now.inside - last.inside;
@@ -46,10 +45,10 @@ impl Account {
 pub struct SkipSource {
     /// Without one, a witness counts for the only event.
     program: Option<OwnedFd>,
-    has_witness: bool,
+    has_miss_counter: bool,
     /// Any of these may have been the one that was hit.
     pub events: Vec<u16>,
-    account: Account,
+    estimate: SkipEstimate,
     is_readable: bool,
 }
 
@@ -59,45 +58,56 @@ impl SkipSource {
     }
 
     /// Give the program only if the kernel counts its skips. `None` if nothing does.
-    pub fn of_tracepoint(event: u16, program: Option<OwnedFd>, has_witness: bool) -> Option<Self> {
-        (program.is_some() || has_witness).then(|| Self::new(program, has_witness, vec![event]))
+    pub fn of_tracepoint(
+        event: u16,
+        program: Option<OwnedFd>,
+        has_miss_counter: bool,
+    ) -> Option<Self> {
+        (program.is_some() || has_miss_counter)
+            .then(|| Self::new(program, has_miss_counter, vec![event]))
     }
 
-    fn new(program: Option<OwnedFd>, has_witness: bool, events: Vec<u16>) -> Self {
-        Self { program, has_witness, events, account: Account::default(), is_readable: true }
+    fn new(program: Option<OwnedFd>, has_miss_counter: bool, events: Vec<u16>) -> Self {
+        Self {
+            program,
+            has_miss_counter,
+            events,
+            estimate: SkipEstimate::default(),
+            is_readable: true,
+        }
     }
 
-    fn read(&self, shared: &Shared) -> Option<Counts> {
+    fn read(&self, shared: &SharedMaps) -> Option<SkipCounts> {
         let info =
             self.program.as_ref().map(|it| bpf::program_info(it.as_fd())).transpose().ok()?;
-        let witnessed = |offset| match self.has_witness {
-            true => loss::total(shared, self.events[0], offset),
+        let counted = |offset| match self.has_miss_counter {
+            true => shared.total(self.events[0], offset),
             false => 0,
         };
-        let inside = witnessed(offset_of!(Counters, skipped));
-        let outside = witnessed(offset_of!(Counters, skipped_outside));
+        let inside = counted(offset_of!(EventCounters, skipped));
+        let outside = counted(offset_of!(EventCounters, skipped_outside));
         Some(match info {
-            Some(info) => Counts { misses: info.recursion_misses, inside, outside },
-            None => Counts { misses: inside, inside, outside: 0 },
+            Some(info) => SkipCounts { misses: info.recursion_misses, inside, outside },
+            None => SkipCounts { misses: inside, inside, outside: 0 },
         })
     }
 
     /// Leaves out the skips so far.
-    pub fn start(&mut self, shared: &Shared) {
-        self.account.last = self.read(shared).unwrap_or(self.account.last);
+    pub fn start(&mut self, shared: &SharedMaps) {
+        self.estimate.last = self.read(shared).unwrap_or(self.estimate.last);
     }
 
     /// How many more there are than at the last call; `None` if the kernel would not say.
-    pub fn poll(&mut self, shared: &Shared) -> Option<u64> {
-        let (counts, before) = (self.read(shared), self.account.total());
+    pub fn poll(&mut self, shared: &SharedMaps) -> Option<u64> {
+        let (counts, before) = (self.read(shared), self.estimate.total());
         self.is_readable = counts.is_some();
-        self.account.add(counts?);
-        Some(self.account.total() - before)
+        self.estimate.add(counts?);
+        Some(self.estimate.total() - before)
     }
 
     /// `None` unless the last call of [`Self::poll`] had an answer.
     pub fn total(&self) -> Option<u64> {
-        self.is_readable.then(|| self.account.total())
+        self.is_readable.then(|| self.estimate.total())
     }
 }
 
@@ -106,11 +116,11 @@ mod tests {
     use super::*;
 
     fn total(looks: &[[u64; 3]]) -> u64 {
-        let mut account = Account::default();
+        let mut estimate = SkipEstimate::default();
         for &[misses, inside, outside] in looks {
-            account.add(Counts { misses, inside, outside });
+            estimate.add(SkipCounts { misses, inside, outside });
         }
-        account.total()
+        estimate.total()
     }
 
     #[test]

@@ -9,8 +9,8 @@ use super::return_sites::Landings;
 use super::upgrades::Sight;
 pub use super::upgrades::{Followed, Upgrades};
 use crate::capture::Clock;
-use crate::capture::loader::shared::Shared;
 use crate::capture::sampler::exec_removal;
+use crate::capture::shared::SharedMaps;
 
 pub struct MaintainedProbe {
     name: String,
@@ -39,7 +39,7 @@ impl MaintainedProbe {
     /// thorough look, if another is due.
     pub fn tend(
         &mut self,
-        shared: &Shared,
+        shared: &SharedMaps,
         polled: Option<u64>,
         is_last: bool,
     ) -> Option<(u64, Cause)> {

@@ -15,6 +15,7 @@ use zerocopy::IntoBytes;
 use self::maintenance::{Followed, MaintainedProbe, Upgrades};
 use self::placement::Placement;
 use self::return_sites::Landings;
+use super::loader::object::MapSize;
 use super::loss::SkipSource;
 use super::watchpoint::heap;
 use super::{Capture, Error};
@@ -24,17 +25,11 @@ use crate::plan::resolve::probe::planned::PlannedProbe;
 /// How many calls can be between a tail call and its return.
 const MAX_TAIL_CALLS: u32 = 1 << 15;
 
-/// The number of entries in a map, if it is one that only probes use.
-pub fn map_len(name: &str, planned: &[PlannedEvent]) -> Option<u32> {
-    let mut probes = planned.iter().filter_map(|it| match &it.origin {
-        Origin::Probe(probe) => Some(probe),
-        _ => None,
-    });
-    let has_tail_calls = probes.any(|it| it.sites.iter().any(|(_, it)| it.role != Role::Hit));
-    match name {
-        "TAIL_CALLS" if has_tail_calls => Some(MAX_TAIL_CALLS),
-        "LANDINGS" if has_tail_calls => Some(planned.len() as u32),
-        _ => None,
+/// The maps that a probe needs, in a capture of this many events.
+pub fn map_sizes(probe: &PlannedProbe, events: u32) -> Vec<MapSize> {
+    match probe.sites.iter().any(|(_, site)| site.role != Role::Hit) {
+        true => vec![MapSize::new("TAIL_CALLS", MAX_TAIL_CALLS), MapSize::new("LANDINGS", events)],
+        false => vec![],
     }
 }
 

@@ -10,11 +10,10 @@ use std::sync::{Arc, Mutex, Weak};
 use tripline_common::probe::{Landings as Table, PAGE_OFFSETS, WANTED_LANDINGS};
 
 use super::placement::Placement;
-use crate::capture::loader::shared;
 use crate::capture::{Capture, Error};
 use crate::perf::Request;
 use crate::plan::resolve::probe::planned;
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::SharedMemory;
 
 /// No more return addresses are examined while a capture runs.
 const MAX_EXAMINED: usize = 1024;
@@ -22,7 +21,7 @@ const MAX_EXAMINED: usize = 1024;
 /// One event's entry in the table.
 #[derive(Clone)]
 struct Entry {
-    table: Arc<Mapping>,
+    table: Arc<SharedMemory>,
     start: usize,
 }
 
@@ -50,8 +49,7 @@ impl Landings {
         program: OwnedFd,
         placement: Weak<Mutex<Placement>>,
     ) -> Result<Self, Error> {
-        let table =
-            shared::map::<Table>(&capture.object, "LANDINGS", capture.settings.session.events)?;
+        let table = capture.object.mmap::<Table>("LANDINGS", capture.settings.session.events)?;
         let entry =
             Entry { table: Arc::new(table), start: usize::from(number) * size_of::<Table>() };
         sites.iter().for_each(|it| entry.mark_placed(it));

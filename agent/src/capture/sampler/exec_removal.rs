@@ -4,9 +4,9 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::SeqCst;
 
 use tripline_common::settings::feature;
-use tripline_common::shared::Counters;
+use tripline_common::shared::EventCounters;
 
-use crate::capture::loader::shared::Shared;
+use crate::capture::shared::SharedMaps;
 use crate::capture::{Capture, Error};
 
 impl Capture {
@@ -20,8 +20,8 @@ impl Capture {
 }
 
 /// When the first of those execs happened since the last call.
-pub fn take(shared: &Shared, event: u16) -> Option<u64> {
-    let word = |cpu| shared.counter(cpu, event, offset_of!(Counters, dropped_at));
+pub fn take(shared: &SharedMaps, event: u16) -> Option<u64> {
+    let word = |cpu| shared.counter(cpu, event, offset_of!(EventCounters, dropped_at));
     let words = (0..shared.possible_cpus).map(word).filter(|it| it.load(SeqCst) != 0);
     words.map(|it| it.swap(0, SeqCst)).min()
 }

@@ -1,6 +1,7 @@
 //! Perf events that run a program when they overflow: watchpoints and sampled events.
 
 pub mod exec_removal;
+pub mod maintenance;
 pub mod withheld;
 
 use std::os::fd::{AsFd, OwnedFd};

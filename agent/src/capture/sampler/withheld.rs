@@ -3,12 +3,11 @@
 
 use std::mem::offset_of;
 
-use tripline_common::shared::Counters;
-use tripline_stream::loss::{Cause, EventCounts};
+use tripline_common::shared::EventCounters;
+use tripline_stream::loss::Cause;
 
 use super::Sampler;
-use crate::capture::loader::shared::Shared;
-use crate::capture::loss;
+use crate::capture::shared::SharedMaps;
 use crate::host::{cgroup_path, cpus, unit};
 use crate::perf;
 use crate::perf::{Event, Request, Target};
@@ -42,52 +41,41 @@ impl Shortfall {
 pub struct Withheld {
     pub reach: Reach,
     shortfall: Shortfall,
-    lost: u64,
     /// Hits that may have been in scope. `None` once a count could not be read.
-    skipped: Option<u64>,
+    pub skipped: Option<u64>,
 }
 
 impl Withheld {
     pub fn new(reach: Reach) -> Self {
-        Self { reach, shortfall: Shortfall::default(), lost: 0, skipped: Some(0) }
+        Self { reach, shortfall: Shortfall::default(), skipped: Some(0) }
     }
 
     /// The count and cause of the gap to mark, if there is news.
     pub fn poll(
         &mut self,
         sampler: &Sampler,
-        shared: &Shared,
+        shared: &SharedMaps,
         is_closed: bool,
     ) -> Option<(Option<u64>, Cause)> {
         let Some(count) = sampler.count() else {
             self.skipped = None;
             return Some((None, Cause::Withheld));
         };
-        let total = |offset| loss::total(shared, sampler.number, offset);
-        let (runs, before) = (total(offset_of!(Counters, runs)), self.shortfall.certain);
+        let total = |offset| shared.total(sampler.number, offset);
+        let (runs, before) = (total(offset_of!(EventCounters, runs)), self.shortfall.certain);
         let more = self.shortfall.update(count.saturating_sub(runs), is_closed) - before;
         let in_scope = match &mut self.reach {
             Reach::Scope => Some(more),
             Reach::Wider => None,
             Reach::Checked(check) => {
-                check.share_of(more, || total(offset_of!(Counters, runs_in_scope)), is_closed)
+                check.share_of(more, || total(offset_of!(EventCounters, runs_in_scope)), is_closed)
             }
         };
         let (count, cause) = in_scope.map_or((more, Cause::Skipped), |it| (it, Cause::Withheld));
-        match in_scope {
-            Some(_) => self.lost += count,
-            None => self.skipped = self.skipped.map(|it| it + count),
+        if in_scope.is_none() {
+            self.skipped = self.skipped.map(|skipped| skipped + count);
         }
         (count > 0).then_some((Some(count), cause))
-    }
-
-    /// Adds the hits that no program saw.
-    pub fn settle(&self, counts: &mut EventCounts) {
-        counts.skipped = self.skipped;
-        if self.lost > 0 {
-            counts.hits += self.lost;
-            counts.lost.insert(Cause::Withheld, self.lost);
-        }
     }
 }
 

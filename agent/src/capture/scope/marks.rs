@@ -10,12 +10,12 @@ use tripline_common::shared::{Translation, task};
 
 use crate::capture::Error;
 use crate::host::threads;
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::SharedMemory;
 
 /// Finds the id that the initial PID namespace has for one of ours.
 pub struct Translator {
     pub _link: OwnedFd,
-    pub answer: Mapping,
+    pub answer: SharedMemory,
 }
 
 impl Translator {
@@ -32,7 +32,7 @@ impl Translator {
 }
 
 pub struct Marks {
-    pub(crate) table: Mapping,
+    pub(crate) table: SharedMemory,
     pub(crate) translator: Option<Translator>,
 }
 

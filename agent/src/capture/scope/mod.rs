@@ -11,8 +11,7 @@ use tripline_common::settings::{feature, scope};
 use tripline_common::shared::{Translation, task};
 
 use self::marks::{Marks, Translator};
-use self::shared_marks::{Key, SharedMarks};
-use super::loader::shared;
+use self::shared_marks::{MarksKey, SharedMarks};
 use super::{Capture, Error};
 use crate::host::{cgroup_path, consumers, threads};
 use crate::plan::event::{Origin, PlannedEvent};
@@ -30,7 +29,7 @@ impl Capture {
     pub(super) fn follow_scope(
         &mut self,
         planned: &[PlannedEvent],
-        key: Option<Key>,
+        key: Option<MarksKey>,
     ) -> Result<(), Error> {
         let marks = self.marks()?;
         self.describe_scope()?;
@@ -80,7 +79,7 @@ impl Capture {
     /// Attaches the hooks that pass marks on to new tasks, and only then marks those that exist.
     fn mark_tasks(&mut self, marks: &Marks, planned: &[PlannedEvent]) -> Result<(), Error> {
         let mut settings = self.settings.clone();
-        settings.features &= feature::DIRECTORIES;
+        settings.features &= feature::FILE_LOOKUPS;
         if settings.features != 0 || planned.iter().any(PlannedEvent::has_string_arguments) {
             settings.features |= feature::STRINGS;
         }
@@ -121,7 +120,7 @@ impl Capture {
     }
 
     fn marks(&mut self) -> Result<Marks, Error> {
-        let table = shared::map::<u8>(&self.object, "TASKS", task::LIMIT)?;
+        let table = self.object.mmap::<u8>("TASKS", task::LIMIT)?;
         Ok(Marks { table, translator: self.enter_namespace()? })
     }
 
@@ -129,7 +128,11 @@ impl Capture {
     pub(super) fn classify_subjects(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
         let has_subjects = planned.iter().any(|event| match event.origin {
             Origin::Synthetic(which) => which.is_of_scheduler(),
-            _ => event.ty.subject().is_some(),
+            Origin::Tracepoint { .. }
+            | Origin::Syscall(_)
+            | Origin::Watchpoint(_)
+            | Origin::Probe(_)
+            | Origin::Sampled(_) => event.ty.subject().is_some(),
         });
         if matches!(self.settings.session.scope, scope::CGROUP | scope::UNIT) && has_subjects {
             let mut settings = self.settings.clone();
@@ -153,7 +156,7 @@ impl Capture {
         let program = self.object.instance("tl_translate", &self.settings, None, None)?;
         let translator = Translator {
             _link: Self::link(&program, "sched_process_wait", false)?,
-            answer: shared::map::<Translation>(&self.object, "TRANSLATION", 1)?,
+            answer: self.object.mmap::<Translation>("TRANSLATION", 1)?,
         };
         translator.global_id(process::id()).ok_or(Error::NoThread(process::id()))?;
         let session = &mut self.settings.session;

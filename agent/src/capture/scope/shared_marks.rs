@@ -11,7 +11,7 @@ use crate::spec::scope::{Scope, Tasks};
 
 /// All that a table's contents depend on.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Key {
+pub enum MarksKey {
     Host,
     /// The programs look at a task's cgroup itself, so the table is the same for every cgroup.
     Cgroup,
@@ -22,12 +22,16 @@ pub enum Key {
     },
 }
 
-impl Key {
+impl MarksKey {
     /// `None` if the capture's programs keep marks of their own, as for strings to be read again.
     pub fn of(scope: &Scope, planned: &[PlannedEvent], looks_up: bool) -> Option<Self> {
         let writes_marks = |event: &PlannedEvent| match event.origin {
             Origin::Synthetic(which) => which.is_of_scheduler(),
-            _ => event.has_string_arguments(),
+            Origin::Syscall(_) => event.has_string_arguments(),
+            Origin::Tracepoint { .. }
+            | Origin::Watchpoint(_)
+            | Origin::Probe(_)
+            | Origin::Sampled(_) => false,
         };
         if looks_up || planned.iter().any(writes_marks) {
             return None;
@@ -52,20 +56,20 @@ pub struct SharedMarks {
     pub _footprint: Arc<Footprint>,
 }
 
-fn known() -> MutexGuard<'static, Vec<(Key, Weak<SharedMarks>)>> {
-    static KNOWN: Mutex<Vec<(Key, Weak<SharedMarks>)>> = Mutex::new(Vec::new());
+fn known() -> MutexGuard<'static, Vec<(MarksKey, Weak<SharedMarks>)>> {
+    static KNOWN: Mutex<Vec<(MarksKey, Weak<SharedMarks>)>> = Mutex::new(Vec::new());
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
     known.retain(|(_, marks)| marks.strong_count() > 0);
     known
 }
 
 impl SharedMarks {
-    pub fn find(key: Key) -> Option<Arc<Self>> {
+    pub fn find(key: MarksKey) -> Option<Arc<Self>> {
         known().iter().filter(|it| it.0 == key).find_map(|it| it.1.upgrade())
     }
 
     /// Offers a table that is complete to later captures.
-    pub fn publish(self, key: Option<Key>) -> Arc<Self> {
+    pub fn publish(self, key: Option<MarksKey>) -> Arc<Self> {
         let marks = Arc::new(self);
         known().extend(key.map(|key| (key, Arc::downgrade(&marks))));
         marks

@@ -63,7 +63,8 @@ fn counterpart(name: &str) -> Option<(usize, bool)> {
 /// Fills in the 32-bit numbers of the calls that an instance traces. A hit is recorded if its files
 /// are wanted and its arguments are those of the event, and is otherwise counted as a loss.
 pub fn route(settings: &mut Settings) {
-    let (looks_up, table) = (settings.features & feature::DIRECTORIES != 0, &mut settings.syscalls);
+    let (looks_up, table) =
+        (settings.features & feature::FILE_LOOKUPS != 0, &mut settings.syscalls);
     for call in (0..compat::FIRST_OPERATION).filter_map(|it| Compat::new(it.into())) {
         let slot = call.id() as usize;
         if let Some(&(_, first, names)) = MULTIPLEXED.iter().find(|it| it.0 == call.name()) {

@@ -5,10 +5,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{Mode, OFlags};
-use tripline_common::lookup::{HashTable, Layout, Sample, Uring};
+use tripline_common::lookup::{KernelHashTable, LookupLayout, TableSample, Uring};
 use zerocopy::FromBytes;
 
-use crate::capture::loader::shared;
 use crate::capture::{Capture, Error};
 use crate::host::btf;
 use crate::host::btf::KernelTypes;
@@ -34,21 +33,22 @@ impl Capture {
     pub(crate) fn prepare_lookups(&mut self) -> Result<(), Error> {
         self.settings.lookup = layout(self.kernel.types()?)?;
         let program = self.object.instance("tl_sample_tables", &self.settings, None, None)?;
-        let memory = shared::map::<Sample>(&self.object, "SAMPLE", 1)?;
+        let memory = self.object.mmap::<TableSample>("SAMPLE", 1)?;
         let sample = |path: &&str| {
             let file =
                 rustix::fs::open(*path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
-            memory.word(offset_of!(Sample, descriptor)).store(file.as_raw_fd() as u64, SeqCst);
+            memory.word(offset_of!(TableSample, descriptor)).store(file.as_raw_fd() as u64, SeqCst);
             bpf::run(program.as_fd(), None).ok()?;
             let mut bytes = Vec::new();
-            memory.copy_to(0..size_of::<Sample>(), &mut bytes);
-            Sample::read_from_bytes(&bytes).ok()
+            memory.copy_to(0..size_of::<TableSample>(), &mut bytes);
+            TableSample::read_from_bytes(&bytes).ok()
         };
         for _ in 0..ATTEMPTS {
             let samples: Vec<_> = SAMPLED.iter().filter_map(sample).collect();
-            let dentry =
-                |table: HashTable, it: &Sample| (it.dentry_bucket, table.bucket_of_dentry(it.hash));
-            let mount = |table: HashTable, it: &Sample| {
+            let dentry = |table: KernelHashTable, it: &TableSample| {
+                (it.dentry_bucket, table.bucket_of_dentry(it.hash))
+            };
+            let mount = |table: KernelHashTable, it: &TableSample| {
                 (it.mount_bucket, table.bucket_of_mount(it.mount_parent, it.mountpoint))
             };
             if let Some(tables) = fit(&samples, dentry).zip(fit(&samples, mount)) {
@@ -66,21 +66,21 @@ impl Capture {
 /// The only table that puts every sample where it was found. `buckets` gives that place, which is
 /// zero for a sample in no list, and the place that a table would give it.
 fn fit(
-    samples: &[Sample],
-    buckets: impl Fn(HashTable, &Sample) -> (u64, u64),
-) -> Option<HashTable> {
+    samples: &[TableSample],
+    buckets: impl Fn(KernelHashTable, &TableSample) -> (u64, u64),
+) -> Option<KernelHashTable> {
     let table_of = |bits| {
-        let at_zero = HashTable { address: 0, bits };
+        let at_zero = KernelHashTable { address: 0, bits };
         let places = samples.iter().map(|it| buckets(at_zero, it)).filter(|it| it.0 != 0);
         let mut addresses = places.map(|(found, offset)| found.wrapping_sub(offset));
         let address = addresses.next()?;
-        addresses.all(|it| it == address).then_some(HashTable { address, bits })
+        addresses.all(|it| it == address).then_some(KernelHashTable { address, bits })
     };
     // Mounts that were all made at boot lie close together, and then fit larger tables too. Those
     // have odd addresses: `alloc_large_system_hash` gives that table whole pages, and aligns it to
     // its size unless it spreads it over NUMA nodes.
     let mut tables = Vec::from_iter((1..32).filter_map(table_of));
-    let alignments: [fn(&HashTable) -> u64; 2] = [|_| 4096, |table| 8 << table.bits];
+    let alignments: [fn(&KernelHashTable) -> u64; 2] = [|_| 4096, |table| 8 << table.bits];
     for alignment in alignments {
         if tables.len() > 1 {
             tables.retain(|table| table.address % alignment(table) == 0);
@@ -89,14 +89,14 @@ fn fit(
     tables.pop().filter(|_| tables.is_empty())
 }
 
-fn layout(types: &KernelTypes) -> Result<Layout, btf::Error> {
+fn layout(types: &KernelTypes) -> Result<LookupLayout, btf::Error> {
     let offset = |structure, path| types.structure(structure).offset(path);
     let [dentry, inode, sb, mount, task, proc_inode] =
         ["dentry", "inode", "super_block", "mount", "task_struct", "proc_inode"]
             .map(|name| types.structure(name));
-    Ok(Layout {
-        dentries: HashTable::default(),
-        mounts: HashTable::default(),
+    Ok(LookupLayout {
+        dentries: KernelHashTable::default(),
+        mounts: KernelHashTable::default(),
         agent_root: [0; 2],
         uring: Uring::default(),
         dentry_hash: dentry.offset("d_hash")?,
@@ -130,14 +130,15 @@ fn layout(types: &KernelTypes) -> Result<Layout, btf::Error> {
 
 #[test]
 fn mounts_that_lie_close_together_give_their_own_table() {
-    let real = HashTable { address: 0xffff_8963_0028_0000, bits: 16 };
+    let real = KernelHashTable { address: 0xffff_8963_0028_0000, bits: 16 };
     let samples = [(0x81_56e0, 0x40_6480), (0x97_dc20, 0x5f_26c0), (0x97_c020, 0x40_c0c0)];
     let samples = samples.map(|(parent, dentry): (u64, u64)| {
         let [mount_parent, mountpoint] = [parent, dentry].map(|low| 0xffff_8963_0000_0000 | low);
-        Sample { mount_parent, mountpoint, ..Sample::default() }
+        TableSample { mount_parent, mountpoint, ..TableSample::default() }
     });
-    let bucket =
-        |table: HashTable, at: &Sample| table.bucket_of_mount(at.mount_parent, at.mountpoint);
+    let bucket = |table: KernelHashTable, at: &TableSample| {
+        table.bucket_of_mount(at.mount_parent, at.mountpoint)
+    };
     let found = fit(&samples, |table, at| (bucket(real, at), bucket(table, at)));
     assert_eq!(found.map(|table| (table.address, table.bits)), Some((real.address, 16)));
 }

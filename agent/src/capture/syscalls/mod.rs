@@ -22,7 +22,7 @@ use crate::plan::resolve::tracepoint::Syscall;
 
 /// One program instance. It has one event for each call, so a call that is traced under two names
 /// needs two.
-struct Dispatcher<'a> {
+struct SyscallProgram<'a> {
     is_exit: bool,
     settings: Box<Settings>,
     filters: Filter,
@@ -31,7 +31,7 @@ struct Dispatcher<'a> {
     events: Vec<u16>,
 }
 
-impl<'a> Dispatcher<'a> {
+impl<'a> SyscallProgram<'a> {
     fn place(&mut self, filter: &'a Filter) -> Result<u16, Error> {
         if let Some(&(_, start)) = self.placed.iter().find(|(placed, _)| *placed == filter) {
             return Ok(start);
@@ -42,8 +42,8 @@ impl<'a> Dispatcher<'a> {
     }
 }
 
-fn entry(number: u16, call: &Syscall) -> settings::Event {
-    let mut entry = settings::Event::new_zeroed();
+fn entry(number: u16, call: &Syscall) -> settings::EventSettings {
+    let mut entry = settings::EventSettings::new_zeroed();
     (entry.number, entry.traced, entry.arguments) = (number, 1, call.arguments);
     entry.starts_tasks = call.starts_tasks.into();
     entry.strings = call.strings.iter().fold(0, |mask, position| mask | 1 << position);
@@ -72,35 +72,35 @@ impl Capture {
         &mut self,
         events: &[(u16, &PlannedEvent, &Syscall)],
     ) -> Result<(), Error> {
-        let mut dispatchers: Vec<Dispatcher> = Vec::new();
+        let mut instances: Vec<SyscallProgram> = Vec::new();
         let mut rereader = self.settings.clone();
         rereader.features = 0;
-        let looks_up = self.settings.features & feature::DIRECTORIES;
+        let looks_up = self.settings.features & feature::FILE_LOOKUPS;
         let mut hidden = rereader.clone();
         for &(number, event, call) in events {
             let is_exit = matches!(event.ty.kind, EventKind::SyscallExit(_));
             let slot = call.number as usize % MAX_SYSCALLS;
             let stacks = stack_features(event);
-            let has_room = |it: &Dispatcher| {
+            let has_room = |it: &SyscallProgram| {
                 it.is_exit == is_exit
                     && it.settings.features & (feature::STACK | feature::STACK_COPY) == stacks
                     && it.settings.syscalls[slot].traced == 0
             };
-            let index = dispatchers.iter().position(has_room).unwrap_or_else(|| {
+            let index = instances.iter().position(has_room).unwrap_or_else(|| {
                 let (mut settings, filters) = (self.settings.clone(), Filter::default());
                 settings.features |= stacks;
                 let (placed, events) = (Vec::new(), Vec::new());
-                dispatchers.push(Dispatcher { is_exit, settings, filters, placed, events });
-                dispatchers.len() - 1
+                instances.push(SyscallProgram { is_exit, settings, filters, placed, events });
+                instances.len() - 1
             });
-            let dispatcher = &mut dispatchers[index];
+            let instance = &mut instances[index];
             let mut entry = entry(number, call);
-            entry.filter = event.filter.as_ref().map_or(Ok(0), |it| dispatcher.place(it))?;
+            entry.filter = event.filter.as_ref().map_or(Ok(0), |it| instance.place(it))?;
             entry.needs_file = call.needs_file.into();
-            dispatcher.settings.syscalls[slot] = entry;
-            dispatcher.events.push(number);
+            instance.settings.syscalls[slot] = entry;
+            instance.events.push(number);
             if entry.strings != 0 {
-                dispatcher.settings.features |= feature::STRINGS;
+                instance.settings.features |= feature::STRINGS;
             }
             if let Some(call) = &call.hidden_entry {
                 entry = self::entry(meta::HIDDEN_ENTRY, call);
@@ -121,7 +121,7 @@ impl Capture {
         if hidden.features != 0 {
             self.attach_to_calls("enter", "sys_enter", raw, &hidden, None)?;
         }
-        for Dispatcher { is_exit, settings, filters, placed, events } in dispatchers {
+        for SyscallProgram { is_exit, settings, filters, placed, events } in instances {
             let (name, tracepoint) =
                 if is_exit { ("exit", "sys_exit") } else { ("enter", "sys_enter") };
             let filters = (!placed.is_empty()).then_some(&filters);

@@ -20,7 +20,7 @@ const PREFIX: u16 = TRACEPOINT_PREFIX as u16;
 pub fn describe(
     event: &EventType,
     fixed_len: u16,
-    layout: &mut settings::Tracepoint,
+    layout: &mut settings::TracepointLayout,
 ) -> Result<(), Error> {
     let refuse = |cause| Err(Error::Layout { event: event.name.clone(), cause });
     if usize::from(fixed_len) > MAX_PIECE {
@@ -68,16 +68,16 @@ impl Capture {
         };
         let mut settings = self.settings_for(number, event);
         describe(&event.ty, fixed_len, &mut settings.tracepoint)?;
-        if settings.features & feature::DIRECTORIES != 0 && event.submits_to_uring() {
+        if settings.features & feature::FILE_LOOKUPS != 0 && event.submits_to_uring() {
             settings.lookup.uring = self::uring::layout(self.kernel.types()?, &event.ty)?;
         }
         // Programs run in the order that anyone first opened their kind of attachment.
         if tracepoint.name == "sched_process_exec" {
             settings.features |= feature::AT_EXEC;
         }
-        let is_witnessed = !self.kernel.counts_skips || settings.session.scope != scope::ALL;
-        if is_witnessed {
-            settings.features |= feature::WITNESSED;
+        let counts_misses = !self.kernel.counts_skips || settings.session.scope != scope::ALL;
+        if counts_misses {
+            settings.features |= feature::COUNTS_MISSES;
         }
         let program =
             self.object.instance("tl_tracepoint", &settings, event.filter.as_ref(), None)?;
@@ -88,13 +88,13 @@ impl Capture {
             settings.last_argument = argument;
         }
         // Events that are not true tracepoints have no raw form.
-        let has_witness = is_witnessed
-            && match self.hook("tl_witness", &tracepoint.name, &settings) {
+        let has_miss_counter = counts_misses
+            && match self.hook("tl_count_misses", &tracepoint.name, &settings) {
                 Err(error) if !error.concerns_one_event() => return Err(error),
                 hooked => hooked.is_ok(),
             };
         let program = self.kernel.counts_skips.then_some(program);
-        self.skip_sources.extend(SkipSource::of_tracepoint(number, program, has_witness));
+        self.skip_sources.extend(SkipSource::of_tracepoint(number, program, has_miss_counter));
         Ok(())
     }
 }
@@ -114,7 +114,7 @@ mod tests {
             |&(name, place): &(&str, Place)| Field { name: name.into(), place, ty: Type::Text };
         let (kind, fields) =
             (EventKind::Tracepoint(tracepoint), fields.iter().map(field).collect());
-        let mut layout = settings::Tracepoint::new_zeroed();
+        let mut layout = settings::TracepointLayout::new_zeroed();
         describe(&EventType { name: name.into(), kind, fields }, fixed_len, &mut layout)
             .map(|()| (layout.subject, layout.dynamic[0].offset))
             .map_err(|error| error.to_string())

@@ -20,7 +20,7 @@ const MAX_ARGUMENTS: usize = 3;
 
 /// Where a field comes from.
 #[derive(Clone, Copy)]
-enum Take {
+enum FieldSource {
     Argument(u8),
     /// Of the structure that an argument points at, under any of these names.
     Member(u8, &'static [&'static str]),
@@ -32,8 +32,8 @@ enum Take {
 
 /// These all fire with preemption off, which a raw program needs from Linux 7.0 on. A field that
 /// is not known here sends its tracepoint through a perf event instead.
-fn source(system: &str, name: &str, field: &str) -> Option<Take> {
-    use Take::{Argument, Jiffies, Member, One, StringAt};
+fn source(system: &str, name: &str, field: &str) -> Option<FieldSource> {
+    use FieldSource::{Argument, Jiffies, Member, One, StringAt};
     let is_edge = name.ends_with("_entry") || name.ends_with("_exit");
     let (object, action) = name.split_once('_')?;
     let is_timer_action = ["start", "cancel", "expire_entry", "expire_exit"].contains(&action);
@@ -74,7 +74,11 @@ fn source(system: &str, name: &str, field: &str) -> Option<Take> {
 }
 
 /// Checks a source against this kernel's types.
-fn field_mapping(field: &Field, take: Take, parameters: &[Parameter]) -> Option<FieldMapping> {
+fn field_mapping(
+    field: &Field,
+    source: FieldSource,
+    parameters: &[Parameter],
+) -> Option<FieldMapping> {
     let (offset, size, is_string) = match field.place {
         Place::Fixed { offset, size } => (offset, size, false),
         Place::DataLoc { offset } if field.ty == Type::Text => (offset, 4, true),
@@ -88,21 +92,23 @@ fn field_mapping(field: &Field, take: Take, parameters: &[Parameter]) -> Option<
         }
         _ => None,
     };
-    let (kind, argument, member) = match take {
-        Take::Member(at, paths) if is_string => (field_mapping::STRING, at, member(at, paths)?),
-        Take::StringAt(at, path) if is_string => {
+    let (kind, argument, member) = match source {
+        FieldSource::Member(at, paths) if is_string => {
+            (field_mapping::STRING, at, member(at, paths)?)
+        }
+        FieldSource::StringAt(at, path) if is_string => {
             (field_mapping::STRING_POINTER, at, member(at, &[path])?)
         }
-        Take::Member(at, paths) => (field_mapping::MEMBER, at, member(at, paths)?),
+        FieldSource::Member(at, paths) => (field_mapping::MEMBER, at, member(at, paths)?),
         _ if is_string || ![1, 4, 8].contains(&size) => return None,
-        Take::Argument(at) => match (parameter(at)?, &field.ty) {
+        FieldSource::Argument(at) => match (parameter(at)?, &field.ty) {
             (Parameter::Value, _) | (_, Type::Pointer) => (field_mapping::ARGUMENT, at, 0),
             (Parameter::Pointer, _) => (field_mapping::MEMBER, at, 0),
             (Parameter::Structure(_), _) => return None,
         },
-        Take::Jiffies => (field_mapping::JIFFIES, 0, 0),
-        Take::One => (field_mapping::ONE, 0, 0),
-        Take::StringAt(..) => return None,
+        FieldSource::Jiffies => (field_mapping::JIFFIES, 0, 0),
+        FieldSource::One => (field_mapping::ONE, 0, 0),
+        FieldSource::StringAt(..) => return None,
     };
     // The programs keep the entry's fixed length in a byte too.
     u8::try_from(usize::from(offset) + usize::from(size) + TRACEPOINT_PREFIX).ok()?;
@@ -120,15 +126,15 @@ pub fn of(event: &EventType, types: &KernelTypes) -> Option<[FieldMapping; MAX_F
         return None;
     }
     let parameters = types.tracepoint_parameters(&tracepoint.name)?;
-    let mut recipe = [FieldMapping::new_zeroed(); MAX_FIELD_MAPPINGS];
-    for ((to, field), take) in recipe.iter_mut().zip(&event.fields).zip(sources) {
-        *to = field_mapping(field, take, &parameters)?;
+    let mut field_mappings = [FieldMapping::new_zeroed(); MAX_FIELD_MAPPINGS];
+    for ((to, field), source) in field_mappings.iter_mut().zip(&event.fields).zip(sources) {
+        *to = field_mapping(field, source, &parameters)?;
     }
-    Some(recipe)
+    Some(field_mappings)
 }
 
 /// Whether all that a recipe reads of its task is the name and 32-bit members.
-fn loads_directly(Settings { recipe, kernel, .. }: &Settings) -> bool {
+fn loads_directly(Settings { field_mappings, kernel, .. }: &Settings) -> bool {
     let is_plain = |it: &FieldMapping| match (it.kind, it.argument, usize::from(it.size)) {
         (field_mapping::MEMBER, 0, COMM_LEN) | (field_mapping::STRING, 0, _) => {
             it.offset == kernel.task_comm
@@ -138,8 +144,8 @@ fn loads_directly(Settings { recipe, kernel, .. }: &Settings) -> bool {
         _ => false,
     };
     kernel.direct_loads != 0
-        && recipe[MAX_TASK_FIELD_MAPPINGS].kind == field_mapping::END
-        && recipe.iter().all(is_plain)
+        && field_mappings[MAX_TASK_FIELD_MAPPINGS].kind == field_mapping::END
+        && field_mappings.iter().all(is_plain)
 }
 
 impl Capture {
@@ -151,16 +157,18 @@ impl Capture {
         fixed_len: u16,
     ) -> Result<bool, Error> {
         let Some(tracepoint) = event.ty.kind.tracepoint() else { return Ok(false) };
-        let Some(recipe) = of(&event.ty, self.kernel.types()?) else { return Ok(false) };
+        let Some(field_mappings) = of(&event.ty, self.kernel.types()?) else { return Ok(false) };
         let mut settings = self.settings_for(number, event);
         tracepoint::describe(&event.ty, fixed_len, &mut settings.tracepoint)?;
-        settings.recipe = recipe;
-        settings.last_argument = recipe.iter().fold(0, |last, it| last.max(it.argument.into()));
+        settings.field_mappings = field_mappings;
+        settings.last_argument =
+            field_mappings.iter().fold(0, |last, it| last.max(it.argument.into()));
         let (name, type_id) = match settings.tracepoint.subject != 0 && loads_directly(&settings) {
-            true => {
-                ("tl_recipe_of_task", Some(self.kernel.types()?.tracepoint_type(&tracepoint.name)?))
-            }
-            false => ("tl_recipe", None),
+            true => (
+                "tl_raw_task_fields",
+                Some(self.kernel.types()?.tracepoint_type(&tracepoint.name)?),
+            ),
+            false => ("tl_raw_fields", None),
         };
         let program = self.object.instance(name, &settings, event.filter.as_ref(), type_id)?;
         self.links.push(Self::link(&program, &tracepoint.name, type_id.is_some())?);

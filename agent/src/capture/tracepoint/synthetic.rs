@@ -6,6 +6,7 @@ use tripline_common::settings::{Settings, feature};
 use tripline_common::span::cause;
 use tripline_stream::model::synthetic::Synthetic;
 
+use crate::capture::loader::object::MapSize;
 use crate::capture::loader::span_layout;
 use crate::capture::loss::SkipSource;
 use crate::capture::{Capture, Error};
@@ -15,10 +16,8 @@ use crate::plan::event::{Origin, PlannedEvent};
 /// Of bios and requests. The least recently used gives way to a new one.
 const MAX_REQUESTERS: u32 = 32 << 10;
 
-pub fn requesters(planned: &[PlannedEvent]) -> u32 {
-    let is_of_disk =
-        |it: &PlannedEvent| matches!(it.origin, Origin::Synthetic(it) if !it.is_of_scheduler());
-    if planned.iter().any(is_of_disk) { MAX_REQUESTERS } else { 1 }
+pub fn map_sizes(which: Synthetic) -> Vec<MapSize> {
+    Vec::from_iter((!which.is_of_scheduler()).then(|| MapSize::new("REQUESTERS", MAX_REQUESTERS)))
 }
 
 /// The features that an event needs for its spans, and to tell an interrupt from a task.
@@ -42,7 +41,7 @@ impl Capture {
         {
             log::warn!("{error}, so a hit in an interrupt shows the task that was interrupted");
         }
-        let is_recorded = self.settings.budget.unrecorded == 0;
+        let is_recorded = self.settings.aggregation.unrecorded == 0;
         if is_recorded && planned.iter().any(|event| event.span.dies_with_thread) {
             let mut settings = self.settings.clone();
             for (tracepoint, features) in

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::Variables;
+use super::variables::Variables;
 use crate::capture::sampler::Sampler;
 
 const SECOND: u64 = 1_000_000_000;
-const FIRST_REST: u64 = SECOND;
+const FIRST_PAUSE: u64 = SECOND;
 /// A watch that stays calm for this long starts again from the first rest.
-const LONGEST_REST: u64 = 64 * SECOND;
+const LONGEST_PAUSE: u64 = 64 * SECOND;
 
 pub struct Backoff {
     name: String,
@@ -18,31 +18,31 @@ pub struct Backoff {
     used_until: u64,
     runs: u64,
     /// The last rest's start and end, once there has been one.
-    rest: Option<(u64, u64)>,
-    is_resting: bool,
+    pause: Option<(u64, u64)>,
+    is_paused: bool,
 }
 
 impl Backoff {
     pub fn new(name: &str, variables: Variables, interval: u64) -> Self {
         let name = name.into();
-        Self { name, variables, interval, used_until: 0, runs: 0, rest: None, is_resting: false }
+        Self { name, variables, interval, used_until: 0, runs: 0, pause: None, is_paused: false }
     }
 
     /// When it is to be armed again, if it is disarmed.
-    pub fn rests_until(&self) -> Option<u64> {
-        self.rest.filter(|_| self.is_resting).map(|(_, until)| until)
+    pub fn disarmed_until(&self) -> Option<u64> {
+        self.pause.filter(|_| self.is_paused).map(|(_, until)| until)
     }
 
     /// `runs` counts the traps so far. Returns the start of a blind interval that ends now.
     pub fn tend(&mut self, sampler: &Sampler, runs: u64, now: u64, is_last: bool) -> Option<u64> {
         let traps = runs - std::mem::replace(&mut self.runs, runs);
-        if let Some((from, until)) = self.rest.filter(|_| self.is_resting) {
+        if let Some((from, until)) = self.pause.filter(|_| self.is_paused) {
             if now < until && !is_last {
                 // A probe may have armed it on a new object.
                 (traps > 0).then(|| sampler.disable());
                 return None;
             }
-            (self.is_resting, self.used_until) = (false, 0);
+            (self.is_paused, self.used_until) = (false, 0);
             self.variables.forget_values(sampler.number);
             if let Err(error) = sampler.enable() {
                 log::warn!("cannot arm {} again: {error}", self.name);
@@ -52,12 +52,12 @@ impl Backoff {
         self.used_until = self.used_until.max(now) + traps * self.interval;
         if self.used_until > now + SECOND && !is_last {
             sampler.disable();
-            let length = match self.rest {
-                Some((from, until)) if now < until + LONGEST_REST => 2 * (until - from),
-                _ => FIRST_REST,
+            let length = match self.pause {
+                Some((from, until)) if now < until + LONGEST_PAUSE => 2 * (until - from),
+                _ => FIRST_PAUSE,
             };
-            let length = length.min(LONGEST_REST);
-            (self.rest, self.is_resting) = (Some((now, now + length)), true);
+            let length = length.min(LONGEST_PAUSE);
+            (self.pause, self.is_paused) = (Some((now, now + length)), true);
             let (name, length) = (&self.name, Duration::from_nanos(length));
             log::warn!("{name} is hit more often than the rate limit: disarmed for {length:?}");
         }

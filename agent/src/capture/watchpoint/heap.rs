@@ -4,10 +4,9 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::SeqCst;
 
 use tripline_common::probe::Probe;
-use tripline_common::watchpoint::{Held, MAX_HEAP_WATCHPOINTS};
+use tripline_common::watchpoint::{HeapObject, MAX_HEAP_WATCHPOINTS};
 
-use super::Variables;
-use crate::capture::loader::shared;
+use super::variables::Variables;
 use crate::capture::sampler::Sampler;
 use crate::capture::{Capture, Error};
 use crate::host::memory::Memory;
@@ -17,9 +16,9 @@ use crate::perf::{Event, Request, abi};
 use crate::plan::event::{Origin, PlannedEvent};
 use crate::plan::resolve::route::Route;
 use crate::plan::resolve::watchpoint::{ArmingProbe, PlannedWatchpoint, WatchedAddress};
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::SharedMemory;
 
-/// The name and triggers of each watch that probes arm, in the order of their [`Held`].
+/// The name and triggers of each watch that probes arm, in the order of their [`HeapObject`].
 pub fn triggers(
     planned: &[PlannedEvent],
 ) -> impl Iterator<Item = (&str, &ArmingProbe, Option<&ArmingProbe>)> {
@@ -42,7 +41,7 @@ pub fn assign_roles(planned: &[PlannedEvent], probe: &str, settings: &mut Probe)
 }
 
 pub struct HeapWatchpoint {
-    table: Mapping,
+    table: SharedMemory,
     index: usize,
     request: Request,
     route: Route,
@@ -64,7 +63,9 @@ impl HeapWatchpoint {
         route: &Route,
     ) -> Result<Self, Error> {
         Ok(Self {
-            table: shared::map::<Held>(&capture.object, "HELD", MAX_HEAP_WATCHPOINTS as u32)?,
+            table: capture
+                .object
+                .mmap::<HeapObject>("HEAP_OBJECTS", MAX_HEAP_WATCHPOINTS as u32)?,
             index,
             request: watchpoint.request.clone(),
             route: route.clone(),
@@ -82,12 +83,12 @@ impl HeapWatchpoint {
 
     /// Catches up with the probes. Returns the start of a blind interval that ends now.
     pub fn tend(&mut self, sampler: &mut Sampler, is_last: bool) -> Option<u64> {
-        let word = |offset| self.table.word(self.index * size_of::<Held>() + offset);
-        let live = word(offset_of!(Held, live)).load(SeqCst);
-        let object = word(offset_of!(Held, object)).load(SeqCst);
-        let pid = word(offset_of!(Held, pid)).load(SeqCst) as u32;
-        let chosen = word(offset_of!(Held, unseen_since)).swap(0, SeqCst);
-        let is_current = live == word(offset_of!(Held, live)).load(SeqCst);
+        let word = |offset| self.table.word(self.index * size_of::<HeapObject>() + offset);
+        let live = word(offset_of!(HeapObject, live)).load(SeqCst);
+        let object = word(offset_of!(HeapObject, object)).load(SeqCst);
+        let pid = word(offset_of!(HeapObject, pid)).load(SeqCst) as u32;
+        let chosen = word(offset_of!(HeapObject, unseen_since)).swap(0, SeqCst);
+        let is_current = live == word(offset_of!(HeapObject, live)).load(SeqCst);
         self.blind_since = self.blind_since.or((chosen != 0).then_some(chosen));
         if live != self.serial && is_current && !is_last {
             sampler.close();

@@ -1,115 +1,45 @@
-//! Attaches a hardware breakpoint.
+//! Arms watchpoints: hardware breakpoints on data or code.
+//!
+//! [`Capture::attach_watchpoint`] decides where one is opened, and [`Sampler::open`] takes the debug
+//! registers. One on a heap object is armed later, in [`heap`]. The program that runs at each trap
+//! is in `agent-ebpf/src/source/watchpoint`.
 
 pub mod backoff;
 pub mod heap;
+pub mod maintenance;
 pub mod step_over;
 pub mod stepping_check;
+pub mod variables;
 
-use std::io;
 use std::os::fd::AsFd;
 
-use aya::maps::{HashMap, Map, MapData};
 use tripline_common::settings::{Settings, scope};
-use tripline_common::watchpoint::{Key, MAX_HEAP_WATCHPOINTS, MAX_LEN, Variable, is};
-use zerocopy::{IntoBytes, transmute};
+use tripline_common::watchpoint::{MAX_HEAP_WATCHPOINTS, is};
 
 use self::backoff::Backoff;
 use self::heap::HeapWatchpoint;
-use super::maintenance::MaintainedSampler;
+use self::maintenance::MaintainedWatchpoint;
+use self::step_over::StepOver;
+use self::variables::{requests, value_len};
+use super::sampler::maintenance::MaintainedSampler;
 use super::sampler::withheld::Reach;
 use super::sampler::{Sampler, SamplerScope, exec_removal};
 use super::{Capture, Clock, Error};
-use crate::host::memory::Memory;
 use crate::host::threads;
 use crate::host::threads::Lineage;
 use crate::perf::Request;
 use crate::perf::trap_rate::TrapRate;
 use crate::plan::event::{Origin, PlannedEvent};
-use crate::plan::resolve::watchpoint::{PlannedWatchpoint, WatchedAddress, slots};
+use crate::plan::resolve::watchpoint::{PlannedWatchpoint, WatchedAddress};
 use crate::spec::event::Access;
 use crate::spec::scope::Tasks;
 use crate::sys::bpf;
-
-/// How many pairs of a process and a watch there can be. A child past it is reported as disarmed.
-pub const MAX_VARIABLES: u32 = 1 << 14;
 
 const HOOKS: [(&str, &str); 3] = [
     ("tl_watch_fork", "sched_wakeup_new"),
     ("tl_watch_exec", "sched_process_exec"),
     ("tl_watch_exit", "sched_process_exit"),
 ];
-
-/// The programs' table of where each process has each variable, and its last value there.
-pub struct Variables {
-    table: HashMap<MapData, [u8; size_of::<Key>()], [u8; size_of::<Variable>()]>,
-    ends_at_exec: bool,
-}
-
-impl Variables {
-    /// Watches a variable in one process, and in the threads and children that it starts.
-    pub fn arm(
-        &mut self,
-        sampler: &mut Sampler,
-        whole: &Request,
-        lineage: Lineage,
-        address: u64,
-        serial: u64,
-    ) -> Result<(), Error> {
-        let whole = whole.clone().with(|attr| {
-            attr.set_inherit(1);
-            attr.set_remove_on_exec(self.ends_at_exec.into());
-        });
-        sampler.open(&requests(&whole, address)?, SamplerScope::Process(lineage.clone()))?;
-        let variable = Variable { serial, ..read(&whole, lineage.pid, address)? };
-        self.set(sampler.number, lineage.pid, variable, aya_obj::generated::BPF_ANY)?;
-        // From here on, `tl_watch_fork` makes each child's entry.
-        for pid in lineage.newcomers() {
-            if let Ok(variable) = read(&whole, pid, address) {
-                self.set(sampler.number, pid, variable, aya_obj::generated::BPF_ANY)?;
-            }
-        }
-        sampler.enable()
-    }
-
-    /// The next hit in each process then has no `old`, rather than one from before a blind time.
-    pub fn forget_values(&mut self, event: u16) {
-        for (key, value) in Vec::from_iter(self.table.iter().flatten()) {
-            let (key, variable): (Key, Variable) = (transmute!(key), transmute!(value));
-            if key.event == u32::from(event) {
-                let unknown = Variable { known: 0, ..variable };
-                let _ = self.set(event, key.pid, unknown, aya_obj::generated::BPF_EXIST);
-            }
-        }
-    }
-
-    fn set(&mut self, event: u16, pid: u32, variable: Variable, flags: u32) -> io::Result<()> {
-        let key: [u8; size_of::<Key>()] = transmute!(Key { pid, event: event.into() });
-        let value: [u8; size_of::<Variable>()] = transmute!(variable);
-        self.table.insert(key, value, flags.into()).map_err(io::Error::other)
-    }
-}
-
-fn value_len(request: &Request) -> usize {
-    let is_code = request.attr.bp_type == Access::Execute as u32;
-    if is_code { 0 } else { request.attr.bp_len.min(MAX_LEN as u64) as usize }
-}
-
-fn read(request: &Request, pid: u32, address: u64) -> Result<Variable, Error> {
-    let mut variable = Variable { address, known: 1, ..Variable::default() };
-    let value = &mut variable.value.as_mut_bytes()[..value_len(request)];
-    (Memory::of(pid).and_then(|it| it.read(address, value)))
-        .map_err(|source| Error::Unreadable { event: request.event.clone(), address, source })?;
-    Ok(variable)
-}
-
-fn requests(whole: &Request, address: u64) -> Result<Vec<Request>, Error> {
-    let slots = match value_len(whole) {
-        0 => vec![(address, whole.attr.bp_len)],
-        _ => slots(address, whole.attr.bp_len)?,
-    };
-    let request = |slot| whole.clone().with(|attr| (attr.bp_addr, attr.bp_len) = slot);
-    Ok(slots.into_iter().map(request).collect())
-}
 
 /// Whether the program's read of the value is itself a hit that the kernel counts. x86 turns
 /// breakpoints off while it handles one from kernel mode, and arm64 while it handles any.
@@ -209,11 +139,12 @@ impl Capture {
             &WatchedAddress::Kernel(address) => {
                 sampler.open(&requests(&watchpoint.request, address)?, SamplerScope::Cpus(None))?;
             }
-            _ if is_on_cpus => {
+            WatchedAddress::Address(_) if is_on_cpus => {
                 sampler
                     .open(std::slice::from_ref(&watchpoint.request), SamplerScope::Cpus(None))?;
             }
-            _ => {
+            WatchedAddress::Pending => return Ok(()),
+            WatchedAddress::Address(_) => {
                 self.notice_dropped_events(number)?;
                 let request = [inherited(watchpoint)];
                 for pid in threads::processes_of(self.scope.ids()) {
@@ -230,22 +161,25 @@ impl Capture {
         }
         sampler.enable()?;
         let is_countable = !(counts_own_reads(watchpoint) && overlaps_another(watchpoint, planned));
-        let backoff = match self.settings.budget.rate.interval {
+        let backoff = match self.settings.rate_limit.interval {
             0 => None,
             interval => Some(Backoff::new(&event.ty.name, self.variables()?, interval)),
         };
         // On a process it covers every thread and child, in scope or not.
-        let has_strangers = if is_on_cpus {
+        let covers_other_tasks = if is_on_cpus {
             self.settings.session.scope != scope::ALL
         } else {
             !self.scope.inherit
         };
-        let reach = if has_strangers { Reach::Wider } else { Reach::Scope };
-        let mut kept =
-            MaintainedSampler::of(&event.ty.name, sampler).counting(is_countable.then_some(reach));
-        (kept.heap, kept.backoff) = (heap, backoff);
-        kept.trap_rate = Some(TrapRate::new(&event.ty.name, Clock::new().now()));
-        self.kept.push(kept);
+        let reach = if covers_other_tasks { Reach::Wider } else { Reach::Scope };
+        self.watchpoints.push(MaintainedWatchpoint {
+            base: MaintainedSampler::new(&event.ty.name, sampler, is_countable.then_some(reach)),
+            heap,
+            backoff,
+            trap_rate: TrapRate::new(&event.ty.name, Clock::new().now()),
+            step_over: StepOver::default(),
+            blind_since: None,
+        });
         Ok(())
     }
 
@@ -267,7 +201,9 @@ impl Capture {
                     self.seed(number, watchpoint, pid)?;
                     self.rearm_if_dropped(number, watchpoint, pid)?;
                 }
-                _ => {}
+                WatchedAddress::Kernel(_)
+                | WatchedAddress::Processes(_)
+                | WatchedAddress::Heap { .. } => {}
             }
         }
         self.events = planned;
@@ -281,31 +217,17 @@ impl Capture {
         watchpoint: &PlannedWatchpoint,
         pid: u32,
     ) -> Result<(), Error> {
-        if let Some(kept) = self.kept.iter_mut().find(|it| it.sampler.number == number)
+        if let Some(armed) =
+            self.watchpoints.iter_mut().find(|armed| armed.base.sampler.number == number)
             && let Some(since) = exec_removal::take(&self.shared, number)
         {
-            kept.blind_since = Some(since);
-            kept.sampler.close();
-            kept.sampler
-                .open(&[inherited(watchpoint)], SamplerScope::Process(Lineage::alone(pid)))?;
-            kept.sampler.enable()?;
+            armed.blind_since = Some(since);
+            let sampler = &mut armed.base.sampler;
+            sampler.close();
+            sampler.open(&[inherited(watchpoint)], SamplerScope::Process(Lineage::alone(pid)))?;
+            sampler.enable()?;
         }
         Ok(())
-    }
-
-    /// Gives a watch by address its first `old`, unless nothing is there yet or it has been hit.
-    fn seed(&self, number: u16, watchpoint: &PlannedWatchpoint, pid: u32) -> Result<(), Error> {
-        if let Ok(variable) = read(&watchpoint.request, pid, watchpoint.request.attr.bp_addr) {
-            let _ = self.variables()?.set(number, pid, variable, aya_obj::generated::BPF_NOEXIST);
-        }
-        Ok(())
-    }
-
-    pub(super) fn variables(&self) -> Result<Variables, Error> {
-        let map = MapData::from_fd(self.object.map("VARIABLES").try_clone_to_owned()?);
-        let table =
-            map.and_then(|it| HashMap::try_from(Map::HashMap(it))).map_err(io::Error::other)?;
-        Ok(Variables { table, ends_at_exec: self.kernel.removes_on_exec })
     }
 }
 
@@ -321,7 +243,9 @@ fn describe(watchpoint: &PlannedWatchpoint, settings: &mut Settings) -> Result<(
         WatchedAddress::Address(address) | WatchedAddress::Kernel(address) => {
             (address, is::IN_KERNEL)
         }
-        _ => (0, is::NAMED),
+        WatchedAddress::Processes(_) | WatchedAddress::Pending | WatchedAddress::Heap { .. } => {
+            (0, is::NAMED)
+        }
     };
     let flag = |flag, is_set: bool| flag * u16::from(is_set);
     settings.watchpoint.address = address;

@@ -3,10 +3,10 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tripline_common::shared::Counters;
+use tripline_common::shared::EventCounters;
 
-use crate::capture::loader::shared::Shared;
 use crate::capture::sampler::Sampler;
+use crate::capture::shared::SharedMaps;
 
 /// The thread is running, and needs a few instructions.
 const LENGTH: u64 = 500_000;
@@ -22,14 +22,15 @@ impl StepOver {
     pub fn tend(
         &mut self,
         sampler: &Sampler,
-        shared: &Shared,
+        shared: &SharedMaps,
         now: u64,
         is_last: bool,
     ) -> Option<u64> {
         if cfg!(target_arch = "x86_64") {
             return None;
         }
-        let word = |cpu| shared.counter(cpu, sampler.number, offset_of!(Counters, stuck_since));
+        let word =
+            |cpu| shared.counter(cpu, sampler.number, offset_of!(EventCounters, stuck_since));
         let words = (0..shared.possible_cpus).map(word);
         if self.ends.is_none() && words.clone().any(|it| it.load(Relaxed) != 0) {
             sampler.disable();

@@ -16,7 +16,7 @@ use crate::spec::event::{Access, Rate};
 impl Capture {
     /// Tries it on this thread, with another standing by to remove the breakpoint.
     pub(crate) fn check_stepping(&mut self) -> Result<(), Error> {
-        if cfg!(target_arch = "x86_64") || !self.kept.is_empty() {
+        if cfg!(target_arch = "x86_64") || !self.watchpoints.is_empty() {
             return Ok(());
         }
         let word = AtomicU64::new(0);

@@ -108,7 +108,7 @@ fn ebpf() -> Result<()> {
         is_default: false,
         program: None,
     };
-    Capture::new(&scope, &[], &[], &Default::default())?
+    Capture::new(&scope, &[], &[], Default::default(), Default::default())?
         .start(None, DEFAULT_QUEUE_SIZE as usize)?;
     Ok(())
 }

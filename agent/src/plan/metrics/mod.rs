@@ -5,7 +5,7 @@ mod pairing;
 mod pieces;
 mod steps;
 
-use tripline_common::budget::{MAX_DIGESTED_LEN, MAX_STEPS, TEXT_LEN, digest};
+use tripline_common::aggregation::{MAX_DIGESTED_LEN, MAX_STEPS, TEXT_LEN, digest};
 use tripline_common::filter::kind::SECTION_TEXT;
 use tripline_stream::decode::{Key, Value, escape, plain};
 use tripline_stream::model::catalog::{Catalog, EventType, Field, Place, Type};

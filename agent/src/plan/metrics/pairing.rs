@@ -1,7 +1,7 @@
 //! The steps by which the kernel follows a span: to measure it, or so that the stream has every hit
 //! that closes one, whatever the filters and the scope leave out.
 
-use tripline_common::budget::{MAX_HELD_LEN, Piece, action, piece, scratch, step_flag};
+use tripline_common::aggregation::{MAX_HELD_LEN, StepPiece, action, piece, scratch, step_flag};
 use tripline_stream::spans::{Kind, Rule, Selecting, Side};
 use zerocopy::FromZeros;
 
@@ -20,14 +20,14 @@ const MAX_KEYED_SPANS: u32 = 128 << 10;
 const PLAIN_HELD_LEN: usize = 256;
 
 /// The keys of a span's two ends, in the same places.
-fn keys(rule: &Rule, longest: &mut usize) -> Option<[Vec<Piece>; 2]> {
+fn keys(rule: &Rule, longest: &mut usize) -> Option<[Vec<StepPiece>; 2]> {
     let kind = match rule.kind {
         Kind::NestedFunction => return None,
         Kind::Exec => piece::TASK,
         _ => piece::THREAD,
     };
     let pieces = |side: &Side| match &side.keys[..] {
-        [] => Some(vec![Piece { kind, len: WORD as u8, ..Piece::new_zeroed() }]),
+        [] => Some(vec![StepPiece { kind, len: WORD as u8, ..StepPiece::new_zeroed() }]),
         keys => keys.iter().map(piece_of).collect(),
     };
     let (mut start, mut end) = (pieces(&rule.start)?, pieces(&rule.end)?);
@@ -44,7 +44,7 @@ fn add_steps(
     all: &mut Aggregation,
     (rule, events): (&Rule, &[PlannedEvent]),
     (series, mut flags): (u32, u16),
-    [at_start, at_end]: [Vec<Piece>; 2],
+    [at_start, at_end]: [Vec<StepPiece>; 2],
 ) -> Option<()> {
     if rule.kind == Kind::Final {
         return Some(());
@@ -73,7 +73,7 @@ pub fn measure(
     all: &mut Aggregation,
     span: (&Rule, &[PlannedEvent]),
     series: u32,
-    labels: [Vec<Piece>; 2],
+    labels: [Vec<StepPiece>; 2],
 ) -> Option<()> {
     let mut pieces = keys(span.0, &mut all.key_len)?;
     pieces.iter_mut().zip(labels).for_each(|(pieces, labels)| pieces.extend(labels));

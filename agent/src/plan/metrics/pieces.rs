@@ -2,7 +2,9 @@
 
 use std::mem::offset_of;
 
-use tripline_common::budget::{MAX_KEY_LEN, MAX_STEPS, Piece, Step, TEXT_LEN, piece};
+use tripline_common::aggregation::{
+    AggregationStep, MAX_KEY_LEN, MAX_STEPS, StepPiece, TEXT_LEN, piece,
+};
 use tripline_common::record::{COMM_LEN, HEADER_LEN, Header, padded};
 use tripline_stream::decode::{Integer, Key};
 use tripline_stream::model::catalog::{Place, TRACEPOINT_PREFIX, Type};
@@ -19,15 +21,15 @@ pub fn is_signed(key: &Key) -> bool {
 }
 
 /// The piece that copies a key's value, or `None` if the kernel cannot copy it.
-pub fn piece_of(key: &Key) -> Option<Piece> {
-    let piece = |kind, offset: usize, len: usize| Piece {
+pub fn piece_of(key: &Key) -> Option<StepPiece> {
+    let piece = |kind, offset: usize, len: usize| StepPiece {
         kind,
         offset: offset as u16,
         len: len as u8,
-        ..Piece::new_zeroed()
+        ..StepPiece::new_zeroed()
     };
     // The kernel reads a word, and shifts it `up` and then `down` to keep only the value's bits.
-    let id = |offset| Piece { up: 32, down: 32, ..piece(piece::UNSIGNED, offset, WORD) };
+    let id = |offset| StepPiece { up: 32, down: 32, ..piece(piece::UNSIGNED, offset, WORD) };
     let field = match key {
         Key::Task(TaskField::Pid) => return Some(id(offset_of!(Header, pid))),
         Key::Task(TaskField::Tid) => return Some(id(offset_of!(Header, tid))),
@@ -39,11 +41,11 @@ pub fn piece_of(key: &Key) -> Option<Piece> {
         Key::Field(_, field) => field,
     };
     let at = |offset: u16| HEADER_LEN + usize::from(offset);
-    let located = |offset, base: usize| Piece {
+    let located = |offset, base: usize| StepPiece {
         base: base as u16,
         ..piece(piece::LOCATED_TEXT, at(offset), TEXT_LEN + WORD)
     };
-    let number = |offset: u16, shift: u8, width: u8| Piece {
+    let number = |offset: u16, shift: u8, width: u8| StepPiece {
         up: 64 - shift - width,
         down: 64 - width,
         payload_len: offset + u16::from((shift + width).div_ceil(8)),
@@ -53,7 +55,7 @@ pub fn piece_of(key: &Key) -> Option<Piece> {
         (Place::Fixed { offset, size }, Type::Text) => {
             let len =
                 if usize::from(size) < TEXT_LEN { usize::from(size) + 1 } else { TEXT_LEN + WORD };
-            Piece { base: size, ..piece(piece::TEXT, at(offset), len) }
+            StepPiece { base: size, ..piece(piece::TEXT, at(offset), len) }
         }
         (Place::DataLoc { offset }, Type::Text) => located(offset, HEADER_LEN - TRACEPOINT_PREFIX),
         (Place::RelLoc { offset }, Type::Text) => located(offset, at(offset) + 4),
@@ -68,7 +70,7 @@ pub fn piece_of(key: &Key) -> Option<Piece> {
 }
 
 /// Places pieces one after another behind the first word of a key, and raises `longest`.
-pub fn lay_out(pieces: &mut [Piece], key: usize, longest: &mut usize) -> Option<()> {
+pub fn lay_out(pieces: &mut [StepPiece], key: usize, longest: &mut usize) -> Option<()> {
     let mut len = 0;
     for piece in pieces {
         piece.to = (key + WORD + len) as u16;
@@ -84,9 +86,9 @@ pub fn add_step(
     all: &mut Aggregation,
     event: &str,
     (series, action, flags): (u32, u16, u16),
-    pieces: &[Piece],
+    pieces: &[StepPiece],
 ) -> Option<()> {
-    let mut step = Step { series, action, flags, ..Step::new_zeroed() };
+    let mut step = AggregationStep { series, action, flags, ..AggregationStep::new_zeroed() };
     step.pieces.get_mut(..pieces.len())?.copy_from_slice(pieces);
     let steps = all.steps.entry(event.into()).or_default();
     steps.push(step);

@@ -1,6 +1,6 @@
 //! Compiles series to the steps that the kernel takes, and reads its cells back.
 
-use tripline_common::budget::{Piece, TEXT_LEN, UNREADABLE_TEXT, action, piece, scratch};
+use tripline_common::aggregation::{StepPiece, TEXT_LEN, UNREADABLE_TEXT, action, piece, scratch};
 use tripline_stream::decode::{Key, Value};
 use tripline_stream::model::catalog::Type;
 use tripline_stream::model::record::until_nul;
@@ -15,10 +15,10 @@ use crate::plan::aggregation::{Aggregation, Cell};
 use crate::plan::event::PlannedEvent;
 
 impl Series {
-    fn label_pieces(&self, longest: &mut usize) -> Option<Vec<Piece>> {
+    fn label_pieces(&self, longest: &mut usize) -> Option<Vec<StepPiece>> {
         let (kind, len) = (piece::SECTION_TEXT, (TEXT_LEN + WORD) as u8);
         let pieces = self.labels.iter().map(|label| match label.string_argument() {
-            Some(base) => Some(Piece { kind, base, len, ..Piece::new_zeroed() }),
+            Some(base) => Some(StepPiece { kind, base, len, ..StepPiece::new_zeroed() }),
             None => piece_of(&label.key),
         });
         let mut pieces = pieces.collect::<Option<Vec<_>>>()?;
@@ -50,7 +50,7 @@ impl MetricsPlan {
                     add_step(&mut all, &series.name, (number, action::COUNT, 0), &labels)?
                 }
                 SeriesKind::Field { key, .. } => {
-                    labels.push(Piece { to: scratch::VALUE as u16, ..piece_of(key)? });
+                    labels.push(StepPiece { to: scratch::VALUE as u16, ..piece_of(key)? });
                     let action =
                         if is_signed(key) { action::MEASURE_SIGNED } else { action::MEASURE };
                     add_step(&mut all, &series.name, (number, action, 0), &labels)?;
@@ -81,7 +81,7 @@ impl MetricsPlan {
         let series = &self.series[cell.series as usize];
         let labels = cell.labels.map(|bytes| {
             let pieces = series.label_pieces(&mut 0).unwrap_or_default();
-            let text = |(label, piece): (&SeriesLabel, Piece)| {
+            let text = |(label, piece): (&SeriesLabel, StepPiece)| {
                 let bytes =
                     &bytes[usize::from(piece.to) - scratch::SERIES - WORD..][..piece.len.into()];
                 let word = bytes.first_chunk().copied().map_or(0, u64::from_ne_bytes);

@@ -5,29 +5,24 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use tripline_stream::loss::Summary;
-use tripline_stream::loss::tally::Tally;
 use tripline_stream::model::span::SpanCounts;
 use tripline_stream::model::stream::{Block, Sink};
 use tripline_stream::spans::Pairing;
 
 use crate::enrich::rate_limit::Limiter;
 use crate::service::output::Queue;
-use crate::session::{Gauges, Session};
+use crate::session::{LiveState, Session};
 
 /// How long the outputs have to take the rest of a stream that has ended.
 const LONGEST_DRAIN: Duration = Duration::from_secs(5);
 
-/// What has come through the stream so far.
+/// The pairing of spans, which other threads read the counts of.
 #[derive(Clone)]
-pub struct StreamCounts(Arc<(Mutex<Tally>, Mutex<Option<Pairing>>)>);
+pub struct SharedPairing(Arc<Mutex<Option<Pairing>>>);
 
-impl StreamCounts {
-    pub fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.0.0.lock().expect("nothing panics while it counts")
-    }
-
-    pub fn pairing(&self) -> MutexGuard<'_, Option<Pairing>> {
-        self.0.1.lock().expect("nothing panics while it pairs")
+impl SharedPairing {
+    pub fn lock(&self) -> MutexGuard<'_, Option<Pairing>> {
+        self.0.lock().expect("nothing panics while it pairs")
     }
 }
 
@@ -37,8 +32,8 @@ fn push(queues: &[Arc<Queue>], block: &Block) {
 
 pub struct Fanout {
     pub capture: String,
-    pub stream_counts: StreamCounts,
-    gauges: Arc<Gauges>,
+    pub pairing: SharedPairing,
+    live: Arc<LiveState>,
     /// Makes the metrics that the kernel cannot.
     counting: Option<Box<dyn Sink>>,
     /// The rate limit, if the kernel leaves it to the agent.
@@ -59,21 +54,21 @@ impl Fanout {
         counting: Option<Box<dyn Sink>>,
         pairing: Option<Pairing>,
     ) -> Self {
-        let (events, gauges) = (session.catalog.events.len(), session.gauges.clone());
+        let live = session.live.clone();
         Self {
             capture: capture.into(),
             told: pairing.as_ref().map(|pairing| pairing.counts(&[])).unwrap_or_default(),
-            stream_counts: StreamCounts(Arc::new((Tally::new(events).into(), pairing.into()))),
+            pairing: SharedPairing(Arc::new(pairing.into())),
             counting,
-            limiter: session.late_limit.map(|limit| Limiter::new(limit, gauges.shed.clone())),
+            limiter: session.late_limit.map(|limit| Limiter::new(limit, live.loss.clone())),
             of_hits: Vec::new(),
             limited: Vec::new(),
-            gauges,
+            live,
         }
     }
 
     pub fn add(&mut self, queue: Arc<Queue>) {
-        let has_spans = self.stream_counts.pairing().is_some();
+        let has_spans = self.pairing.lock().is_some();
         let takes_hits = queue.name == "flight" || queue.name == "recording" && has_spans;
         if takes_hits { &mut self.of_hits } else { &mut self.limited }.push(queue);
     }
@@ -90,12 +85,12 @@ impl Fanout {
 
     /// Passes on what the pairer makes, with the change in its counts, which each file adds up.
     fn show(&mut self, block: &Block, pair: impl FnOnce(&mut Pairing) -> Block) {
-        let stream_counts = self.stream_counts.clone();
-        let mut pairing = stream_counts.pairing();
+        let shared = self.pairing.clone();
+        let mut pairing = shared.lock();
         let Some(pairing) = pairing.as_mut().filter(|_| !self.limited.is_empty()) else {
             return self.push_limited(block);
         };
-        let (paired, counts) = (pair(pairing), pairing.counts(&self.gauges.kernel_spans()));
+        let (paired, counts) = (pair(pairing), pairing.counts(&self.live.kernel_spans()));
         let dropped = |counts: &[(String, SpanCounts)]| -> u64 {
             counts.iter().map(|(_, span)| span.discarded + span.evicted + span.unfinished).sum()
         };
@@ -122,8 +117,6 @@ impl Sink for Fanout {
         self.counting.as_mut().map_or(Ok(()), |sink| sink.write(block))?;
         push(&self.of_hits, block);
         self.show(block, |pairing| pairing.pair(block));
-        let mut tally = self.stream_counts.tally();
-        block.records().for_each(|record| tally.pass(&record));
         Ok(())
     }
 

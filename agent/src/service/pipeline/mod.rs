@@ -124,19 +124,17 @@ impl ArmedPipeline {
     ) -> Result<Self> {
         let analysis = &config.options.analysis;
         let session = Session::arm(request(config, scope, heartbeat)?)?;
-        let (catalog, gauges) = (&session.catalog, &session.gauges);
-        let plan = gauges.plan.clone().filter(|plan| !gauges.in_kernel || plan.awaits_strings());
-        let (stream_series, counting) = plan
-            .map(|plan| StreamSeries::new(plan, gauges.in_kernel, catalog))
-            .transpose()?
-            .unzip();
+        let (catalog, live) = (&session.catalog, &session.live);
+        let plan = live.plan.clone().filter(|plan| !live.in_kernel || plan.awaits_strings());
+        let (stream_series, counting) =
+            plan.map(|plan| StreamSeries::new(plan, live.in_kernel, catalog)).transpose()?.unzip();
         let fanout = Fanout::new(name, &session, counting, analysis.pairing(catalog, false)?);
         Ok(Self { outputs: outputs(name, config, catalog)?, session, stream_series, fanout })
     }
 
     pub fn describe(&self) -> String {
         let events = self.session.catalog.events.len();
-        let place = if self.session.gauges.in_kernel { "in the kernel" } else { "in the agent" };
+        let place = if self.session.live.in_kernel { "in the kernel" } else { "in the agent" };
         let outputs: String = self.outputs.iter().map(|(name, _)| format!(", {name}")).collect();
         format!("{events} event{}; metrics {place}{outputs}", if events == 1 { "" } else { "s" })
     }
@@ -154,9 +152,8 @@ impl ArmedPipeline {
             output::spawn(&fanout.capture, queue.clone(), output)?;
             queues.push(queue);
         }
-        let (gauges, stream_counts) = (session.gauges.clone(), fanout.stream_counts.clone());
-        let stats =
-            Arc::new(PipelineStats { events, gauges, stream_counts, stream_series, queues });
+        let (live, pairing) = (session.live.clone(), fanout.pairing.clone());
+        let stats = Arc::new(PipelineStats { events, live, pairing, stream_series, queues });
         let (stream, capture) = session.stream(Box::new(fanout))?;
         let (links, slow_links) = capture.into_links();
         Ok(RunningPipeline { stats, stream, links, slow_links })

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use foldhash::{HashMap, HashSet};
-use tripline_common::budget::{BUCKETS, bucket};
+use tripline_common::aggregation::{BUCKETS, bucket};
 use tripline_common::record::flag;
 use tripline_stream::loss::{Cause, Summary};
 use tripline_stream::model::catalog::Catalog;

@@ -8,36 +8,26 @@ use std::sync::atomic::Ordering::Relaxed;
 use tripline_stream::loss::Summary;
 use tripline_stream::model::span::SpanCounts;
 
-use super::fanout::StreamCounts;
+use super::fanout::SharedPairing;
 use super::series::StreamSeries;
 use crate::capture::OpenSpans;
 use crate::plan::metrics::SeriesRow;
 use crate::service::output::Queue;
-use crate::session::Gauges;
+use crate::session::LiveState;
 
 /// The live statistics of one run of a capture.
 pub struct PipelineStats {
     pub events: Vec<String>,
-    pub gauges: Arc<Gauges>,
-    pub stream_counts: StreamCounts,
+    pub live: Arc<LiveState>,
+    pub pairing: SharedPairing,
     pub stream_series: Option<StreamSeries>,
     pub queues: Vec<Arc<Queue>>,
 }
 
 impl PipelineStats {
-    /// The event counts so far. Hits that are still on their way are in `hits` alone.
+    /// The counts so far. Hits that are still on their way are in `hits` alone.
     pub fn counts(&self) -> Summary {
-        let mut summary = self.stream_counts.tally().summary();
-        for (event, counts) in (0..).zip(&mut summary.events) {
-            let kernel = self.gauges.counts(event);
-            // The stream also tells of losses that no program saw.
-            let unseen = counts.lost.iter().filter(|(cause, _)| !kernel.lost.contains_key(cause));
-            counts.hits = kernel.hits + unseen.map(|(_, count)| count).sum::<u64>();
-            counts.filtered = kernel.filtered;
-            counts.lost.extend(kernel.lost);
-        }
-        self.gauges.shed.settle(&mut summary);
-        summary
+        self.live.loss.summary()
     }
 
     pub fn losses(&self) -> Losses {
@@ -50,25 +40,25 @@ impl PipelineStats {
 
     /// For each `--span`: what became of its starts, and how many the kernel has open.
     pub fn spans(&self) -> io::Result<Vec<(String, SpanCounts, Option<u64>)>> {
-        let table = self.gauges.open_spans.as_ref();
+        let table = self.live.open_spans.as_ref();
         let open = table.map(OpenSpans::open).transpose()?;
-        let pairing = self.stream_counts.pairing();
+        let pairing = self.pairing.lock();
         let Some(pairing) = &*pairing else { return Ok(Vec::new()) };
         let with_open = |(name, mut counts): (String, SpanCounts)| {
             let starts =
                 || pairing.starts().filter(|(span, _)| *span == name).map(|(_, event)| event);
-            if let Some(table) = table.filter(|_| self.gauges.in_kernel) {
+            if let Some(table) = table.filter(|_| self.live.in_kernel) {
                 counts.evicted = starts().map(|event| table.unmeasured(event)).sum();
             }
             let count = open.as_ref().map(|open| starts().filter_map(|at| open.get(&at)).sum());
             (name, counts, count)
         };
-        Ok(pairing.counts(&self.gauges.kernel_spans()).into_iter().map(with_open).collect())
+        Ok(pairing.counts(&self.live.kernel_spans()).into_iter().map(with_open).collect())
     }
 
     pub fn rows(&self) -> io::Result<Vec<SeriesRow>> {
         let numbers: HashMap<_, _> = self.events.iter().map(String::as_str).zip(0..).collect();
-        let mut rows = self.gauges.rows(|name| numbers.get(name).copied())?;
+        let mut rows = self.live.rows(|name| numbers.get(name).copied())?;
         self.stream_series.iter().for_each(|stream_series| stream_series.add_rows(&mut rows));
         Ok(rows)
     }

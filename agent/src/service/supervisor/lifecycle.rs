@@ -225,7 +225,7 @@ impl Supervisor {
         let until_dropped = async {
             loop {
                 let level = *self.debug_level.borrow_and_update();
-                stats.iter().for_each(|stats| stats.gauges.pulse.debug.store(level, Relaxed));
+                stats.iter().for_each(|stats| stats.live.merger.debug.store(level, Relaxed));
                 if self.debug_level.changed().await.is_err() {
                     break;
                 }
@@ -235,7 +235,7 @@ impl Supervisor {
         let follow_cpus =
             or_never(counters.as_ref().map(|counters| counters.follow_cpus(heartbeat)));
         let outdated = async {
-            or_never(stats.as_ref().map(|stats| stats.gauges.pulse.outdated.notified())).await;
+            or_never(stats.as_ref().map(|stats| stats.live.merger.outdated.notified())).await;
             Reconfiguration { spec: self.spec.clone(), reply: None }
         };
         let mut finished = None;

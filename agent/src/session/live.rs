@@ -1,0 +1,72 @@
+//! What a running capture shows to other threads.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use tripline_common::record::meta;
+use tripline_stream::loss::LossAccount;
+use tripline_stream::model::record::{Record, Records};
+use tripline_stream::model::span::SpanCounts;
+
+use crate::capture::{KernelSeries, OpenSpans};
+use crate::plan::metrics::{Plan, Row};
+
+/// The merger's side, as of its last round.
+#[derive(Default)]
+pub struct MergerStatus {
+    /// The rounds that have moved the watermark.
+    pub advances: AtomicU64,
+    /// How far the watermark was behind the clock, in nanoseconds.
+    pub lag: AtomicU64,
+    pub held_bytes: AtomicU64,
+    /// The level of `--queue-debug`, which may be changed from outside.
+    pub debug: AtomicU8,
+    /// Notified when a probed file has been replaced by one that only a new capture could probe.
+    pub outdated: tokio::sync::Notify,
+}
+
+pub struct LiveState {
+    pub merger: Arc<MergerStatus>,
+    pub(super) kernel_series: KernelSeries,
+    pub plan: Option<Arc<Plan>>,
+    /// Whether the kernel makes the plan's series. If not, they need the stream.
+    pub in_kernel: bool,
+    pub open_spans: Option<OpenSpans>,
+    /// By event: whether its thread's exit leaves its span open.
+    pub(super) dies_with_thread: Vec<bool>,
+    pub loss: Arc<LossAccount>,
+}
+
+impl LiveState {
+    /// As in a [`Summary`](tripline_stream::loss::Summary).
+    pub fn kernel_spans(&self) -> Vec<SpanCounts> {
+        self.open_spans.as_ref().map(OpenSpans::counts).unwrap_or_default()
+    }
+
+    /// The starts that the kernel still holds, but for those of threads that have gone.
+    pub(super) fn held_starts(&self) -> io::Result<Vec<u8>> {
+        let held = self.open_spans.as_ref().map(OpenSpans::held).transpose()?.unwrap_or_default();
+        let is_open = |start: &Record| {
+            self.dies_with_thread.get(meta::catalog_index(start.header.event)) != Some(&true)
+                || Path::new(&format!("/proc/{}", start.header.tid)).exists()
+        };
+        Ok(Records::new(&held).filter(is_open).flat_map(|start| start.bytes).copied().collect())
+    }
+
+    /// The series that the kernel makes. `number_of` finds an event in the catalog.
+    pub fn rows(&self, number_of: impl Fn(&str) -> Option<u16>) -> io::Result<Vec<Row>> {
+        let Some(plan) = self.plan.as_ref().filter(|_| self.in_kernel) else {
+            return Ok(Vec::new());
+        };
+        let plain = plan.series.iter().enumerate().filter(|(_, it)| it.is_hit_count());
+        let plain = plain.filter_map(|(series, it)| {
+            let words = vec![self.kernel_series.matched(number_of(&it.name)?)];
+            Some(Row { series, labels: Some(Vec::new()), words })
+        });
+        Ok(plain
+            .chain(self.kernel_series.cells()?.into_iter().map(|cell| plan.row_of(cell)))
+            .collect())
+    }
+}
