@@ -2,9 +2,9 @@
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-/// For each event.
+/// The most steps that one event can have.
 pub const MAX_STEPS: u32 = 8;
-/// For each step.
+/// The most values that one step can copy.
 pub const MAX_PIECES: usize = 10;
 /// The room of a string of no fixed length, its NUL included.
 pub const TEXT_LEN: usize = 64;
@@ -28,7 +28,7 @@ pub fn digest(state: u32, byte: u8) -> u32 {
     (mixed ^ mixed >> 15) << 1 | 1
 }
 
-/// The constants of a capture.
+/// What a capture's programs are told about aggregation.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 pub struct AggregationSettings {
@@ -55,7 +55,8 @@ pub mod scratch {
     pub const SPAN: usize = 0;
     /// The number that is measured.
     pub const VALUE: usize = 248;
-    /// A [`SeriesKey`](super::SeriesKey) or a start's time, then the labels, then a record that is held.
+    /// A [`SeriesKey`](super::SeriesKey) or a start's time, then the labels, then a record that is
+    /// held.
     pub const SERIES: usize = 256;
     /// Pieces start before this.
     pub const REACH: usize = 512;
@@ -110,7 +111,7 @@ pub mod step_flag {
 /// The top bit of a start's time, set if its record was sent. A time of zero is not known.
 pub const START_IS_RECORDED: u64 = 1 << 63;
 
-/// At `event * MAX_STEPS` and after.
+/// One thing that is done with each hit of an event. An event's steps start at `event * MAX_STEPS`.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 pub struct AggregationStep {

@@ -1,5 +1,5 @@
-//! What an arm64 instruction is about to write. That CPU traps before an access, so a watch's new
-//! value is not in memory yet.
+//! What an arm64 instruction is about to write. That CPU traps before an access, so a watchpoint's
+//! new value is not in memory yet.
 
 /// The little-endian `len` bytes of `value`, for `address`. A load has a `len` of zero.
 #[derive(Debug, PartialEq)]
@@ -58,8 +58,10 @@ mod tests {
 
     #[test]
     fn decodes_what_the_assembler_encodes() {
-        let decode =
-            |it| store(it, |number| number * 1000).map(|it| (it.address, it.len, it.value));
+        let decode = |instruction| {
+            store(instruction, |number| number * 1000)
+                .map(|store| (store.address, store.len, store.value))
+        };
         for (source, instruction, expected) in [
             ("str x1, [x2, 16]", 0xf900_0841, Some((2016, 8, 1000))),
             ("strb wzr, [sp, 3]", 0x3900_0fff, Some((31003, 1, 0))),

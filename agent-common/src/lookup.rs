@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-/// With its NUL.
+/// The length of the longest path, with its NUL.
 pub const PATH_MAX: usize = 4096;
 /// Room for a path, with the content of the links in it.
 pub const TEXT_LEN: usize = 2 * PATH_MAX;
@@ -56,7 +56,7 @@ pub struct Uring {
     pub is_traced: u32,
     /// This architecture's `O_NOFOLLOW`.
     pub no_follow: u32,
-    /// These two are offsets in the payload.
+    /// `opcode` and `user_data` are offsets in the payload.
     pub opcode: u32,
     pub user_data: u32,
     pub ring_flags: u32,
@@ -73,9 +73,9 @@ pub struct Uring {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromZeros, IntoBytes, Immutable)]
 pub struct KernelHashTable {
-    /// Zero if the table was not found.
+    /// The address of the first bucket, or zero if the table was not found.
     pub address: u64,
-    /// It has two to this power of buckets.
+    /// The table has two to this power of buckets.
     pub bits: u64,
 }
 
@@ -86,7 +86,8 @@ impl KernelHashTable {
         self.address.wrapping_add(8 * ((hash_len & 0xffff_ffff) >> (32 - self.bits)))
     }
 
-    /// The same for `m_hash`, from a `vfsmount` and the dentry that is mounted on.
+    /// The address of the bucket that the kernel's `m_hash` picks for a `vfsmount` and the dentry
+    /// that is mounted on.
     #[inline(always)]
     pub fn bucket_of_mount(self, parent: u64, dentry: u64) -> u64 {
         const CACHE_LINE: u64 = 64;
@@ -99,13 +100,14 @@ impl KernelHashTable {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes)]
 pub struct TableSample {
-    /// The question: the agent's descriptor.
+    /// The agent's descriptor of the file. The program fills in the other fields.
     pub descriptor: u64,
     pub mount: u64,
     pub dentry: u64,
-    /// As the programs compute it, so that no table fits a kernel that hashes otherwise.
+    /// The name's hash as the programs compute it, so that no table fits a kernel that hashes
+    /// otherwise.
     pub hash: u64,
-    /// Zero for what is in no bucket.
+    /// The addresses of the two buckets, or zero for what is in none.
     pub dentry_bucket: u64,
     pub mount_bucket: u64,
     pub mount_parent: u64,
@@ -154,7 +156,7 @@ pub mod how {
         SOCKET | len.min(u8::MAX.into()) << LEN_SHIFT
     }
 
-    /// For a call that acts on what a name leads to, and may be told to stop at a link.
+    /// The bits for a call that acts on what a name leads to, and may be told to stop at a link.
     #[inline(always)]
     pub fn following(follows: bool) -> u32 {
         if follows { FOLLOW } else { FOLLOW_WITH_SLASH }

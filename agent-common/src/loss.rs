@@ -22,12 +22,12 @@ pub enum Cause {
     Nesting = 1,
     /// The event was over its rate limit.
     RateLimit = 2,
-    /// A watch fired and the kernel did not run its program.
+    /// A watchpoint fired and the kernel did not run its program.
     Withheld = 3,
     /// The kernel did not run a program. The count precedes scoping, so it is an upper bound,
     /// which is reported in `skipped` rather than `lost`.
     Skipped = 4,
-    /// A watch was not armed.
+    /// A watchpoint was not armed.
     Disarmed = 5,
     /// The CPU had no working ring.
     CpuOffline = 6,
@@ -44,7 +44,8 @@ pub enum Cause {
 impl Cause {
     /// One more than the highest number that a program counts under.
     pub const COUNT: usize = Self::Unobservable as usize + 1;
-    /// The causes that the programs count in [`EventCounters::lost`](crate::shared::EventCounters::lost).
+    /// The causes that the programs count in
+    /// [`EventCounters::lost`](crate::shared::EventCounters::lost).
     pub const COUNTED_BY_PROGRAMS: [Self; 5] =
         [Self::RingFull, Self::Nesting, Self::CpuOffline, Self::RateLimit, Self::Unobservable];
 }

@@ -27,30 +27,30 @@ pub const fn padded(len: usize) -> usize {
 pub struct Header {
     /// `CLOCK_MONOTONIC`, in nanoseconds.
     pub ts: u64,
-    /// Of the whole record, a multiple of 8.
+    /// The length of the whole record, a multiple of 8.
     pub size: u16,
     pub payload_len: u16,
     /// An index into the catalog, or one of [`meta`].
     pub event: u16,
     /// Bits from [`flag`].
     pub flags: u16,
-    /// As the agent's PID namespace sees it, like `pid`.
+    /// The thread's id in the agent's PID namespace, which `pid` is in too.
     pub tid: u32,
     pub pid: u32,
     pub uid: u32,
     pub cpu: u32,
-    /// Ends at the first NUL.
+    /// The task's name, which ends at the first NUL.
     pub comm: [u8; COMM_LEN],
 }
 
 const _: () = assert!(HEADER_LEN == 48 && core::mem::offset_of!(Header, comm) == 32);
 
 pub mod flag {
-    /// Arrived after a `HALF` flush had passed its time.
+    /// The record arrived after a `HALF` flush had passed its time, so it is out of order.
     pub const LATE: u16 = 1;
     /// The event's filter could not decide.
     pub const UNDECIDED: u16 = 1 << 1;
-    /// The hit happened in kernel mode (watches and sampled events).
+    /// The hit happened in kernel mode (watchpoints and sampled events).
     pub const KERNEL_MODE: u16 = 1 << 2;
     /// A [`meta::REREAD`](super::meta::REREAD) will follow.
     pub const REREAD_DUE: u16 = 1 << 3;
@@ -65,7 +65,7 @@ pub mod flag {
     pub const SOFTIRQ: u16 = 1 << 9;
     /// The task that was running is outside the scope, so no span of its own starts here.
     pub const TASK_OUTSIDE: u16 = 1 << 10;
-    /// The same for the thread that the event is about.
+    /// The thread that the event is about is outside the scope.
     pub const SUBJECT_OUTSIDE: u16 = 1 << 11;
     /// With both, the hit is wanted only as the end of a span.
     pub const OUTSIDE: u16 = TASK_OUTSIDE | SUBJECT_OUTSIDE;
@@ -101,7 +101,8 @@ pub mod meta {
         (SPAN_ONLY..FIRST).contains(&event).then(|| event - SPAN_ONLY)
     }
 
-    /// Where the layout of a record's payload is in the catalog. It is past the end for a meta record.
+    /// Where the layout of a record's payload is in the catalog. It is past the end for a meta
+    /// record.
     #[inline(always)]
     pub fn catalog_index(event: u16) -> usize {
         span_only(event).unwrap_or(event).into()
@@ -134,7 +135,7 @@ pub struct SectionHeader {
     pub index: u16,
     /// One of [`state`].
     pub state: u16,
-    /// Of the data, without padding.
+    /// The length of the data, without padding.
     pub len: u16,
 }
 

@@ -10,14 +10,14 @@ use crate::rate_limit::RateLimit;
 use crate::watchpoint::WatchpointSettings;
 
 pub const MAX_SYSCALLS: usize = 1024;
-/// With its NUL.
+/// The length of the longest name of a cgroup, with its NUL.
 pub const CGROUP_NAME_LEN: usize = 256;
 pub const CGROUP_PATH_LEN: usize = 4096;
 pub const SYSCALL_ARGS: usize = 6;
 /// Of a tracepoint's dynamic fields, the last this many are examined to find its length.
 pub const MAX_DYNAMIC_FIELDS: usize = 8;
 pub const MAX_FIELD_MAPPINGS: usize = 8;
-/// Of a recipe that reads only a task.
+/// The most field mappings for a raw tracepoint that reads only a task.
 pub const MAX_TASK_FIELD_MAPPINGS: usize = 6;
 
 #[repr(C)]
@@ -84,7 +84,7 @@ pub mod feature {
     pub const CGROUP: u32 = 1 << 6;
     /// The `--with` details that a program reads from the hit's task.
     pub const TASK_DETAILS: u32 = EXECUTABLE | ARGUMENTS | PARENTS | CGROUP;
-    /// A witness counts the hits that this program misses.
+    /// A second program, the miss counter, counts the hits for which this one is skipped.
     pub const COUNTS_MISSES: u32 = 1 << 7;
     /// The event is `sched_process_exec`, whose program may run before the hook on it.
     pub const AT_EXEC: u32 = 1 << 8;
@@ -111,7 +111,7 @@ pub struct EventSettings {
     pub number: u16,
     /// One more than the index of its filter's first test, or zero.
     pub filter: u16,
-    /// For a system call: zero if it is not traced.
+    /// For a system call, whether it is traced.
     pub traced: u8,
     pub arguments: u8,
     /// A mask of argument positions.
@@ -146,7 +146,7 @@ pub struct TracepointLayout {
     pub fixed_end: u32,
     /// The thread id that the event is about, or zero.
     pub subject: u32,
-    /// Ends at the first with a zero offset.
+    /// The fields of varying length. The list ends at the first with a zero offset.
     pub dynamic: [DynamicField; MAX_DYNAMIC_FIELDS],
 }
 
@@ -162,7 +162,7 @@ pub struct DynamicField {
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 pub struct FieldMapping {
-    /// Added to the argument.
+    /// The offset of a member in what the argument points at.
     pub offset: u32,
     /// One of [`field_mapping`].
     pub kind: u8,
@@ -207,9 +207,9 @@ pub struct KernelLayout {
     pub task_cgroups: u32,
     pub task_signal: u32,
     pub task_stack: u32,
-    /// Zero in a kernel without uprobes.
+    /// This is zero in a kernel without uprobes.
     pub task_utask: u32,
-    /// Of the first and the last of its perf contexts. From Linux 6.2 there is only one.
+    /// The offsets of a task's first and last perf contexts. From Linux 6.2 there is only one.
     pub task_perf_contexts: [u32; 2],
     pub signal_live: u32,
     pub event_interrupts: u32,
@@ -237,10 +237,11 @@ pub struct KernelLayout {
     pub kernfs_name: u32,
     pub kernfs_id: u32,
     pub binprm_filename: u32,
-    /// Of a task's user-mode registers in its stack; zero where a helper finds them (Linux 5.15).
+    /// Where a task's stack has its user-mode registers, or zero if a helper finds them (Linux
+    /// 5.15).
     pub regs_in_stack: u32,
     pub regs_ip: u32,
-    /// Those of a `USER_REGS` section.
+    /// The offsets of the registers in a `USER_REGS` section.
     pub regs_unwinding: [u32; 4],
     pub regs_syscall: u32,
     /// These hold a system call's arguments from its entry to its exit.

@@ -22,9 +22,9 @@ pub struct CpuState {
     pub depth: u64,
     /// The gate. Hits count only while it is not zero.
     pub open: u64,
-    /// Set by writers, and cleared by the agent at each round.
+    /// Whether there is anything to collect. Writers set it, and the agent clears it at each round.
     pub news: u64,
-    /// Set by the agent before it sleeps.
+    /// Whether the agent is asleep, so that the next writer must wake it.
     pub armed: u64,
     /// Rises with every loss, so that the agent need not scan [`EventCounters`].
     pub losses: u64,
@@ -64,7 +64,7 @@ pub struct Buffer {
 
 #[repr(C)]
 pub struct CachedStack {
-    /// In bytes; zero until the first hit.
+    /// The stack's length in bytes, which is zero until the first hit.
     pub len: u64,
     pub addresses: [u64; Self::FRAMES],
 }
@@ -84,13 +84,13 @@ pub struct Count {
     pub atomic: u64,
 }
 
-/// For each CPU and event, at `cpu * events + event`.
+/// What the programs count of one event on one CPU. It is at `cpu * events + event` in its map.
 #[repr(C, align(64))]
 pub struct EventCounters {
     /// Each hit in scope is one of these two.
     pub matched: Count,
     pub filtered: Count,
-    /// Matched hits that were not sent for the sake of `--min`. The books have them as filtered.
+    /// Matched hits that were not sent for the sake of `--min`. They are reported as filtered.
     pub absorbed: Count,
     /// Spans that the stream knows nothing of: those that ended at this event and were not wanted,
     /// and those that started at it and were replaced, or found no room.
@@ -102,19 +102,20 @@ pub struct EventCounters {
     /// When the first loss that the agent has not seen happened, or zero.
     pub first_loss: u64,
     pub last_loss: u64,
-    /// Runs of the program that its witness has yet to see.
+    /// Runs of the program that its miss counter has yet to see.
     pub unmatched_runs: u64,
-    /// Hits that the witness saw and the program did not: those in scope, and the others.
+    /// Hits that the miss counter saw and the program did not: those in scope, and the others.
     pub skipped: u64,
     pub skipped_outside: u64,
     /// What a perf event's program can account for in the kernel's count of that event.
     pub runs: u64,
-    /// Those of them that were in scope, for a sampled event that strangers hit too.
+    /// Those of them that were in scope, for a sampled event that other tasks hit too.
     pub runs_in_scope: u64,
-    /// A watch's last trap: a digest of the registers, and the perf event that was first to fire.
+    /// A watchpoint's last trap: a digest of the registers, and the perf event that was first to
+    /// fire.
     pub trap_digest: u64,
     pub trap_slot: u64,
-    /// When a thread began to retry an exclusive store that a watch makes fail, or zero.
+    /// When a thread began to retry an exclusive store that a watchpoint makes fail, or zero.
     pub stuck_since: u64,
     /// When an exec first removed the event from a task in scope, or zero.
     pub dropped_at: u64,
@@ -155,7 +156,7 @@ pub struct Translation {
 #[repr(C)]
 pub struct Naming {
     pub address: u64,
-    /// As `%pS` prints it. Room for `KSYM_NAME_LEN`, two numbers and a module.
+    /// The name, as `%pS` prints it. It has room for `KSYM_NAME_LEN`, two numbers and a module.
     pub text: [u8; Self::TEXT_LEN],
 }
 

@@ -110,7 +110,8 @@ pub struct SpanLayout {
     pub request_tag: u32,
     pub request_internal_tag: u32,
     pub request_mq_hctx: u32,
-    /// Of the request's pointer to its disk, or to its queue if `queue_disk` is not zero.
+    /// The offset of the request's pointer to its disk, or to its queue if `queue_disk` is not
+    /// zero.
     pub request_disk: u32,
     pub queue_disk: u32,
     pub disk_name: u32,
@@ -119,9 +120,9 @@ pub struct SpanLayout {
     pub tags_static_rqs: u32,
     /// The bits of the preempt count for hardware interrupts and NMIs; zero if it cannot be read.
     pub hardirq_mask: u32,
-    /// Of the count in the task; where it is per CPU, from that CPU's run queue.
+    /// The count's offset in the task, or where it is per CPU, from that CPU's run queue.
     pub preempt_count: i32,
-    /// Zero where the count is in the task.
+    /// These two lead from a task to its run queue. They are zero where the count is in the task.
     pub task_cfs_rq: u32,
     pub cfs_rq_rq: u32,
     pub task_exit_code: u32,

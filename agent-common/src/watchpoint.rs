@@ -1,18 +1,18 @@
-//! What the programs of watches are told, and what they keep.
+//! What the programs of watchpoints are told, and what they keep.
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-/// Four slots of eight bytes.
+/// The longest watched variable: four debug registers of eight bytes each.
 pub const MAX_LEN: usize = 32;
-/// Of watches that probes arm.
+/// The most watchpoints that probes can arm on heap objects.
 pub const MAX_HEAP_WATCHPOINTS: usize = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 pub struct WatchpointSettings {
-    /// Zero when each process has its own.
+    /// The watched address, or zero when each process has its own.
     pub address: u64,
-    /// Zero for an execute breakpoint, which has no value.
+    /// The value's length. It is zero for an execute breakpoint, which has no value.
     pub len: u32,
     /// Bits from [`is`].
     pub flags: u16,
@@ -33,7 +33,7 @@ pub mod is {
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct VariableKey {
-    /// In the agent's namespace; zero for the kernel.
+    /// The process in the agent's PID namespace, or zero for the kernel.
     pub pid: u32,
     pub event: u32,
 }
@@ -45,21 +45,21 @@ pub struct WatchedVariable {
     pub address: u64,
     /// The [`HeapObject::live`] that it was armed for.
     pub serial: u64,
-    /// In a process that inherited the watch, the dentry of its executable.
+    /// In a process that inherited the watchpoint, the dentry of its executable.
     pub program: u64,
-    /// Whether `value` is.
+    /// Whether `value` is known.
     pub known: u64,
     pub value: [u64; MAX_LEN / 8],
 }
 
-/// The object that a probe has chosen for a watch.
+/// The object that a probe has chosen for a watchpoint.
 #[repr(C)]
 pub struct HeapObject {
     /// How many probes are trying to choose one.
     pub claims: u64,
     /// How many have been chosen.
     pub serial: u64,
-    /// `serial` until the object is let go, and then zero.
+    /// Equal to `serial` until a probe releases the object, and then zero.
     pub live: u64,
     pub object: u64,
     pub pid: u64,

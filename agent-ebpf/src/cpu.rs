@@ -19,7 +19,7 @@ pub fn now() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
-/// Meta records have none.
+/// An event's counters on a CPU. Meta records have none.
 #[inline(always)]
 pub fn counters(cpu: u32, event: u16) -> Option<MapPtr<EventCounters>> {
     let events = setting!(session.events);

@@ -32,10 +32,10 @@ pub static COUNTS: PerCpuHashMap<SeriesKey, u64> = PerCpuHashMap::with_max_entri
 pub static HISTOGRAMS: PerCpuHashMap<SeriesKey, Histogram> = PerCpuHashMap::with_max_entries(0, 0);
 #[map]
 pub static STARTS: HashMap<u64, u64> = HashMap::with_max_entries(0, 0);
-/// Set once a start has found no room there.
+/// Whether any start has found no room in `STARTS`.
 #[map]
 pub static OVERFLOWED: Array<u64> = Array::with_max_entries(1, 0);
-/// By the address of a bio or a request.
+/// Who asked for each block request, by the address of its bio or of the request.
 #[map]
 pub static REQUESTERS: LruHashMap<u64, Requester> = LruHashMap::with_max_entries(0, 0);
 #[map]

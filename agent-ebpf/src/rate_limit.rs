@@ -21,7 +21,7 @@ pub fn admits(event: u16, ts: u64) -> bool {
     true
 }
 
-/// Wakes the agent now and then, so that it sees a watch turn hot even if no hit is recorded.
+/// Wakes the agent now and then, so that it sees a watchpoint turn hot even if no hit is recorded.
 #[inline(always)]
 pub fn report_traps(runs: u64) {
     if setting!(rate_limit.interval) != 0

@@ -1,4 +1,4 @@
-//! This instance's constants.
+//! This program instance's constants, which the agent fills in before it loads.
 
 use tripline_common::settings::Settings;
 

@@ -1,4 +1,4 @@
-//! Who a task is.
+//! Reads a task's ids, name, cgroup and registers.
 
 use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_get_current_task_btf, bpf_task_pt_regs,
@@ -29,7 +29,7 @@ impl TaskPtr {
         })
     }
 
-    /// In the initial PID namespace.
+    /// The thread's id in the initial PID namespace.
     #[inline(always)]
     pub fn global_tid(self) -> u32 {
         load(self.0, setting!(kernel.task_pid))
@@ -40,7 +40,7 @@ impl TaskPtr {
         load::<u32>(self.0, setting!(kernel.task_compat)) & setting!(kernel.compat_mask) != 0
     }
 
-    /// Of its process and of itself, in the agent's PID namespace.
+    /// The ids of its process and of itself, in the agent's PID namespace.
     #[inline(always)]
     pub fn ids(self) -> (u32, u32) {
         match setting!(session.pid_level) {
@@ -69,7 +69,7 @@ fn set_name(header: MapPtr<Header>, name: [u64; 2]) {
     member!(header, comm).cast().write(name);
 }
 
-/// `task` is a pointer that [`load`] accepts.
+/// The task's `comm`. `task` must be a pointer that [`load`] accepts.
 #[inline(always)]
 pub fn name_of(task: u64) -> [u64; 2] {
     let offset = setting!(kernel.task_comm);
@@ -83,7 +83,7 @@ pub fn id_at_level(pid: u64, level: u32) -> (u32, u64) {
     (peek(pid, upid), peek(pid, upid + UPID_NAMESPACE))
 }
 
-/// As the agent's namespace sees it: zero for a task outside.
+/// The thread's id in the agent's PID namespace, or zero for a task outside it.
 #[inline(always)]
 pub fn local_tid(task: u64) -> u32 {
     if setting!(session.pid_level) == 0 {

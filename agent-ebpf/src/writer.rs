@@ -1,4 +1,4 @@
-//! The writer's half of the protocol in `docs/ordering.md`, and the books of each hit.
+//! The writer's half of the protocol in `docs/ordering.md`, and the counting of each hit.
 
 use aya_ebpf::bindings::BPF_F_CURRENT_CPU;
 use aya_ebpf::helpers::generated::bpf_perf_event_output;
@@ -77,7 +77,7 @@ pub fn write(context: BpfContext, hit: Hit, event: u16, filter: u16, source: &im
     let mut writer = HitWriter { context, number, cpu, hit, event };
     if aggregation::needs_no_record(filter) {
         if get(member!(cpu, open)) != 0 {
-            writer.count(false, |it| member!(it, matched));
+            writer.count(false, |counters| member!(counters, matched));
         }
         return;
     }
@@ -91,7 +91,7 @@ pub fn write(context: BpfContext, hit: Hit, event: u16, filter: u16, source: &im
                 }
             }
             None => {
-                writer.count(false, |it| member!(it, matched));
+                writer.count(false, |counters| member!(counters, matched));
                 writer.lose(Cause::Nesting, now());
             }
         }
@@ -165,7 +165,7 @@ impl HitWriter {
             Verdict::Accept => {}
             Verdict::Undecided => draft.add_flags(flag::UNDECIDED),
             Verdict::Reject if aggregation::follows_spans() => draft.add_flags(flag::REJECTED),
-            Verdict::Reject => return self.count(in_batch, |it| member!(it, filtered)),
+            Verdict::Reject => return self.count(in_batch, |counters| member!(counters, filtered)),
         }
         aggregation::defer_if_unread(draft);
         let ts = aggregation::timestamp();
@@ -175,17 +175,17 @@ impl HitWriter {
             fate = aggregation::close_spans(draft.index, self.event.into(), ts);
             if fate & fate::HIT == 0 {
                 if fate & fate::SPAN_ONLY != 0 && !self.deliver(draft, ts) {
-                    self.count(in_batch, |it| member!(it, matched));
+                    self.count(in_batch, |counters| member!(counters, matched));
                 } else if fate & fate::FILTERED != 0 {
-                    self.count(in_batch, |it| member!(it, filtered));
+                    self.count(in_batch, |counters| member!(counters, filtered));
                 }
                 return;
             }
         }
         source.accept(draft);
-        self.count(in_batch, |it| member!(it, matched));
+        self.count(in_batch, |counters| member!(counters, matched));
         if fate & fate::SHORT != 0 {
-            self.count(in_batch, |it| member!(it, absorbed));
+            self.count(in_batch, |counters| member!(counters, absorbed));
         }
         if !self.admit(draft, ts, fate) {
             return;
@@ -196,7 +196,7 @@ impl HitWriter {
         }
         details::add(draft);
         if aggregation::holds(draft, self.event) {
-            return self.count(in_batch, |it| member!(it, absorbed));
+            return self.count(in_batch, |counters| member!(counters, absorbed));
         }
         self.deliver(draft, ts);
     }

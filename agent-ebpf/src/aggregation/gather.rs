@@ -53,7 +53,7 @@ pub extern "C" fn gather(draft: u32, index: u32) -> u32 {
     1
 }
 
-/// Returns zero if the record lacks the value.
+/// Copies one of a step's values. Returns zero if the record lacks it.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn copy_piece(draft: u32, index: u32, position: u32) -> u32 {
@@ -127,7 +127,7 @@ extern "C" fn digest_text(draft: u32, offset: u32, len: u32) -> u64 {
     state as u32 as u64
 }
 
-/// Sets bit 32 at the string's end.
+/// Adds one stride of a string to its digest. The result has bit 32 set at the string's end.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn digest_stride(draft: u32, from: u32, end: u32, state: u64) -> u64 {

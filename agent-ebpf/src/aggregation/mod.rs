@@ -62,7 +62,7 @@ pub mod fate {
     pub const UNLIMITED: u32 = super::closed::UNLIMITED;
 }
 
-/// Returns bits from [`fate`].
+/// Closes the spans that this hit ends or replaces. Returns bits from [`fate`].
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn close_spans(draft: u32, event: u32, ts: u64) -> u32 {

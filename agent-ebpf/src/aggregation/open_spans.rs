@@ -1,4 +1,5 @@
-//! The table of open spans: each one's time, its labels, and its record while `--min` holds it back.
+//! The table of open spans: each one's time, its labels, and its record while `--min` holds it
+//! back.
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::helpers::generated::{bpf_map_delete_elem, bpf_probe_read_kernel};
@@ -106,7 +107,7 @@ pub extern "C" fn close_span(draft: u32, index: u32, ts: u64) -> u32 {
         (true, true) => closed::RECORDED | closed::UNLIMITED,
         (true, false) => closed::RECORDED,
         _ if !is_end => {
-            count(index, |it| member!(it, spans_replaced));
+            count(index, |counters| member!(counters, spans_replaced));
             0
         }
         (false, true) if is_wanted && duration >= setting!(aggregation.min_duration) => {
@@ -114,7 +115,7 @@ pub extern "C" fn close_span(draft: u32, index: u32, ts: u64) -> u32 {
             0
         }
         (false, true) => {
-            count(index, |it| member!(it, spans_filtered));
+            count(index, |counters| member!(counters, spans_filtered));
             closed::SHORT
         }
         (false, false) => 0,
@@ -141,7 +142,8 @@ fn attach(draft: Draft, start: MapPtr<Header>) {
     }
 }
 
-/// Enters the span that has been gathered, with this time. Says whether the table alone has its start.
+/// Enters the span that has been gathered, with this time. Says whether the table alone has its
+/// start.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn open_span(draft: u32, index: u32, mut start: u64) -> u32 {
@@ -155,7 +157,7 @@ pub extern "C" fn open_span(draft: u32, index: u32, mut start: u64) -> u32 {
     let mut result = insert(starts, key, value.as_ptr(), BPF_NOEXIST);
     if result == -EEXIST {
         match lookup(starts, key).map_or(0, get) & START_IS_RECORDED {
-            0 => count(index, |it| member!(it, spans_replaced)),
+            0 => count(index, |counters| member!(counters, spans_replaced)),
             // The stream must see its start replaced.
             _ if step.flags & step_flag::HELD != 0 => start |= START_IS_RECORDED,
             _ => {}
@@ -166,7 +168,7 @@ pub extern "C" fn open_span(draft: u32, index: u32, mut start: u64) -> u32 {
     if result != 0 {
         OVERFLOWED.at(0).inspect(|&word| set(word, 1));
         if step.flags & step_flag::MEASURED != 0 {
-            count(index, |it| member!(it, spans_evicted));
+            count(index, |counters| member!(counters, spans_evicted));
         }
     }
     (result == 0 && start & START_IS_RECORDED == 0).into()

@@ -13,7 +13,7 @@ use crate::settings::has;
 use crate::task::TaskPtr;
 
 const MAX_CHAIN: u32 = 64;
-/// In a node of a hash list, after the pointer to the next.
+/// The offset of `pprev` in a node of a hash list.
 const NODE_PREVIOUS: u32 = 8;
 /// The low bit of a bucket of dentries is its lock.
 const UNLOCKED: u64 = !1;
@@ -43,7 +43,7 @@ impl NameHash {
         self.1 = self.1.wrapping_mul(9);
     }
 
-    /// `tail` has the last zero to seven bytes.
+    /// Returns the hash. `tail` has the name's last zero to seven bytes.
     #[inline(always)]
     pub fn finish(self, tail: u64) -> u64 {
         const GOLDEN_RATIO: u64 = 0x61c8_8646_80b5_83eb;

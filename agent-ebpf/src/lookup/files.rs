@@ -26,7 +26,7 @@ pub fn argument(draft: Draft, position: u32) -> u64 {
     draft.payload().cast().offset(opaque(position as usize) % 8).read()
 }
 
-/// For a call that has just been entered. Returns whether its exit should look again.
+/// Adds the files of a call that has just been entered. Returns whether its exit should look again.
 #[inline(always)]
 pub fn add_on_entry(draft: Draft, event: &'static EventSettings) -> bool {
     let proof = read(&event.proof).into();
@@ -34,7 +34,8 @@ pub fn add_on_entry(draft: Draft, event: &'static EventSettings) -> bool {
     has(feature::FILE_LOOKUPS) && add(&event.files[0]) | add(&event.files[1]) != 0
 }
 
-/// The kernel has now cached the names that it needed, and has shown whether they were there.
+/// Adds the files again at the call's exit. By then the kernel has cached the names that it needed,
+/// and has shown whether they were there.
 #[inline(always)]
 pub fn add_on_exit(draft: Draft, event: &'static EventSettings, result: u64) {
     if has(feature::FILE_LOOKUPS) {
@@ -79,8 +80,8 @@ fn user_word(address: u64) -> Option<u64> {
 extern "C" fn descriptor_of_request(pointer: u64) -> u64 {
     /// `aio_fildes` is the upper half of this word.
     const WORD: u64 = 16;
-    let word = user_word(pointer).and_then(|it| user_word(it.wrapping_add(WORD)));
-    word.map_or(u64::MAX, |it| it >> 32)
+    let word = user_word(pointer).and_then(|iocb| user_word(iocb.wrapping_add(WORD)));
+    word.map_or(u64::MAX, |word| word >> 32)
 }
 
 /// Adds the file of each run of requests on one descriptor, or that there are too many to tell.

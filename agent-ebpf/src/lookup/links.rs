@@ -14,7 +14,7 @@ use crate::task::{TaskPtr, id_at_level};
 const MAX_LISTED_LINKS: u64 = 8;
 const PROC_MAGIC: u64 = 0x9fa0;
 const OVERLAY_MAGIC: u64 = 0x794c_7630;
-/// `PID_MAX_LIMIT` has this many.
+/// The number of decimal digits in `PID_MAX_LIMIT`.
 const PID_DIGITS: u32 = 7;
 
 /// Goes on from the link that a lookup has met.
@@ -83,7 +83,8 @@ const NS: u64 = u64::from_le_bytes(*b"ns\0\0\0\0\0\0");
 const SELF: u64 = u64::from_le_bytes(*b"self\0\0\0\0");
 const THREAD_SELF: u64 = u64::from_le_bytes(*b"thread-\0");
 
-/// Those of a task lead straight to a file, as in the kernel's `proc_pid_get_link`.
+/// Follows a link in procfs. Those of a task lead straight to a file, as in the kernel's
+/// `proc_pid_get_link`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn follow_proc_link(draft: u32, inode: u64, sb: u64) -> u32 {

@@ -57,7 +57,8 @@ pub extern "C" fn add_file_at(draft: u32, index: u32, path: u64, outcome: u32) -
     add_answer(draft, outcome)
 }
 
-/// Adds the sections for the path at `address`. Returns zero if no other task can change the answer.
+/// Adds the sections for the path at `address`. Returns zero if no other task can change the
+/// answer.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn look_up(draft: u32, index: u32, descriptor: u32, address: u64, how: u32) -> u32 {
@@ -70,7 +71,7 @@ pub extern "C" fn look_up(draft: u32, index: u32, descriptor: u32, address: u64,
         let is_open = descriptor as i32 == AT_FDCWD && started == outcome::FOUND;
         return (is_open || started == outcome::UNREADABLE).into();
     }
-    let end = (0..MAX_STEPS).map(|_| take_name(draft)).find(|&it| it != MORE);
+    let end = (0..MAX_STEPS).map(|_| take_name(draft)).find(|&outcome| outcome != MORE);
     add_answer(draft, end.unwrap_or(outcome::UNFINISHED));
     1
 }
@@ -132,7 +133,8 @@ fn take_name(draft: u32) -> u32 {
     }
 }
 
-/// The length of the next name, above its hash.
+/// The next name's length in the upper half, and its hash in the lower, as the kernel's
+/// `hash_name`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn hash_name(draft: u32) -> u64 {

@@ -91,7 +91,7 @@ impl PathLookup {
         unsafe { bpf_probe_read_kernel(self.text(next).raw(), len as u32, self.spare().raw()) };
     }
 
-    /// A rename or a removal changes a dentry's `d_seq`.
+    /// Adds a dentry to the route's digest. A rename or a removal changes its `d_seq`.
     #[inline(always)]
     pub fn pass(self, dentry: u64) {
         let mut route = NameHash::salted(word!(self.route));

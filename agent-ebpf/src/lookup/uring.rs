@@ -20,11 +20,11 @@ mod sqe {
     pub const FD: u32 = 4;
     pub const ADDR2: u32 = 8;
     pub const ADDR: u32 = 16;
-    /// Its `len`.
+    /// The `len` field, which holds the second directory of a rename or a link.
     pub const NEW_DFD: u32 = 24;
     pub const OP_FLAGS: u32 = 28;
     pub const USER_DATA: u32 = 32;
-    /// Also `splice_fd_in`.
+    /// This field is also `splice_fd_in`.
     pub const FILE_INDEX: u32 = 44;
     pub const ADDR3: u32 = 48;
 }

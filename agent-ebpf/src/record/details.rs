@@ -41,7 +41,7 @@ extern "C" fn add_task_details(draft: u32) -> u32 {
         paths::add_path(draft, section::EXECUTABLE, 0, paths::place(paths::of_executable(task)));
     }
     if has(feature::PARENTS) {
-        paths::walk(draft, section::PARENTS, 0, [task, 0], |it| parent_step(it));
+        paths::walk(draft, section::PARENTS, 0, [task, 0], |draft| parent_step(draft));
     }
     if has(feature::CGROUP) {
         paths::add_cgroup(draft, section::CGROUP_NAMES, task);

@@ -7,6 +7,8 @@ use crate::asm::opaque;
 use crate::map_ptr::{MapLookup, MapPtr, get, member, set};
 use crate::maps::BUFFERS;
 
+/// A record in a buffer that this writer has claimed.
+///
 /// Its positions live in the buffer rather than in registers: the verifier then forgets their
 /// ranges, and finds that most paths through a program are the same path.
 #[derive(Clone, Copy)]
@@ -54,19 +56,19 @@ impl Draft {
         flags.write(flags.read() | bits);
     }
 
-    /// Only the low bits of the offset count.
+    /// A word of the buffer's excerpt. Only the low bits of the offset count.
     #[inline(always)]
     pub fn excerpt_word(self, offset: usize) -> u64 {
         get(member!(self.buffer, excerpt).byte_offset(opaque(offset) & (EXCERPT_LEN - 8)).cast())
     }
 
-    /// Has room for `MAX_PIECE` bytes.
+    /// The start of the payload, which has room for `MAX_PIECE` bytes.
     #[inline(always)]
     pub fn payload(self) -> MapPtr<u8> {
         self.byte::<BATCH_LEN>(self.start()).offset(HEADER_LEN)
     }
 
-    /// Comes before any section.
+    /// Ends the payload. This must come before any section.
     #[inline(always)]
     pub fn set_payload_len(self, len: usize) {
         let header = self.header();

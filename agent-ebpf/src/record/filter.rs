@@ -10,7 +10,7 @@ use crate::asm::opaque;
 use crate::maps::{TESTS, TRANSITIONS};
 use crate::settings::has;
 
-/// `filter` is as in the event's settings.
+/// Runs a filter. `filter` is one more than the index of its first test.
 #[inline(always)]
 pub fn verdict(draft: Draft, filter: u16) -> Verdict {
     filter::verdict(&draft, u32::from(filter) - 1)
@@ -25,13 +25,13 @@ fn filtered_draft(index: u32) -> Option<Draft> {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn filter_next_steps(draft: u32, index: u32) -> u32 {
-    filtered_draft(draft).map_or(0, |it| filter::next_steps(&it, index))
+    filtered_draft(draft).map_or(0, |draft| filter::next_steps(&draft, index))
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn filter_scan(draft: u32, state: u32, from: u32, to: u32) -> u32 {
-    filtered_draft(draft).map_or(MISMATCH, |it| filter::scan(&it, state, from, to))
+    filtered_draft(draft).map_or(MISMATCH, |draft| filter::scan(&draft, state, from, to))
 }
 
 impl Machine for Draft {

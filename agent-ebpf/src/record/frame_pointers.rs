@@ -13,7 +13,7 @@ use crate::map_ptr::{get, member, set};
 
 /// Nothing is mapped below the default `vm.mmap_min_addr`.
 const LOWEST_STACK: u64 = 64 << 10;
-/// No block starts here.
+/// Stands for no block, since none can start at this address.
 const NO_BLOCK: u64 = 1;
 
 #[inline(always)]
@@ -26,7 +26,7 @@ pub fn add(draft: Draft, ip: u64, frame: u64) {
     }
 }
 
-/// Returns zero at the stack's end.
+/// Adds the next frame's return address. Returns zero at the stack's end.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn add_caller(draft: u32) -> u32 {

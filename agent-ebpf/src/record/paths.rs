@@ -11,7 +11,7 @@ use crate::task::cgroup_node;
 const MAX_STEPS: u32 = 256;
 const NAME_MAX: u32 = 255;
 pub const AT_FDCWD: i32 = -100;
-/// In `struct path`, after the mount.
+/// The offset of the dentry in `struct path`, after the mount.
 pub const PATH_DENTRY: u32 = 8;
 
 /// A step returns this, or the state of the finished section.
@@ -60,13 +60,13 @@ pub fn place(path: u64) -> [u64; 2] {
 /// Adds the names from a mount and a dentry up to the root of their mount namespace.
 #[inline(always)]
 pub fn add_path(draft: Draft, kind: u16, index: u16, place: [u64; 2]) {
-    walk(draft, kind, index, place, |it| path_step(it));
+    walk(draft, kind, index, place, |draft| path_step(draft));
 }
 
 /// Adds the names up to the root of a dentry's filesystem, which are the same under every mount.
 #[inline(always)]
 pub fn add_names_in_filesystem(draft: Draft, index: u16, dentry: u64) {
-    walk(draft, section::IN_FILESYSTEM, index, [0, dentry], |it| dentry_step(it));
+    walk(draft, section::IN_FILESYSTEM, index, [0, dentry], |draft| dentry_step(draft));
 }
 
 #[unsafe(no_mangle)]
@@ -110,7 +110,7 @@ pub fn of_task(task: u64, member: u32) -> u64 {
     peek::<u64>(task, setting!(kernel.task_fs)) + u64::from(member)
 }
 
-/// For a descriptor that is not open, an address that reads as zeroes.
+/// The `struct path` of a descriptor. If that is not open, the address reads as zeroes.
 #[inline(always)]
 pub fn of_descriptor(task: u64, descriptor: i32) -> u64 {
     let table = peek(peek(task, setting!(kernel.task_files)), setting!(kernel.files_fdt));
@@ -129,7 +129,7 @@ pub fn of_executable(task: u64) -> u64 {
 
 #[inline(always)]
 pub fn add_cgroup(draft: Draft, kind: u16, task: u64) {
-    walk(draft, kind, 0, [cgroup_node(task), 0], |it| cgroup_step(it));
+    walk(draft, kind, 0, [cgroup_node(task), 0], |draft| cgroup_step(draft));
 }
 
 #[unsafe(no_mangle)]

@@ -16,7 +16,7 @@ use crate::settings::{has, is_x86};
 use crate::task::{TaskPtr, UserRegisters};
 
 const STACK_LEN: usize = MAX_FRAMES * size_of::<u64>();
-/// No page is smaller.
+/// The smallest size of a page on any architecture.
 const PAGE_LEN: usize = 4096;
 const COPY_LEN: usize = 4 * PAGE_LEN;
 /// Frame pointers skip the caller of a function that keeps none, such as most in a C library.
@@ -44,9 +44,13 @@ pub fn add(context: BpfContext, draft: Draft, cacheable_stack: Option<CacheableS
         return;
     }
     if let Some(room) = draft.begin_section(section::KERNEL_STACK, 0) {
-        let known = cacheable_stack.map(|it| member!(draft.buffer, cached_stacks[it as usize]));
+        let known =
+            cacheable_stack.map(|which| member!(draft.buffer, cached_stacks[which as usize]));
         draft.advance(
-            known.map_or_else(|| unwind(context, room, 0), |it| copy_cached(it, context, room)),
+            known.map_or_else(
+                || unwind(context, room, 0),
+                |cached| copy_cached(cached, context, room),
+            ),
         );
         draft.finish_section(state::WHOLE);
     }
@@ -121,7 +125,8 @@ extern "C" fn add_user_state(draft: u32) -> u32 {
     is_plain.into()
 }
 
-/// Page by page, since a read that reaches past the stack's end gives nothing.
+/// Copies the user's stack page by page, since a read that reaches past the stack's end gives
+/// nothing.
 #[inline(always)]
 fn copy_stack(draft: Draft, sp: u64, len: usize) {
     let (mut address, end) = (sp as usize, (sp as usize).wrapping_add(len));

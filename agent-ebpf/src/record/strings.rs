@@ -19,7 +19,7 @@ const READ: u32 = 1;
 /// in older kernels `strncpy_from_user_nofault` gives 0 for an empty string.
 #[inline(always)]
 pub fn len_of(copied: i64) -> Option<usize> {
-    usize::try_from(copied).ok().map(|it| it.saturating_sub(1))
+    usize::try_from(copied).ok().map(|len| len.saturating_sub(1))
 }
 
 /// Adds the string at `address`, in `space`, as the text with this index.

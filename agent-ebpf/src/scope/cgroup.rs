@@ -11,7 +11,7 @@ use crate::maps::CPUS;
 use crate::memory::{load, peek};
 use crate::task::{TaskPtr, cgroup_node};
 
-/// Of a unit's cgroups from the root, and of a cgroup's descendants from it.
+/// How far a unit's cgroups can be from the root, and a cgroup's descendants from it.
 const MAX_UNIT_DEPTH: u32 = 32;
 const MAX_DEPTH: u32 = 256;
 const SLICE_SUFFIX: u64 = u64::from_be_bytes(*b".slice\0\0");
@@ -113,7 +113,7 @@ extern "C" fn compare_name(name: u64, start: u32) -> u32 {
     if !is_scoped_by_names() {
         return 0;
     }
-    // A copy of the name would not fit on the stack of a watch's program.
+    // A copy of the name would not fit on the stack of a watchpoint's program.
     let (mut word, mut end, mut difference, mut next) = (0u64, 0u64, 0, start as usize);
     for at in 0..opaque(CGROUP_NAME_LEN) {
         word = if at % 8 == 0 { peek(name, at as u32) } else { word >> 8 };

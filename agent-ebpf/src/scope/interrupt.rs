@@ -23,7 +23,7 @@ pub fn identify(header: MapPtr<Header>) {
     );
 }
 
-/// `flag::HARDIRQ`, `flag::SOFTIRQ` or zero.
+/// The kind of interrupt that is being served: `flag::HARDIRQ`, `flag::SOFTIRQ` or zero.
 #[inline(always)]
 pub fn context(task: TaskPtr) -> u16 {
     let hardirq_mask = setting!(span.hardirq_mask);

@@ -115,7 +115,7 @@ impl Hit {
         is_covered.then_some(Self { task, echo: mark & SERVING != 0, flags: flag::NOT_RUNNING })
     }
 
-    /// For an event that is about a second thread, such as the one woken.
+    /// The hit of an event that is about a second thread, such as the one woken.
     #[inline(always)]
     pub fn about(subject_tid: u32) -> Option<Self> {
         let task = TaskPtr::current();

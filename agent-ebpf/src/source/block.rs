@@ -17,7 +17,7 @@ use crate::task::{TaskPtr, name_of, set_identity};
 use crate::writer::HitSource;
 use crate::{BpfContext, writer};
 
-/// Of `enum req_op`. From `REQ_OP_DRV_IN` on, a request is a driver's own command.
+/// These are from `enum req_op`. From `REQ_OP_DRV_IN` on, a request is a driver's own command.
 const OP_MASK: u32 = 0xff;
 const OP_FLUSH: u32 = 2;
 const FIRST_PASSTHROUGH: u32 = 32;
@@ -136,7 +136,7 @@ fn write(context: BpfContext, request: u64, error: Option<u8>) {
 struct BlockRequest<'a> {
     request: u64,
     requester: &'a Requester,
-    /// Set at its completion.
+    /// The request's status, which it has only at its completion.
     error: Option<u8>,
 }
 

@@ -1,5 +1,5 @@
 //! A tracepoint through its raw form, which the kernel never skips for another program's sake. A
-//! raw program gets the tracepoint's arguments, so a recipe says how to make its fields of them.
+//! raw program gets the tracepoint's arguments, so field mappings say how to make its fields.
 
 use aya_ebpf::helpers::generated::{
     bpf_jiffies64, bpf_probe_read_kernel, bpf_probe_read_kernel_str,
@@ -28,7 +28,7 @@ extern "C" fn tl_raw_fields(context: BpfContext) -> u32 {
     record_hit::<false>(context)
 }
 
-/// For a recipe whose members are all those of a task, the first argument. The verifier knows that
+/// For field mappings that read only members of a task, the first argument. The verifier knows that
 /// argument's type here, so a member costs a load rather than a call.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "tp_btf/sched_waking")]
@@ -120,7 +120,7 @@ struct MappedFields<const OF_TASK: bool> {
 }
 
 impl<const OF_TASK: bool> MappedFields<OF_TASK> {
-    /// Says whether the recipe has such an ingredient.
+    /// Writes the field of one mapping, and says whether there is such a mapping.
     #[inline(always)]
     fn add(&mut self, index: usize) -> bool {
         let (kind, size) =

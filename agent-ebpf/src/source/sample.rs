@@ -97,7 +97,7 @@ fn is_throttled(perf_event: u64) -> bool {
     peek::<u64>(perf_event, setting!(kernel.event_interrupts)) == u64::MAX
 }
 
-/// On `sched_switch(preempt, prev, next)`. A CPU's event that a stranger's samples have had
+/// On `sched_switch(preempt, prev, next)`. A CPU's event that other tasks' samples have had
 /// throttled is blind to the scope only if one of its tasks comes to run there meanwhile.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]

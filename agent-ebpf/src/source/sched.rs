@@ -1,5 +1,5 @@
-//! The starts and ends of `sched:runqueue` and `sched:offcpu`, and `sched:thread_killed`, each as a hit
-//! of the thread itself.
+//! The starts and ends of `sched:runqueue` and `sched:offcpu`, and `sched:thread_killed`, each as a
+//! hit of the thread itself.
 
 use tripline_common::shared::task::{IGNORED, PREEMPTED, SERVING};
 use tripline_common::span::{Killed, Runnable, SwitchIn, SwitchOut, cause, task_state};
@@ -36,7 +36,7 @@ extern "C" fn tl_runnable(context: BpfContext) -> u32 {
     let task = TaskPtr(context_u64::<0>(context));
     let Some(hit) = Hit::of_other_task(task) else { return 0 };
     // `try_to_wake_up` also traces a task that was about to sleep, and is still running or waiting.
-    let was_preempted = Mark::of(task.global_tid()).is_some_and(|it| it.get() & PREEMPTED != 0);
+    let was_preempted = Mark::of(task.global_tid()).is_some_and(|mark| mark.get() & PREEMPTED != 0);
     if !was_preempted && peek::<u32>(task.0, setting!(span.task_on_cpu)) as u8 == 0 {
         let cpu = load(task.0, setting!(span.task_cpu));
         write(context, echoing(hit, TaskPtr::current()), Some(cpu), || {

@@ -115,6 +115,7 @@ fn slot(number: usize) -> &'static EventSettings {
     &SETTINGS.syscalls[opaque(number) % MAX_SYSCALLS]
 }
 
+/// The call's event and its hit, if the call is traced and the task is in scope.
 /// With `counts`, a 32-bit call that cannot be recorded is counted as lost.
 #[inline(always)]
 fn traced<const RAW: bool>(

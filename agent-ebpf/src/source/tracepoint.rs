@@ -50,8 +50,8 @@ fn note_run() {
     }
 }
 
-/// Kernels before 6.7 do not count the runs that they skip, and later ones count strangers' too.
-/// This program runs after [`tl_tracepoint`] on the same hit, whether or not that was skipped.
+/// Kernels before 6.7 do not count the runs that they skip, and later ones count every task's.
+/// This miss counter runs after [`tl_tracepoint`] on each hit, whether or not that was skipped.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 extern "C" fn tl_count_misses(context: BpfContext) -> u32 {

@@ -1,4 +1,4 @@
-//! Books for a part of a stream, counted from its own records.
+//! Event counts for a stream or a part of one, made from its own records.
 
 use tripline_common::record::flag;
 

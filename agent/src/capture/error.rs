@@ -65,7 +65,7 @@ impl Error {
             Self::Layout { .. } => return true,
             _ => None,
         };
-        errno.is_some_and(|it| ![Errno::MFILE, Errno::NFILE, Errno::NOMEM].contains(&it))
+        errno.is_some_and(|errno| ![Errno::MFILE, Errno::NFILE, Errno::NOMEM].contains(&errno))
     }
 
     fn event(&self) -> &str {

@@ -11,14 +11,14 @@ use super::{Capture, Error};
 use crate::sys::bpf;
 use crate::sys::mapping::SharedMemory;
 
-/// A capture's namers share their memory, so one thread should have them all.
+/// A capture's symbolizers share their memory, so one thread should have them all.
 pub struct KernelSymbolizer {
     program: OwnedFd,
     naming: SharedMemory,
 }
 
 impl Capture {
-    /// `None` on a kernel that cannot be asked.
+    /// A symbolizer, unless this kernel lacks `bpf_snprintf`.
     pub fn kernel_symbolizer(&self) -> Result<Option<KernelSymbolizer>, Error> {
         if !self.kernel.formats_text {
             return Ok(None);
@@ -29,7 +29,7 @@ impl Capture {
 }
 
 impl KernelSymbolizer {
-    /// As `%pS` prints it.
+    /// The address's name, as `%pS` prints it.
     pub fn name(&self, address: u64) -> Option<String> {
         self.naming.word(offset_of!(Naming, address)).store(address, SeqCst);
         let len = bpf::run(self.program.as_fd(), None).ok()?.checked_sub(1)? as usize;

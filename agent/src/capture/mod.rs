@@ -69,12 +69,12 @@ pub struct Capture {
     settings: Box<Settings>,
     shared: Arc<SharedMaps>,
     scope: Scope,
-    /// Those that attached, by number.
+    /// The events that were attached, by number.
     events: Vec<PlannedEvent>,
     /// The steps that their programs take.
     aggregation: Aggregation,
     skip_sources: Vec<SkipSource>,
-    /// Watches, sampled events and probes, until the collector takes them.
+    /// Watchpoints, sampled events and probes, until the collector takes them.
     watchpoints: Vec<MaintainedWatchpoint>,
     sampled: Vec<MaintainedSampler>,
     probes: Vec<MaintainedProbe>,
@@ -111,7 +111,7 @@ impl Capture {
         let looks_up = details.contains(&Detail::Path);
         let key = MarksKey::of(scope, planned, looks_up);
         let shared_marks = key.and_then(SharedMarks::find);
-        let marks = shared_marks.as_ref().map(|it| it.table.clone());
+        let marks = shared_marks.as_ref().map(|shared| shared.table.clone());
         let mut sizes = map_sizes(planned, possible_cpus, looks_up);
         sizes.extend(aggregation::map_sizes(&aggregation, events as u32));
         let object = LoadedObject::load(&sizes, marks)?;
@@ -190,12 +190,12 @@ impl Capture {
         LossAccount::new(self.events.len(), move |event| loss::counted_by_programs(&shared, event))
     }
 
-    /// Loaded already, until the capture starts.
+    /// The kernel's BTF, which stays loaded until the capture starts.
     pub fn kernel_types(&mut self) -> Result<&KernelTypes, btf::Error> {
         self.kernel.types()
     }
 
-    /// `None` unless `-v` asks for it.
+    /// The programs' own log, if `-v` asks for it.
     pub fn kernel_log(&self) -> Option<KernelLog> {
         self.object.kernel_log(&self.settings)
     }

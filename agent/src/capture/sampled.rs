@@ -13,7 +13,7 @@ use crate::plan::resolve::counter::Sampled;
 use crate::spec::event::CallGraph;
 
 impl Capture {
-    /// An event is on the scope's tasks if it can be, where strangers pay nothing for it. Otherwise
+    /// An event is on the scope's tasks if it can be, where others pay nothing for it. Otherwise
     /// it is on whole CPUs, and the program scopes it.
     pub(super) fn attach_sampled(
         &mut self,
@@ -33,15 +33,16 @@ impl Capture {
         }
 
         let mut cpus = self.scope.cpus.clone().or(sampled.cpus.clone());
-        let is_served = |cpu: &u32| sampled.cpus.as_ref().is_none_or(|it| it.contains(cpu));
-        cpus.iter_mut().for_each(|it| it.retain(is_served));
+        let is_served = |cpu: &u32| sampled.cpus.as_ref().is_none_or(|served| served.contains(cpu));
+        cpus.iter_mut().for_each(|cpus| cpus.retain(is_served));
         let mut request = sampled.request.clone();
         if request.attr.type_ != abi::PERF_TYPE_SOFTWARE {
             request.attr.read_format =
                 (abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
         }
         if request.attr.precise_ip() != 0 {
-            // Otherwise `intel_pmu_hw_config` buffers samples, and only a buffer's last runs the program.
+            // Otherwise `intel_pmu_hw_config` buffers samples, and only a buffer's last runs the
+            // program.
             request.attr.wakeup_events = 1;
             // `perf_event_set_bpf_handler` lets the program take only the stack that the PMU saved.
             if event.call_graph != CallGraph::Off {
@@ -55,7 +56,8 @@ impl Capture {
         } else {
             let inherit = self.scope.inherit.into();
             let request = [request.with(|attr| attr.set_inherit(inherit))];
-            SamplerScope::of_tasks(&self.scope).try_for_each(|it| sampler.open(&request, it))?;
+            SamplerScope::of_tasks(&self.scope)
+                .try_for_each(|tasks| sampler.open(&request, tasks))?;
             sampler.fall_back_to(on_cpus.to_vec(), SamplerScope::Cpus(cpus));
             self.notice_dropped_events(number)?;
         }

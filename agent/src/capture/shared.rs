@@ -77,7 +77,7 @@ impl SharedMaps {
         }
     }
 
-    /// For the holder of the CPU's depth.
+    /// Appends a copy of a CPU's batch. It is consistent only if the caller has raised the depth.
     pub fn copy_batch(&self, cpu: u32, len: usize, out: &mut Vec<u8>) {
         let start = cpu as usize * size_of::<Buffer>() + offset_of!(Buffer, bytes);
         self.batches.copy_to(start..start + len.min(BATCH_LEN), out);

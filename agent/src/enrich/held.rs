@@ -16,8 +16,8 @@ pub fn unfold(block: Block) -> Block {
         let mut end = RecordWriter::new(&mut out, record.header, record.payload());
         record
             .sections()
-            .filter(|it| it.kind != section::HELD_START)
-            .for_each(|it| _ = end.section(it));
+            .filter(|section| section.kind != section::HELD_START)
+            .for_each(|section| _ = end.section(section));
     }
     Block { records: out.into(), ..block }
 }

@@ -35,7 +35,7 @@ impl RecordedLookup<'_> {
         self.answer.notes & note != 0
     }
 
-    /// In the namespace of its mount.
+    /// The file's path in the namespace of its mount.
     fn path(&self) -> Option<Vec<u8>> {
         join(self.directory?, self.rest)
     }
@@ -129,26 +129,26 @@ impl Lookups {
     }
 
     fn is_wanted(&self, path: &[u8]) -> bool {
-        self.patterns.iter().any(|it| it.matches(path))
+        self.patterns.iter().any(|pattern| pattern.matches(path))
     }
 
     /// The arguments that a record has an answer for.
     pub fn resolve(&mut self, record: &Record, wall_offset: i64) -> Vec<NamedFile> {
         let lookups = lookups(record);
-        let answers = || lookups.iter().filter(|it| !it.is(outcome::PASSED_LINK));
+        let answers = || lookups.iter().filter(|lookup| !lookup.is(outcome::PASSED_LINK));
         let time = (record.header.ts as i64).saturating_add(wall_offset);
         let resolve = |entry: &RecordedLookup| {
-            let exit = answers().find(|it| it.index == entry.index | AT_EXIT);
+            let exit = answers().find(|lookup| lookup.index == entry.index | AT_EXIT);
             let (chosen, is_certain) = choose(entry, exit);
             let mut named = self.name(chosen, time);
             named.position = entry.index;
             named.is_certain &= is_certain && entry.is_whole && chosen.is_whole;
             // A link that is wanted stands for what it leads to.
-            let is_wanted_link = |it: &RecordedLookup| {
-                it.index & !AT_EXIT == entry.index
-                    && it.is(outcome::PASSED_LINK)
-                    && !it.rest.split(|&byte| byte == b'/').any(|name| name == b"..")
-                    && self.wanted_name(it).is_some()
+            let is_wanted_link = |link: &RecordedLookup| {
+                link.index & !AT_EXIT == entry.index
+                    && link.is(outcome::PASSED_LINK)
+                    && !link.rest.split(|&byte| byte == b'/').any(|name| name == b"..")
+                    && self.wanted_name(link).is_some()
             };
             named.matches = named.matches || lookups.iter().any(is_wanted_link);
             // A file that was made or opened under a wanted name may have been moved at once.
@@ -157,12 +157,12 @@ impl Lookups {
             }
             named
         };
-        answers().filter(|it| it.index & AT_EXIT == 0).map(resolve).collect()
+        answers().filter(|lookup| lookup.index & AT_EXIT == 0).map(resolve).collect()
     }
 
     /// A name that the agent's own mounts give the file.
     fn own_name(&self, lookup: &RecordedLookup, wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<u8>> {
-        lookup.directory.filter(|it| it.state == state::WHOLE)?;
+        lookup.directory.filter(|directory| directory.state == state::WHOLE)?;
         self.mounts.name(lookup.answer.device, &join(lookup.in_filesystem?, lookup.rest)?, wanted)
     }
 
@@ -170,8 +170,8 @@ impl Lookups {
         if self.patterns.is_empty() {
             return None;
         }
-        (lookup.path().filter(|it| !lookup.has(note::FOREIGN) && self.is_wanted(it)))
-            .or_else(|| self.own_name(lookup, |it| self.is_wanted(it)))
+        (lookup.path().filter(|path| !lookup.has(note::FOREIGN) && self.is_wanted(path)))
+            .or_else(|| self.own_name(lookup, |path| self.is_wanted(path)))
     }
 
     fn name(&mut self, lookup: &RecordedLookup, time: i64) -> NamedFile {
@@ -216,7 +216,7 @@ impl Lookups {
         // The link must still be there.
         let first = found.spellings.first()?.as_os_str().as_bytes();
         let is_certain = Some(first) == lookup.path().as_deref()
-            && found.since.is_some_and(|it| it < time.saturating_sub(FILE_CLOCK_LAG));
+            && found.since.is_some_and(|since| since < time.saturating_sub(FILE_CLOCK_LAG));
         let is_wanted = |path: &PathBuf| {
             !path.iter().any(|name| name == "..") && self.is_wanted(path.as_os_str().as_bytes())
         };

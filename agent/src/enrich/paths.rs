@@ -70,9 +70,9 @@ impl Paths {
     }
 
     fn verdict(&self, files: usize, named: &[NamedFile]) -> Verdict {
-        if named.iter().any(|it| it.matches && it.is_certain) {
+        if named.iter().any(|file| file.matches && file.is_certain) {
             Verdict::Accept
-        } else if named.len() < files || named.iter().any(|it| !it.is_certain) {
+        } else if named.len() < files || named.iter().any(|file| !file.is_certain) {
             Verdict::Undecided
         } else if self.lookups.patterns.is_empty() {
             Verdict::Accept
@@ -119,12 +119,12 @@ fn path_section(kind: u16, index: u16, path: Option<&[u8]>, is_certain: bool) ->
 
 fn rewrite(record: &Record, named: &[NamedFile], out: &mut Vec<u8>) {
     let mut writer = RecordWriter::new(out, record.header, record.payload());
-    let has_text = |it: &NamedFile| record.section(section::TEXT, it.position).is_some();
+    let has_text = |file: &NamedFile| record.section(section::TEXT, file.position).is_some();
     // An argument that holds several requests shows one file: if possible, one that is wanted.
-    let rank = |it: &&NamedFile| (!it.matches, !it.is_file, it.is_certain);
+    let rank = |file: &&NamedFile| (!file.matches, !file.is_file, file.is_certain);
     let arguments = named.chunk_by(|a, b| a.position == b.position);
-    let shown = arguments.filter_map(|it| it.iter().min_by_key(rank));
-    for file in shown.filter(|it| it.is_file || has_text(it)) {
+    let shown = arguments.filter_map(|files| files.iter().min_by_key(rank));
+    for file in shown.filter(|file| file.is_file || has_text(file)) {
         writer.section(path_section(
             section::PATH,
             file.position,
@@ -158,7 +158,7 @@ fn container(cgroup: &[u8]) -> Option<&[u8]> {
 impl Sink for Paths {
     fn write(&mut self, block: &Block) -> io::Result<()> {
         let mut out = Vec::with_capacity(block.records.len());
-        if self.roles.iter().any(|it| !matches!(it, PathRole::Untouched)) {
+        if self.roles.iter().any(|role| !matches!(role, PathRole::Untouched)) {
             self.lookups.mounts.refresh();
         }
         for mut record in block.records() {

@@ -20,7 +20,7 @@ struct Pointer {
 }
 
 pub struct Pointees {
-    /// By event.
+    /// The pointer fields of each event.
     pointers: Vec<Vec<Pointer>>,
     pub kernel: KernelNames,
     symbols: HashMap<u64, Option<String>>,
@@ -28,11 +28,11 @@ pub struct Pointees {
 }
 
 impl Pointees {
-    /// For the running kernel. `None` when no event has such a field.
+    /// Makes one for the running kernel, unless no event has such a field.
     pub fn new(catalog: &Catalog) -> Option<Self> {
         let pointers: Vec<_> = catalog.events.iter().map(pointers).collect();
         pointers.iter().flatten().next()?;
-        let has_strings = pointers.iter().flatten().any(|it| it.to == Pointee::String);
+        let has_strings = pointers.iter().flatten().any(|pointer| pointer.to == Pointee::String);
         let strings = has_strings.then(constant_strings).flatten().unwrap_or_default();
         Some(Self {
             pointers,

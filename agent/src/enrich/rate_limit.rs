@@ -27,7 +27,7 @@ impl Limiter {
         let last = block.records().map(|record| record.header.ts).max().unwrap_or(0);
         for record in block.records() {
             let (ts, event) =
-                (record.header.ts, record.span().map_or(record, |it| it.end).header.event);
+                (record.header.ts, record.span().map_or(record, |span| span.end).header.event);
             match self.used_until.get_mut(usize::from(event)) {
                 Some(used) if !self.rate.allows(*used, ts) => {
                     match gaps.iter_mut().find(|gap| gap.event == event) {

@@ -14,7 +14,8 @@ use tripline_stream::loss::{LossAccount, Summary};
 use tripline_stream::model::record::{Record, RecordWriter, Section};
 use tripline_stream::model::stream::{Block, Sink};
 
-/// The whole stream waits for the exit, so a call that blocks for longer keeps its unreadable string.
+/// The whole stream waits for the exit, so a call that blocks for longer keeps its unreadable
+/// string.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(250);
 const MOST_HELD_BYTES: usize = 8 << 20;
 
@@ -50,7 +51,8 @@ impl Reread {
 
     fn answer(&self, tid: u32, after: u64) -> Option<Record<'_>> {
         let answers = self.answers.get(&tid)?;
-        let is_earlier = |it: &Bytes| Record::parse(it).is_some_and(|it| it.header.ts < after);
+        let is_earlier =
+            |bytes: &Bytes| Record::parse(bytes).is_some_and(|answer| answer.header.ts < after);
         Record::parse(answers.get(answers.partition_point(is_earlier))?)
     }
 
@@ -99,7 +101,7 @@ impl Reread {
         // If this call's answer was lost, the next is another call's. That of an exec has no
         // arguments to compare.
         let is_same_call =
-            |it: &Record| it.payload().iter().zip(entry.payload()).all(|(a, b)| a == b);
+            |answer: &Record| answer.payload().iter().zip(entry.payload()).all(|(a, b)| a == b);
         let answer = self.answer(entry.header.tid, entry.header.ts).filter(is_same_call);
         let text = |index| {
             let was_unreadable = entry.section(section::TEXT, index)?.state == state::UNREADABLE;
@@ -107,10 +109,10 @@ impl Reread {
         };
         // Another thread has rewritten the string, or the answer is a later call's after all.
         let has_changed = |old: Section| {
-            let new = answer.and_then(|it| it.section(section::TEXT, old.index));
+            let new = answer.and_then(|answer| answer.section(section::TEXT, old.index));
             new.is_some_and(|new| old.state == state::WHOLE && new.state == old.state && new != old)
         };
-        let is_in_doubt = entry.sections().filter(|it| it.kind == section::TEXT).any(has_changed);
+        let is_in_doubt = entry.sections().filter(|old| old.kind == section::TEXT).any(has_changed);
         let (event, start) = (usize::from(entry.header.event), out.len());
         let write = |flags, out: &mut Vec<u8>| {
             let mut writer =
@@ -122,7 +124,8 @@ impl Reread {
                     _ => old,
                 });
             }
-            for new in answer.iter().flat_map(Record::sections).filter(|it| it.index & AT_EXIT != 0)
+            for new in
+                answer.iter().flat_map(Record::sections).filter(|new| new.index & AT_EXIT != 0)
             {
                 writer.section(new);
             }

@@ -18,7 +18,7 @@ pub struct Question {
 
 #[derive(Default)]
 pub struct UnreadLinks {
-    /// Started at the first question.
+    /// The channels to the worker thread, which starts at the first question.
     worker: Option<(Sender<Question>, Receiver<Followed>)>,
     is_overdue: bool,
 }
@@ -40,8 +40,9 @@ impl UnreadLinks {
 fn start() -> (Sender<Question>, Receiver<Followed>) {
     let ((ask, questions), (answer, answers)) = (channel::<Question>(), channel());
     let _ = thread::Builder::new().name("tripline-links".into()).spawn(move || {
-        (questions.iter())
-            .try_for_each(|it| answer.send(links::follow(&it.directory, &it.rest, it.follows_last)))
+        (questions.iter()).try_for_each(|question| {
+            answer.send(links::follow(&question.directory, &question.rest, question.follows_last))
+        })
     });
     (ask, answers)
 }

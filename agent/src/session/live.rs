@@ -40,7 +40,8 @@ pub struct LiveState {
 }
 
 impl LiveState {
-    /// As in a [`Summary`](tripline_stream::loss::Summary).
+    /// The spans that the kernel dealt with alone, as in a
+    /// [`Summary`](tripline_stream::loss::Summary).
     pub fn kernel_spans(&self) -> Vec<SpanCounts> {
         self.open_spans.as_ref().map(OpenSpans::counts).unwrap_or_default()
     }
@@ -60,9 +61,9 @@ impl LiveState {
         let Some(plan) = self.plan.as_ref().filter(|_| self.in_kernel) else {
             return Ok(Vec::new());
         };
-        let plain = plan.series.iter().enumerate().filter(|(_, it)| it.is_hit_count());
-        let plain = plain.filter_map(|(series, it)| {
-            let words = vec![self.kernel_series.matched(number_of(&it.name)?)];
+        let plain = plan.series.iter().enumerate().filter(|(_, planned)| planned.is_hit_count());
+        let plain = plain.filter_map(|(series, planned)| {
+            let words = vec![self.kernel_series.matched(number_of(&planned.name)?)];
             Some(Row { series, labels: Some(Vec::new()), words })
         });
         Ok(plain

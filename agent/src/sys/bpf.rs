@@ -64,7 +64,7 @@ pub struct Program<'a> {
     pub attach_type_id: Option<u32>,
 }
 
-/// The verifier explains itself in `log`, if that is not empty.
+/// Loads a program. The verifier explains itself in `log`, if that is not empty.
 pub fn load_program(program: &Program, log: &mut [u8]) -> io::Result<OwnedFd> {
     let function = program.function;
     let functions = function.func_info.func_info_bytes();
@@ -96,7 +96,7 @@ pub fn load_program(program: &Program, log: &mut [u8]) -> io::Result<OwnedFd> {
     }
 }
 
-/// A typed program knows its tracepoint, and takes no name.
+/// Attaches a program to a raw tracepoint. A typed program knows its own, and takes no name.
 pub fn attach_raw_tracepoint(program: BorrowedFd, name: Option<&CStr>) -> io::Result<OwnedFd> {
     // SAFETY: the kernel only reads the name.
     unsafe {
@@ -132,7 +132,7 @@ pub fn set_elements(map: BorrowedFd, first: u32, values: &[u8]) -> io::Result<()
         .try_for_each(|(index, value)| array.update(&index.to_ne_bytes(), value))
 }
 
-/// After this the verifier treats the map's contents as constants.
+/// Makes a map read-only, after which the verifier treats its contents as constants.
 pub fn freeze(map: BorrowedFd) -> io::Result<()> {
     // SAFETY: it takes no address.
     unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, |attr| attr.__bindgen_anon_2.map_fd = number(map)) }
@@ -153,7 +153,7 @@ pub fn run(program: BorrowedFd, cpu: Option<u32>) -> io::Result<u32> {
     }
 }
 
-/// Fields that the kernel does not know are zero.
+/// What the kernel says about a program. Fields that it does not know are zero.
 pub fn program_info(program: BorrowedFd) -> io::Result<bpf_prog_info> {
     // SAFETY: the structure is plain integers, and with its own addresses zero the kernel writes
     // nothing else.

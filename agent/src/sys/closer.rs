@@ -52,10 +52,10 @@ fn close_in_background(
     }
     // The pipe ends once our copies are closed, so that the child's are the last.
     let (ours_closed, writer) = io::pipe()?;
-    let mut kept: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
-    kept.push(ours_closed.as_raw_fd());
-    kept.extend(commands.map(|(file, _)| file.as_raw_fd()));
-    detached::run(c"tripline-close", kept, || {
+    let mut open_fds: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+    open_fds.push(ours_closed.as_raw_fd());
+    open_fds.extend(commands.map(|(file, _)| file.as_raw_fd()));
+    detached::run(c"tripline-close", open_fds, || {
         let _ = rustix::io::retry_on_intr(|| rustix::io::read(&ours_closed, &mut [0]));
         descriptors.clear();
         commands.into_iter().for_each(write);

@@ -5,11 +5,11 @@ use std::io;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// Runs `work` in an orphan that has only the descriptors in `kept`, and may use no others of the
-/// agent's. It may allocate, since the C library's `fork` takes care of the allocator's locks, but
-/// any other lock may be held for ever by a thread that was left behind.
-pub fn run(name: &CStr, mut kept: Vec<RawFd>, work: impl FnOnce()) -> io::Result<()> {
-    kept.sort_unstable();
+/// Runs `work` in an orphan that has only the descriptors in `open_fds`, and may use no others of
+/// the agent's. It may allocate, since the C library's `fork` takes care of the allocator's locks,
+/// but any other lock may be held for ever by a thread that was left behind.
+pub fn run(name: &CStr, mut open_fds: Vec<RawFd>, work: impl FnOnce()) -> io::Result<()> {
+    open_fds.sort_unstable();
     // SAFETY: the child never returns to its descriptors' owners.
     unsafe {
         match libc::fork() {
@@ -30,11 +30,11 @@ pub fn run(name: &CStr, mut kept: Vec<RawFd>, work: impl FnOnce()) -> io::Result
         libc::chdir(c"/".as_ptr());
         libc::prctl(libc::PR_SET_NAME, name.as_ptr());
         let mut first = 0;
-        for &fd in kept.iter().chain(&[i32::MAX]) {
+        for &fd in open_fds.iter().chain(&[i32::MAX]) {
             // A sandbox may forbid close_range.
             if first < fd && libc::syscall(libc::SYS_close_range, first, fd - 1, 0) != 0 {
                 let end = libc::sysconf(libc::_SC_OPEN_MAX).min(fd.into()) as i32;
-                (first..end).for_each(|it| _ = libc::close(it));
+                (first..end).for_each(|other| _ = libc::close(other));
             }
             first = fd.saturating_add(1);
         }

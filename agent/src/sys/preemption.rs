@@ -12,7 +12,8 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 /// Other tasks can add an involuntary switch to a move, but never take one away.
 const MOVES: usize = 6;
 
-/// `None` where a thread cannot move: on one CPU, or under a filter of system calls.
+/// Whether it can, or `None` where a thread cannot move: on one CPU, or under a filter of system
+/// calls.
 pub fn kernel_preempts() -> Option<bool> {
     // A thread of its own, so that no other loses its affinity.
     std::thread::Builder::new().spawn(try_moves).ok()?.join().ok()?
@@ -43,7 +44,7 @@ fn move_to(cpu: usize) -> Option<()> {
     sched_setaffinity(None, &only).ok()
 }
 
-/// The calling thread's voluntary and involuntary ones.
+/// The calling thread's counts of voluntary and involuntary context switches.
 fn switches() -> Option<(i64, i64)> {
     // SAFETY: the structure is plain integers, and the kernel writes only to it.
     unsafe {

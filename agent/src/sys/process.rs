@@ -41,7 +41,9 @@ fn survives_exec(fd: RawFd) -> bool {
 
 /// A copy of a descriptor that the agent was started with.
 pub fn inherited_descriptor(fd: RawFd) -> io::Result<OwnedFd> {
-    if !survives_exec(fd) || WAS_CLOSED.get(fd as usize).is_some_and(|it| it.load(Relaxed)) {
+    if !survives_exec(fd)
+        || WAS_CLOSED.get(fd as usize).is_some_and(|was_closed| was_closed.load(Relaxed))
+    {
         return Err(io::Error::other(format!("descriptor {fd} is closed")));
     }
     // SAFETY: it is open, and nothing here closes it: the agent's own all close on exec.
@@ -163,7 +165,7 @@ fn hold_then_exec(
     // null pointer, and its strings and both buffers outlive the calls.
     unsafe {
         libc::close(parents_end);
-        for (fd, _) in (0..).zip(&WAS_CLOSED).filter(|(_, it)| it.load(Relaxed)) {
+        for (fd, _) in (0..).zip(&WAS_CLOSED).filter(|(_, was_closed)| was_closed.load(Relaxed)) {
             libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
         }
         if exec.as_ref().is_some_and(|exec| exec.stdout_to_stderr) {

@@ -104,7 +104,8 @@ impl Drop for Tracee {
 fn next_stop(pid: u32) -> io::Result<Option<c_int>> {
     let pid = Pid::from_raw(pid as i32).ok_or(io::ErrorKind::InvalidInput)?;
     let options = WaitIdOptions::EXITED | WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT;
-    Ok(retry_on_intr(|| waitid(WaitId::Pid(pid), options))?.and_then(|it| it.trapping_signal()))
+    Ok(retry_on_intr(|| waitid(WaitId::Pid(pid), options))?
+        .and_then(|status| status.trapping_signal()))
 }
 
 /// Makes a request whose argument is a number.

@@ -12,7 +12,8 @@ pub fn is_readable(fd: impl AsFd) -> bool {
     rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default()))) == Ok(1)
 }
 
-/// For a pidfd, when its process has ended. A descriptor can have one waiter at a time.
+/// Waits until it is readable: for a pidfd, until its process has ended.
+/// A descriptor can have one waiter at a time.
 pub async fn readable(fd: impl AsFd) {
     // SAFETY: the borrow keeps the descriptor open for as long as it is registered.
     match unsafe { AsyncFd::register_with_interest(fd.as_fd(), Interest::READABLE) } {

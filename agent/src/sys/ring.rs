@@ -127,7 +127,7 @@ mod tests {
                 let mut sent = Vec::new();
                 for words in words {
                     serial = serial.wrapping_add(1);
-                    let body: Vec<u8> = (0..words * 8).map(|it| it as u8 ^ serial).collect();
+                    let body: Vec<u8> = (0..words * 8).map(|at| at as u8 ^ serial).collect();
                     let header = u64::from(serial) | ((body.len() + HEADER_LEN) as u64) << 48;
                     ring.produce(&[&header.to_le_bytes()[..], &body].concat());
                     sent.push((u32::from(serial), body));

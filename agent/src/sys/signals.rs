@@ -34,7 +34,7 @@ impl Catcher {
         tokio::net::UnixDatagram::from_std(reader).map(Self)
     }
 
-    /// Loses nothing when it is cancelled.
+    /// Waits for the next signal. Cancelling the wait loses none.
     pub async fn next(&self) -> Caught {
         let mut message = [0; 2];
         if let Err(error) = self.0.recv(&mut message).await {

@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::readiness;
 
-/// For a task that must keep up with the kernel. At normal priority it would lose a fifth of a
+/// The nice value of a task that must keep up with the kernel. At 0 it would lose a fifth of a
 /// flood to eight busy threads.
 const URGENT: i32 = -19;
 /// This many threads stay, idle or not.
@@ -78,7 +78,7 @@ struct Task {
 }
 
 struct TaskState {
-    /// Here while no thread runs it.
+    /// The future, which is here while no thread runs it.
     work: Option<BoxedFuture>,
     has_thread: bool,
     is_woken: bool,

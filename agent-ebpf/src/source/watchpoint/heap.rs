@@ -1,12 +1,12 @@
-//! The objects that probes choose for watches. Choosing asks the agent to arm a watch, which takes
-//! time; letting go silences it at once.
+//! The objects that probes choose for watchpoints. Choosing asks the agent to arm a watchpoint,
+//! which takes time; releasing the object silences it at once.
 
 use tripline_common::watchpoint::HeapObject;
 
 use crate::map_ptr::{MapLookup, MapPtr, atomic_add, get, member, set};
 use crate::maps::HEAP_OBJECTS;
 
-/// This watch's, if probes arm it.
+/// The state of this watchpoint's object, if probes arm it.
 #[inline(always)]
 fn own() -> Option<MapPtr<HeapObject>> {
     HEAP_OBJECTS.at(u32::from(setting!(watchpoint.heap)).checked_sub(1)?)
@@ -25,7 +25,7 @@ pub fn release_process(pid: u32) {
     }
 }
 
-/// Does nothing while the watch has another object.
+/// Gives a watchpoint an object, unless it still has another.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn choose_object(watchpoint: u32, object: u64, pid: u32, ts: u64) -> u32 {

@@ -1,4 +1,4 @@
-//! Carries a watch's variable through forks, and ends it at an exec or an exit.
+//! Carries a watchpoint's variable through forks, and ends it at an exec or an exit.
 
 use aya_ebpf::bindings::BPF_ANY;
 use tripline_common::loss::Cause;

@@ -35,7 +35,7 @@ pub fn key(task: u64) -> VariableKey {
     VariableKey { pid, event: setting!(event.number).into() }
 }
 
-/// It runs for threads out of scope too, since their writes are the next hit's `old`.
+/// Runs at each trap, even for threads out of scope, since their writes are the next hit's `old`.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event")]
 extern "C" fn tl_watch(context: BpfContext) -> u32 {
@@ -66,7 +66,7 @@ extern "C" fn tl_watch(context: BpfContext) -> u32 {
     0
 }
 
-/// The agent runs this when it arms a watch on the kernel's memory.
+/// The agent runs this when it arms a watchpoint on the kernel's memory.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 extern "C" fn tl_watch_seed(_: BpfContext) -> u32 {
@@ -79,7 +79,7 @@ extern "C" fn tl_watch_seed(_: BpfContext) -> u32 {
     0
 }
 
-/// The current process's. A watch by address makes one at its first hit there.
+/// The current process's variable. A watchpoint by address makes one at its first hit there.
 #[inline(always)]
 fn variable() -> Option<MapPtr<WatchedVariable>> {
     let key = key(TaskPtr::current().0);
@@ -90,14 +90,14 @@ fn variable() -> Option<MapPtr<WatchedVariable>> {
 }
 
 /// Before Linux 5.13 a breakpoint survives an exec, and the kernel can hit it while it lays out
-/// the new program, before the hook that ends the watch has run.
+/// the new program, before the hook that ends the watchpoint has run.
 #[inline(always)]
 fn is_loading(interrupt: &Interrupt) -> bool {
     let mm = || peek(TaskPtr::current().0, setting!(kernel.task_mm));
     interrupt.is_in_kernel() && peek::<u64>(mm(), setting!(kernel.mm_arg_end)) == 0
 }
 
-/// Whether another of the watch's slots has just reported this same trap. The same registers
+/// Whether another of the watchpoint's slots has just reported this same trap. The same registers
 /// mean the same access, and a loop that repeats it comes back to the first slot.
 #[inline(always)]
 fn is_repeat(interrupt: &Interrupt, counters: MapPtr<EventCounters>) -> bool {
@@ -171,7 +171,8 @@ impl Trap {
         }
     }
 
-    /// How often a longer read traps depends on the CPU, but a byte traps exactly once.
+    /// Reads the variable, byte by byte if that read is itself counted: how often a longer read
+    /// traps depends on the CPU, but a byte traps exactly once.
     #[inline(always)]
     fn read_memory(&mut self, counters: MapPtr<EventCounters>) -> bool {
         let (to, len) = (self.values[0].as_mut_ptr().cast::<u8>(), setting!(watchpoint.len));

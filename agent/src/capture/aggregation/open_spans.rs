@@ -33,7 +33,7 @@ pub struct OpenSpans {
 }
 
 impl Capture {
-    /// `None` if the kernel follows no spans.
+    /// The table of open spans, unless the kernel follows none.
     pub fn open_spans(&self) -> Result<Option<OpenSpans>, Error> {
         let (all, mut starts) = (&self.aggregation, HashMap::new());
         for (number, event) in (0..).zip(&self.events) {

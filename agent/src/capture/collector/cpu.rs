@@ -24,7 +24,7 @@ pub type Deliver<'a> = dyn FnMut(u32, &[u8]) -> Option<u64> + 'a;
 #[derive(Clone, Copy, PartialEq)]
 pub enum TurnOutcome {
     /// Everything from before the round has been delivered.
-    Settled,
+    Complete,
     /// A writer was at work throughout.
     Held,
     /// The ring holds more than one turn's worth.
@@ -47,7 +47,7 @@ pub struct CpuReader {
     pub number: u32,
     /// No record older than this is still to come.
     pub proved: u64,
-    /// An offline CPU has none.
+    /// An offline CPU has no ring.
     pub ring: Option<Ring>,
     /// The ring's perf event, and the period online of the CPU that it belongs to.
     event: Option<(Event, Life)>,
@@ -97,7 +97,7 @@ impl CpuReader {
             return TurnOutcome::Held;
         }
         self.proved = self.proved.max(turn.now);
-        TurnOutcome::Settled
+        TurnOutcome::Complete
     }
 
     /// Becomes the CPU's only writer. Those that come meanwhile send their records alone.
@@ -108,7 +108,7 @@ impl CpuReader {
             depth.load(Relaxed) == 0 && depth.compare_exchange(0, 1, SeqCst, Relaxed).is_ok()
         });
         // The barrier may bring to light a writer that has read the clock already.
-        let is_alone = || self.settled_depth(turn.shared, turn.barrier) == Some(1);
+        let is_alone = || self.synchronized_depth(turn.shared, turn.barrier) == Some(1);
         if claimed && turn.barrier.is_some() && !is_alone() {
             depth.fetch_sub(1, SeqCst);
             return false;
@@ -118,7 +118,11 @@ impl CpuReader {
 
     /// The depth, with every store of the writers that have left visible. Where leaving is no
     /// barrier only the CPU itself can tell: from afar, the depth may fall before the stores land.
-    pub fn settled_depth(&self, shared: &SharedMaps, barrier: Option<BorrowedFd>) -> Option<u64> {
+    pub fn synchronized_depth(
+        &self,
+        shared: &SharedMaps,
+        barrier: Option<BorrowedFd>,
+    ) -> Option<u64> {
         match barrier.map(|program| bpf::run(program, Some(self.number))) {
             Some(Ok(depth)) => Some(depth.into()),
             Some(Err(error)) if Errno::from_io_error(&error) != Some(Errno::NXIO) => None,

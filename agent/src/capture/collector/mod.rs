@@ -30,7 +30,8 @@ use crate::host::cpus;
 use crate::host::hotplug::Arrivals;
 use crate::sys::task;
 
-/// Small enough that a turn's records are still in the cache when they are formatted.
+/// The most bytes that one turn reads from a ring. It is small enough that the records are still in
+/// the cache when they are formatted.
 const MAX_SLICE: usize = 256 << 10;
 
 /// Marks the one wakeup whose source matters.
@@ -181,7 +182,7 @@ impl Collector {
         let mut events = [const { MaybeUninit::uninit() }; 8];
         match epoll::wait(&self.wakeups, &mut events, longest.try_into().ok().as_ref()) {
             Ok((ready, _)) => {
-                self.has_announcement |= ready.iter().any(|it| it.data.u64() == ANNOUNCEMENT);
+                self.has_announcement |= ready.iter().any(|event| event.data.u64() == ANNOUNCEMENT);
             }
             Err(Errno::INTR) => {}
             Err(_) => std::thread::sleep(longest),
@@ -202,7 +203,7 @@ impl Collector {
         let barrier = barrier.as_ref().map(AsFd::as_fd);
         let quiet = cpus.iter().all(|cpu| {
             // In this order: a writer stores its news before it lowers the depth.
-            cpu.settled_depth(shared, barrier) == Some(0) && words(cpu).news.load(SeqCst) == 0
+            cpu.synchronized_depth(shared, barrier) == Some(0) && words(cpu).news.load(SeqCst) == 0
         });
         if quiet {
             let due = self.maintenance.next_due().map(|due| due.saturating_sub(self.clock.now()));

@@ -16,18 +16,18 @@ const DEFAULT_SIZE: usize = 8 << 20;
 /// Past 8 CPUs, default rings shrink to stay within this, down to the size below.
 const DEFAULT_TOTAL: usize = 64 << 20;
 const LEAST_DEFAULT_SIZE: usize = 512 << 10;
-/// Holds the largest record and its batch.
+/// The smallest ring, which just holds the largest record and its batch.
 const LEAST_SIZE: usize = 64 << 10;
 
 pub struct OpenRing {
     pub ring: Ring,
-    /// Readable when the ring is an eighth full.
+    /// This becomes readable when the ring is an eighth full.
     pub event: Event,
     pub life: Life,
 }
 
 pub struct Rings {
-    /// Where the programs find them.
+    /// The map in which the programs find the rings.
     map: OwnedFd,
     size: usize,
 }
@@ -53,7 +53,7 @@ impl Rings {
         // The kernel would call the OOM killer rather than refuse.
         let total = (rings.size * cpus.len()) as u64;
         if let Some(available) =
-            size.and_then(|_| available::on_machine()).filter(|it| total > it / 2)
+            size.and_then(|_| available::on_machine()).filter(|bytes| total > bytes / 2)
         {
             return Err(Error::RingsTooLarge { total, available });
         }

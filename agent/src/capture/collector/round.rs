@@ -1,5 +1,6 @@
 //! One round of collection: reads each CPU's ring and batch, marks its losses, and proves a
-//! *watermark*, a time such that no older record is still to come. `docs/ordering.md` has the proof.
+//! *watermark*, a time such that no older record is still to come. `docs/ordering.md` has the
+//! proof.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;

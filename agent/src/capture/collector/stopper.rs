@@ -55,7 +55,8 @@ impl Stopper {
         self.0.closed_at.load(SeqCst)
     }
 
-    /// A round that starts after this is true, and settles every CPU, is the last one needed.
+    /// A round that starts after this is true, and reads every CPU to its end, is the last one
+    /// needed.
     pub fn is_stopped(&self) -> bool {
         self.0.requested.load(SeqCst)
     }

@@ -81,19 +81,19 @@ impl Capture {
         request: &Request,
     ) -> Result<OwnedFd, Error> {
         let mut all = TRACEPOINTS.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain_mut(|it| {
-            it.dispatchers.retain(|it| it.strong_count() > 0);
-            it.direct.retain(|it| it.strong_count() > 0);
-            !it.direct.is_empty() || !it.dispatchers.is_empty()
+        all.retain_mut(|users| {
+            users.dispatchers.retain(|dispatcher| dispatcher.strong_count() > 0);
+            users.direct.retain(|capture| capture.strong_count() > 0);
+            !users.direct.is_empty() || !users.dispatchers.is_empty()
         });
         let id = request.attr.config;
-        let position = all.iter().position(|it| it.id == id).unwrap_or_else(|| {
+        let position = all.iter().position(|users| users.id == id).unwrap_or_else(|| {
             all.push(TracepointUsers { id, direct: Vec::new(), dispatchers: Vec::new() });
             all.len() - 1
         });
         let tracepoint = &mut all[position];
         let own = Arc::downgrade(&self.dispatched.capture);
-        tracepoint.direct.retain(|it| !it.ptr_eq(&own));
+        tracepoint.direct.retain(|capture| !capture.ptr_eq(&own));
         if tracepoint.direct.len() < DIRECT_CAPTURES {
             tracepoint.direct.push(own);
         } else {
@@ -113,7 +113,10 @@ impl Capture {
         request: &Request,
         dispatchers: &mut Vec<Weak<Dispatcher>>,
     ) -> Result<OwnedFd, Error> {
-        let entry = match dispatchers.iter().find_map(|it| DispatchSlot::claim(it.upgrade()?)) {
+        let entry = match dispatchers
+            .iter()
+            .find_map(|dispatcher| DispatchSlot::claim(dispatcher.upgrade()?))
+        {
             Some(entry) => entry,
             None => {
                 let _footprint = Footprint::default();

@@ -28,13 +28,15 @@ fn locked_bytes(fd: BorrowedFd) -> u64 {
 impl Footprint {
     pub fn add_map(&self, map: BorrowedFd) {
         let bytes = locked_bytes(map);
-        [self, &TOTAL].iter().for_each(|it| _ = it.maps.fetch_add(bytes, Relaxed));
+        [self, &TOTAL].iter().for_each(|footprint| _ = footprint.maps.fetch_add(bytes, Relaxed));
     }
 
     pub fn add_program(&self, program: BorrowedFd) {
-        let compiled = bpf::program_info(program).map_or(0, |it| it.jited_prog_len);
+        let compiled = bpf::program_info(program).map_or(0, |info| info.jited_prog_len);
         let bytes = locked_bytes(program) + u64::from(compiled);
-        [self, &TOTAL].iter().for_each(|it| _ = it.programs.fetch_add(bytes, Relaxed));
+        [self, &TOTAL]
+            .iter()
+            .for_each(|footprint| _ = footprint.programs.fetch_add(bytes, Relaxed));
     }
 }
 
@@ -51,10 +53,10 @@ pub fn kernel_memory() -> procfs::ProcResult<[(&'static str, u64); 3]> {
         MMapPath::Path(path) => path.as_os_str() == "anon_inode:[perf_event]",
         _ => false,
     };
-    let rings = Process::myself()?.maps()?.into_iter().filter(|it| is_ring(&it.pathname));
+    let rings = Process::myself()?.maps()?.into_iter().filter(|mapping| is_ring(&mapping.pathname));
     Ok([
         ("maps", TOTAL.maps.load(Relaxed)),
         ("programs", TOTAL.programs.load(Relaxed)),
-        ("rings", rings.map(|it| it.address.1 - it.address.0).sum()),
+        ("rings", rings.map(|ring| ring.address.1 - ring.address.0).sum()),
     ])
 }

@@ -15,7 +15,7 @@ const IS_X86: bool = cfg!(target_arch = "x86_64");
 
 pub struct RunningKernel {
     pub layout: settings::KernelLayout,
-    /// Megabytes, so they are kept only while events are being attached.
+    /// These take megabytes, so they are kept only while events are being attached.
     types: Option<Arc<KernelTypes>>,
     features: Features,
 }

@@ -53,7 +53,7 @@ pub struct LoadedObject {
 }
 
 impl LoadedObject {
-    /// `marks` is another capture's table, if this one can share it.
+    /// Creates the maps. `marks` is another capture's table of tasks, if this one can share it.
     pub fn load(sizes: &[MapSize], marks: Option<Arc<MapData>>) -> Result<Self, Error> {
         let (template, footprint) = (Template::shared()?, Arc::<Footprint>::default());
         let mut maps = HashMap::from_iter(marks.map(|table| (TASKS.to_owned(), table)));
@@ -136,12 +136,14 @@ impl LoadedObject {
         let Template { object, map_names, btf } = &*self.template;
         let program = &object.programs[name];
         let mut function = object.functions[&program.function_key()].clone();
-        for instruction in
-            function.instructions.iter_mut().filter(|it| it.code == LOAD_IMMEDIATE_64)
+        for instruction in function
+            .instructions
+            .iter_mut()
+            .filter(|instruction| instruction.code == LOAD_IMMEDIATE_64)
         {
             if [BPF_PSEUDO_MAP_FD, BPF_PSEUDO_MAP_VALUE].contains(&instruction.src_reg().into()) {
                 let name = &map_names[instruction.imm as usize];
-                let map = own_map(name).map_or_else(|| self.map(name), |it| it.fd().as_fd());
+                let map = own_map(name).map_or_else(|| self.map(name), |map| map.fd().as_fd());
                 instruction.imm = map.as_raw_fd();
             }
         }

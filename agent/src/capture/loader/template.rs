@@ -20,7 +20,7 @@ pub struct Template {
 }
 
 impl Template {
-    /// Loaded anew only if nobody holds it.
+    /// The process's one template, which is loaded anew only if nobody holds it.
     pub fn shared() -> Result<Arc<Self>, Error> {
         static HELD: Mutex<Weak<Template>> = Mutex::new(Weak::new());
         let mut held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
@@ -47,10 +47,9 @@ impl Template {
         // What Linux 5.10 understands: functions, global ones too, and data sections.
         let features = BtfFeatures::new(true, true, true, false, false, false, false, false);
         let btf = object.fixup_and_sanitize_btf(&features).map_err(io::Error::other)?;
-        let btf =
-            bpf::load_btf(&btf.map(|it| it.to_bytes()).unwrap_or_default()).map_err(|source| {
-                Error::Load { name: "types".into(), verifier: String::new(), source }
-            })?;
+        let btf = bpf::load_btf(&btf.map(|btf| btf.to_bytes()).unwrap_or_default()).map_err(
+            |source| Error::Load { name: "types".into(), verifier: String::new(), source },
+        )?;
         Ok(Self { object, map_names, btf })
     }
 }

@@ -12,20 +12,21 @@ use crate::sys::bpf;
 struct SkipCounts {
     /// The kernel's own count, for all tasks.
     misses: u64,
-    /// What the witness saw go missing in scope, and outside it.
+    /// What the miss counter saw go missing in scope, and outside it.
     inside: u64,
     outside: u64,
 }
 
-/// Combines the two counts. The kernel's is complete but includes strangers; the witness knows the
-/// scope, but can itself be skipped, or moved to another CPU between the program's run and its own.
+/// Combines the two counts. The kernel's is complete but covers all tasks; the miss counter knows
+/// the scope, but can itself be skipped, or moved to another CPU between the program's run and its
+/// own.
 #[derive(Default)]
 struct SkipEstimate {
     last: SkipCounts,
-    /// Since the start.
+    /// These two are sums since the start.
     misses: u64,
     inside: u64,
-    /// Misses that the witness did not put outside the scope by the look that found them.
+    /// Misses that the miss counter did not put outside the scope by the look that found them.
     unexcused: u64,
 }
 
@@ -43,10 +44,10 @@ impl SkipEstimate {
 }
 
 pub struct SkipSource {
-    /// Without one, a witness counts for the only event.
+    /// Without a program, the miss counter counts for the only event.
     program: Option<OwnedFd>,
     has_miss_counter: bool,
-    /// Any of these may have been the one that was hit.
+    /// The program's events, any of which may be the one whose hit was skipped.
     pub events: Vec<u16>,
     estimate: SkipEstimate,
     is_readable: bool,
@@ -78,8 +79,12 @@ impl SkipSource {
     }
 
     fn read(&self, shared: &SharedMaps) -> Option<SkipCounts> {
-        let info =
-            self.program.as_ref().map(|it| bpf::program_info(it.as_fd())).transpose().ok()?;
+        let info = self
+            .program
+            .as_ref()
+            .map(|program| bpf::program_info(program.as_fd()))
+            .transpose()
+            .ok()?;
         let counted = |offset| match self.has_miss_counter {
             true => shared.total(self.events[0], offset),
             false => 0,
@@ -124,11 +129,11 @@ mod tests {
     }
 
     #[test]
-    fn only_a_miss_that_the_witness_saw_outside_the_scope_is_excused() {
+    fn only_a_miss_that_the_miss_counter_saw_outside_the_scope_is_excused() {
         assert_eq!(total(&[[5, 0, 5], [9, 1, 8]]), 1);
-        assert_eq!(total(&[[5, 0, 3]]), 2, "the witness was skipped too");
-        assert_eq!(total(&[[0, 1, 1]]), 0, "the witness lost its place");
+        assert_eq!(total(&[[5, 0, 3]]), 2, "the miss counter was skipped too");
+        assert_eq!(total(&[[0, 1, 1]]), 0, "the miss counter lost its place");
         assert_eq!(total(&[[0, 0, 1], [1, 0, 1]]), 1, "an old excuse covers no new miss");
-        assert_eq!(total(&[[1, 0, 0], [1, 1, 0]]), 1, "the witness ran after the look");
+        assert_eq!(total(&[[1, 0, 0], [1, 1, 0]]), 1, "the miss counter ran after the look");
     }
 }

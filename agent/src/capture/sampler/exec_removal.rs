@@ -10,8 +10,8 @@ use crate::capture::shared::SharedMaps;
 use crate::capture::{Capture, Error};
 
 impl Capture {
-    /// For an event that is open on tasks. The keeper then marks a gap at each such exec, and
-    /// moves the event to its sampler's fallback if it has one.
+    /// Hooks execs for an event that is open on tasks. Maintenance then marks a gap at each such
+    /// exec, and moves the event to its sampler's fallback if it has one.
     pub(crate) fn notice_dropped_events(&mut self, number: u16) -> Result<(), Error> {
         let mut settings = self.settings.clone();
         (settings.event.number, settings.features) = (number, feature::AT_EXEC);
@@ -22,6 +22,6 @@ impl Capture {
 /// When the first of those execs happened since the last call.
 pub fn take(shared: &SharedMaps, event: u16) -> Option<u64> {
     let word = |cpu| shared.counter(cpu, event, offset_of!(EventCounters, dropped_at));
-    let words = (0..shared.possible_cpus).map(word).filter(|it| it.load(SeqCst) != 0);
-    words.map(|it| it.swap(0, SeqCst)).min()
+    let words = (0..shared.possible_cpus).map(word).filter(|time| time.load(SeqCst) != 0);
+    words.map(|time| time.swap(0, SeqCst)).min()
 }

@@ -1,5 +1,5 @@
 //! Finds the hits that a perf event counted and for which the kernel ran no program, and tells the
-//! scope's from strangers' where it can.
+//! scope's from other tasks' where it can.
 
 use std::mem::offset_of;
 
@@ -16,9 +16,9 @@ use crate::spec::scope::{Scope, Tasks};
 /// Whose hits a perf event counts.
 pub enum Reach {
     Scope,
-    /// Strangers' too, so its shortfall is only an upper bound.
+    /// It counts other tasks' too, so its shortfall is only an upper bound.
     Wider,
-    /// Strangers' too, but a second event counts the scope's alone.
+    /// It counts other tasks' too, but a second event counts the scope's alone.
     Checked(Box<CgroupCount>),
 }
 
@@ -71,7 +71,8 @@ impl Withheld {
                 check.share_of(more, || total(offset_of!(EventCounters, runs_in_scope)), is_closed)
             }
         };
-        let (count, cause) = in_scope.map_or((more, Cause::Skipped), |it| (it, Cause::Withheld));
+        let (count, cause) =
+            in_scope.map_or((more, Cause::Skipped), |count| (count, Cause::Withheld));
         if in_scope.is_none() {
             self.skipped = self.skipped.map(|skipped| skipped + count);
         }
@@ -124,7 +125,7 @@ impl CgroupCount {
         let directory = self.directory();
         self.cgroup = directory.as_deref().and_then(cgroup_path::id);
         self.events = directory.zip(cpus::online().ok()).and_then(|(directory, mut cpus)| {
-            cpus.retain(|cpu| self.scope.cpus.as_ref().is_none_or(|it| it.contains(cpu)));
+            cpus.retain(|cpu| self.scope.cpus.as_ref().is_none_or(|chosen| chosen.contains(cpu)));
             let places = cpus.into_iter().map(|cpu| (Target::Cgroup(directory.clone()), Some(cpu)));
             perf::open_each(&self.request, places).collect::<Result<_, _>>().ok()
         });
@@ -148,7 +149,8 @@ impl CgroupCount {
             // Otherwise it came and went between two looks.
             return (before == self.first_run).then_some(0);
         }
-        let counts = self.events.as_ref()?.iter().map(|it| it.read().ok().map(|[count]| count));
+        let counts =
+            self.events.as_ref()?.iter().map(|event| event.read().ok().map(|[count]| count));
         let behind = counts.sum::<Option<u64>>()?.saturating_sub(runs() - self.first_run);
         let charged = self.anyones.min(self.shortfall.certain);
         self.anyones += more;

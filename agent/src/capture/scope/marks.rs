@@ -38,17 +38,18 @@ pub struct Marks {
 
 impl Marks {
     fn of(&self, tid: u32) -> Option<&AtomicU8> {
-        let global = self.translator.as_ref().map_or(Some(tid), |it| it.global_id(tid));
+        let global =
+            self.translator.as_ref().map_or(Some(tid), |translator| translator.global_id(tid));
         global.filter(|&id| id < task::LIMIT).map(|id| self.table.byte(id as usize))
     }
 
-    /// `None` if the thread has gone and taken the answer with it.
+    /// Whether a thread is in scope, or `None` if it has gone.
     pub fn is_traced(&self, tid: u32) -> Option<bool> {
         self.of(tid).map(|mark| mark.load(SeqCst) & task::TRACED != 0)
     }
 
     pub(crate) fn set_thread(&self, tid: u32, mark: u8) -> Result<(), Error> {
-        self.of(tid).ok_or(Error::NoThread(tid)).map(|it| it.store(mark, SeqCst))
+        self.of(tid).ok_or(Error::NoThread(tid)).map(|byte| byte.store(mark, SeqCst))
     }
 
     /// A thread that is not marked yet can start others, so this looks until all that it finds

@@ -96,8 +96,9 @@ impl Capture {
                 let newcomers = || if inherit { threads::descendants(pids, &[]) } else { vec![] };
                 marks.set_processes(|| [pids.clone(), newcomers()].concat(), task::TRACED)?;
                 // Under `-p $$`, the rest of the shell's pipeline is among the descendants.
-                let is_descendant =
-                    |pid| threads::parent(pid).is_some_and(|it| marks.is_traced(it) == Some(true));
+                let is_descendant = |pid| {
+                    threads::parent(pid).is_some_and(|parent| marks.is_traced(parent) == Some(true))
+                };
                 if inherit && (pids.len() > 1 || !newcomers().is_empty()) {
                     ignore_consumers(marks, is_descendant);
                 }

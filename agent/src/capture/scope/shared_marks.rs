@@ -1,4 +1,5 @@
-//! Shares the table of marks, and the hooks that keep it, between captures that would fill it alike.
+//! Shares the table of marks, and the hooks that keep it, between captures that would fill it
+//! alike.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -23,7 +24,7 @@ pub enum MarksKey {
 }
 
 impl MarksKey {
-    /// `None` if the capture's programs keep marks of their own, as for strings to be read again.
+    /// The key of a capture, unless its programs keep marks of their own, as for rereading strings.
     pub fn of(scope: &Scope, planned: &[PlannedEvent], looks_up: bool) -> Option<Self> {
         let writes_marks = |event: &PlannedEvent| match event.origin {
             Origin::Synthetic(which) => which.is_of_scheduler(),
@@ -39,7 +40,7 @@ impl MarksKey {
         match (&scope.tasks, &scope.unit) {
             (Tasks::All, None) => Some(Self::Host),
             (Tasks::All | Tasks::Cgroup(_), _) => {
-                planned.iter().all(|it| it.ty.subject().is_none()).then_some(Self::Cgroup)
+                planned.iter().all(|event| event.ty.subject().is_none()).then_some(Self::Cgroup)
             }
             (Tasks::Processes(pids), None) if let &[pid] = &pids[..] => {
                 Some(Self::Process { pid, inherit: scope.inherit })
@@ -52,7 +53,7 @@ impl MarksKey {
 pub struct SharedMarks {
     pub table: Arc<MapData>,
     pub _hooks: Vec<OwnedFd>,
-    /// Of the capture that made them, since the hooks hold its maps.
+    /// The footprint of the capture that made them, since the hooks hold its maps.
     pub _footprint: Arc<Footprint>,
 }
 
@@ -65,7 +66,7 @@ fn known() -> MutexGuard<'static, Vec<(MarksKey, Weak<SharedMarks>)>> {
 
 impl SharedMarks {
     pub fn find(key: MarksKey) -> Option<Arc<Self>> {
-        known().iter().filter(|it| it.0 == key).find_map(|it| it.1.upgrade())
+        known().iter().filter(|entry| entry.0 == key).find_map(|entry| entry.1.upgrade())
     }
 
     /// Offers a table that is complete to later captures.

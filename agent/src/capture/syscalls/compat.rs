@@ -49,13 +49,14 @@ fn counterpart(name: &str) -> Option<(usize, bool)> {
     let native = |name: &str| {
         let name =
             if cfg!(target_arch = "x86_64") && name == "fstatat" { "newfstatat" } else { name };
-        name.parse::<Sysno>().ok().map(|it| it.id() as usize)
+        name.parse::<Sysno>().ok().map(|call| call.id() as usize)
     };
-    let stem = ["_time64", "64", "32"].iter().find_map(|it| name.strip_suffix(it)).unwrap_or(name);
+    let stem =
+        ["_time64", "64", "32"].iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name);
     if let Some(number) = native(name).or_else(|| native(stem)) {
-        return Some((number, !OTHER_ARGUMENTS.split(' ').any(|it| it == name)));
+        return Some((number, !OTHER_ARGUMENTS.split(' ').any(|other| other == name)));
     }
-    let pairs = OTHER_NAMES.split(' ').filter_map(|it| it.split_once('='));
+    let pairs = OTHER_NAMES.split(' ').filter_map(|pair| pair.split_once('='));
     let mut others = pairs.filter(|&(old, _)| old == name || old == stem);
     others.find_map(|(_, new)| Some((native(new)?, false)))
 }
@@ -65,11 +66,13 @@ fn counterpart(name: &str) -> Option<(usize, bool)> {
 pub fn route(settings: &mut Settings) {
     let (looks_up, table) =
         (settings.features & feature::FILE_LOOKUPS != 0, &mut settings.syscalls);
-    for call in (0..compat::FIRST_OPERATION).filter_map(|it| Compat::new(it.into())) {
+    for call in (0..compat::FIRST_OPERATION).filter_map(|number| Compat::new(number.into())) {
         let slot = call.id() as usize;
-        if let Some(&(_, first, names)) = MULTIPLEXED.iter().find(|it| it.0 == call.name()) {
+        if let Some(&(_, first, names)) = MULTIPLEXED.iter().find(|entry| entry.0 == call.name()) {
             for (operation, name) in (usize::from(first) + 1..).zip(names.split(' ')) {
-                if let Some((number, _)) = counterpart(name).filter(|it| table[it.0].traced != 0) {
+                if let Some((number, _)) =
+                    counterpart(name).filter(|found| table[found.0].traced != 0)
+                {
                     table[operation].compat = compat::ROUTED | number as u16;
                     table[slot].compat = compat::MULTIPLEXED | first;
                 }
@@ -93,10 +96,12 @@ mod tests {
         let unimplemented = "_sysctl bdflush break ftime gtty idle lock mpx pciconfig_iobase \
             pciconfig_read pciconfig_write prof profil stty sysfs ulimit uselib ustat vm86 vm86old \
             vserver";
-        let names = Compat::iter().map(|it| it.name().trim_start_matches("r#"));
+        let names = Compat::iter().map(|call| call.name().trim_start_matches("r#"));
         let lacking: Vec<_> = names
-            .filter(|it| counterpart(it).is_none() && MULTIPLEXED.iter().all(|call| call.0 != *it))
-            .filter(|name| !unimplemented.split(' ').any(|it| it == *name))
+            .filter(|name| {
+                counterpart(name).is_none() && MULTIPLEXED.iter().all(|call| call.0 != *name)
+            })
+            .filter(|name| !unimplemented.split(' ').any(|known| known == *name))
             .collect();
         assert_eq!(lacking, [""; 0]);
     }

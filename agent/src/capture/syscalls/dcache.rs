@@ -45,11 +45,11 @@ impl Capture {
         };
         for _ in 0..ATTEMPTS {
             let samples: Vec<_> = SAMPLED.iter().filter_map(sample).collect();
-            let dentry = |table: KernelHashTable, it: &TableSample| {
-                (it.dentry_bucket, table.bucket_of_dentry(it.hash))
+            let dentry = |table: KernelHashTable, sample: &TableSample| {
+                (sample.dentry_bucket, table.bucket_of_dentry(sample.hash))
             };
-            let mount = |table: KernelHashTable, it: &TableSample| {
-                (it.mount_bucket, table.bucket_of_mount(it.mount_parent, it.mountpoint))
+            let mount = |table: KernelHashTable, sample: &TableSample| {
+                (sample.mount_bucket, table.bucket_of_mount(sample.mount_parent, sample.mountpoint))
             };
             if let Some(tables) = fit(&samples, dentry).zip(fit(&samples, mount)) {
                 let lookup = &mut self.settings.lookup;
@@ -71,10 +71,11 @@ fn fit(
 ) -> Option<KernelHashTable> {
     let table_of = |bits| {
         let at_zero = KernelHashTable { address: 0, bits };
-        let places = samples.iter().map(|it| buckets(at_zero, it)).filter(|it| it.0 != 0);
+        let places =
+            samples.iter().map(|sample| buckets(at_zero, sample)).filter(|place| place.0 != 0);
         let mut addresses = places.map(|(found, offset)| found.wrapping_sub(offset));
         let address = addresses.next()?;
-        addresses.all(|it| it == address).then_some(KernelHashTable { address, bits })
+        addresses.all(|other| other == address).then_some(KernelHashTable { address, bits })
     };
     // Mounts that were all made at boot lie close together, and then fit larger tables too. Those
     // have odd addresses: `alloc_large_system_hash` gives that table whole pages, and aligns it to

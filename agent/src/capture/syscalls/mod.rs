@@ -52,13 +52,14 @@ fn entry(number: u16, call: &Syscall) -> settings::EventSettings {
     entry
 }
 
-/// The programs load a call's number from the start of the entry, and its result from the next word.
+/// The programs load a call's number from the start of the entry, and its result from the next
+/// word.
 fn perf_request(tracepoint: &str) -> Result<Request, Error> {
     let (tracefs, event) = (Tracefs::find()?, format!("raw_syscalls:{tracepoint}"));
     let id = tracefs.id("raw_syscalls", tracepoint)?;
     let text = tracefs.format("raw_syscalls", tracepoint)?.unwrap_or_default();
-    let fields = format::parse(&text).map(|it| it.fields).unwrap_or_default();
-    if !fields.iter().map(|it| it.offset).eq([8, 16]) {
+    let fields = format::parse(&text).map(|format| format.fields).unwrap_or_default();
+    if !fields.iter().map(|field| field.offset).eq([8, 16]) {
         return Err(Error::Layout {
             event,
             cause: "its fields are not at offsets 8 and 16".into(),
@@ -81,10 +82,10 @@ impl Capture {
             let is_exit = matches!(event.ty.kind, EventKind::SyscallExit(_));
             let slot = call.number as usize % MAX_SYSCALLS;
             let stacks = stack_features(event);
-            let has_room = |it: &SyscallProgram| {
-                it.is_exit == is_exit
-                    && it.settings.features & (feature::STACK | feature::STACK_COPY) == stacks
-                    && it.settings.syscalls[slot].traced == 0
+            let has_room = |instance: &SyscallProgram| {
+                instance.is_exit == is_exit
+                    && instance.settings.features & (feature::STACK | feature::STACK_COPY) == stacks
+                    && instance.settings.syscalls[slot].traced == 0
             };
             let index = instances.iter().position(has_room).unwrap_or_else(|| {
                 let (mut settings, filters) = (self.settings.clone(), Filter::default());
@@ -95,7 +96,7 @@ impl Capture {
             });
             let instance = &mut instances[index];
             let mut entry = entry(number, call);
-            entry.filter = event.filter.as_ref().map_or(Ok(0), |it| instance.place(it))?;
+            entry.filter = event.filter.as_ref().map_or(Ok(0), |filter| instance.place(filter))?;
             entry.needs_file = call.needs_file.into();
             instance.settings.syscalls[slot] = entry;
             instance.events.push(number);
@@ -107,7 +108,7 @@ impl Capture {
                 hidden.features = feature::STRINGS | looks_up;
                 hidden.syscalls[slot] = entry;
             }
-            let has_lookup = entry.files.iter().any(|it| it.form() >= form::PATH);
+            let has_lookup = entry.files.iter().any(|file| file.form() >= form::PATH);
             if entry.strings != 0 || looks_up != 0 && has_lookup {
                 rereader.features = feature::STRINGS | looks_up;
                 rereader.syscalls[slot] = entry;

@@ -27,7 +27,7 @@ pub fn describe(
         return refuse(format!("its fields take more than {MAX_PIECE} bytes"));
     }
     layout.fixed_end = (fixed_len + PREFIX).into();
-    layout.subject = match event.subject().map(|it| it.tid) {
+    layout.subject = match event.subject().map(|subject| subject.tid) {
         None => 0,
         Some(&Field { place: Place::Fixed { offset, size: 4 }, .. }) => (offset + PREFIX).into(),
         Some(tid) => return refuse(format!("its field {} is not a 32-bit thread id", tid.name)),
@@ -41,8 +41,10 @@ pub fn describe(
     });
     // The kernel lays these out in order, so the last tell where the entry ends. A program that
     // writes a user event may use any order.
-    let is_from_user =
-        event.kind.tracepoint().is_some_and(|it| it.system.starts_with("user_events"));
+    let is_from_user = event
+        .kind
+        .tracepoint()
+        .is_some_and(|tracepoint| tracepoint.system.starts_with("user_events"));
     if is_from_user && dynamic.clone().count() > MAX_DYNAMIC_FIELDS {
         return refuse(format!("it has more than {MAX_DYNAMIC_FIELDS} fields of varying length"));
     }
@@ -83,7 +85,7 @@ impl Capture {
             self.object.instance("tl_tracepoint", &settings, event.filter.as_ref(), None)?;
         let program = self.link_through_perf(program, &request)?;
 
-        if let Some(&(_, argument)) = SUBJECT_HOOKS.iter().find(|it| it.0 == tracepoint.name) {
+        if let Some(&(_, argument)) = SUBJECT_HOOKS.iter().find(|hook| hook.0 == tracepoint.name) {
             settings.features |= feature::SUBJECT_ARGUMENT;
             settings.last_argument = argument;
         }

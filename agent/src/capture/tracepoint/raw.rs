@@ -15,14 +15,14 @@ use crate::capture::{Capture, Error, tracepoint};
 use crate::host::btf::{KernelTypes, Parameter};
 use crate::plan::event::PlannedEvent;
 
-/// The programs read no further.
+/// How many of a tracepoint's arguments the programs can read.
 const MAX_ARGUMENTS: usize = 3;
 
 /// Where a field comes from.
 #[derive(Clone, Copy)]
 enum FieldSource {
     Argument(u8),
-    /// Of the structure that an argument points at, under any of these names.
+    /// A member of the structure that an argument points at, under any of these names.
     Member(u8, &'static [&'static str]),
     /// A member that points at a string.
     StringAt(u8, &'static str),
@@ -121,7 +121,7 @@ pub fn of(event: &EventType, types: &KernelTypes) -> Option<[FieldMapping; MAX_F
     let source = |field: &Field| source(&tracepoint.system, &tracepoint.name, &field.name);
     let sources: Vec<_> = event.fields.iter().map(source).collect::<Option<_>>()?;
     // A second string might start past the offsets that the programs can reach.
-    let strings = event.fields.iter().filter(|it| matches!(it.place, Place::DataLoc { .. }));
+    let strings = event.fields.iter().filter(|field| matches!(field.place, Place::DataLoc { .. }));
     if !(1..=MAX_FIELD_MAPPINGS).contains(&sources.len()) || strings.count() > 1 {
         return None;
     }
@@ -133,11 +133,15 @@ pub fn of(event: &EventType, types: &KernelTypes) -> Option<[FieldMapping; MAX_F
     Some(field_mappings)
 }
 
-/// Whether all that a recipe reads of its task is the name and 32-bit members.
+/// Whether all that the field mappings read of their task is the name and 32-bit members.
 fn loads_directly(Settings { field_mappings, kernel, .. }: &Settings) -> bool {
-    let is_plain = |it: &FieldMapping| match (it.kind, it.argument, usize::from(it.size)) {
+    let is_plain = |mapping: &FieldMapping| match (
+        mapping.kind,
+        mapping.argument,
+        usize::from(mapping.size),
+    ) {
         (field_mapping::MEMBER, 0, COMM_LEN) | (field_mapping::STRING, 0, _) => {
-            it.offset == kernel.task_comm
+            mapping.offset == kernel.task_comm
         }
         (field_mapping::MEMBER, 0, 4)
         | (field_mapping::ARGUMENT | field_mapping::ONE | field_mapping::END, ..) => true,
@@ -149,7 +153,7 @@ fn loads_directly(Settings { field_mappings, kernel, .. }: &Settings) -> bool {
 }
 
 impl Capture {
-    /// Says whether the event has a recipe on this kernel.
+    /// Attaches the event if all its fields can be mapped on this kernel, and says whether it did.
     pub(crate) fn attach_raw(
         &mut self,
         event: &PlannedEvent,
@@ -162,7 +166,7 @@ impl Capture {
         tracepoint::describe(&event.ty, fixed_len, &mut settings.tracepoint)?;
         settings.field_mappings = field_mappings;
         settings.last_argument =
-            field_mappings.iter().fold(0, |last, it| last.max(it.argument.into()));
+            field_mappings.iter().fold(0, |last, mapping| last.max(mapping.argument.into()));
         let (name, type_id) = match settings.tracepoint.subject != 0 && loads_directly(&settings) {
             true => (
                 "tl_raw_task_fields",

@@ -13,7 +13,7 @@ use crate::capture::{Capture, Error};
 use crate::host::btf;
 use crate::plan::event::{Origin, PlannedEvent};
 
-/// Of bios and requests. The least recently used gives way to a new one.
+/// How many bios and requests are remembered. The least recently used gives way to a new one.
 const MAX_REQUESTERS: u32 = 32 << 10;
 
 pub fn map_sizes(which: Synthetic) -> Vec<MapSize> {
@@ -33,7 +33,7 @@ pub fn features(event: &PlannedEvent, sees_interrupts: bool) -> u32 {
 }
 
 impl Capture {
-    /// Comes before any event is attached.
+    /// Attaches the hooks that spans need. This must come before any event is attached.
     pub(crate) fn prepare_spans(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
         if planned.iter().any(|event| event.ty.can_be_in_interrupt())
             && let Err(error) =
@@ -88,15 +88,17 @@ impl Capture {
         for &program in programs {
             attached.push(self.attach_part(program, &mut settings, event)?);
         }
-        let is_entry =
-            |it: &PlannedEvent| matches!(it.origin, Origin::Synthetic(Synthetic::RequestEntry));
+        let is_entry = |event: &PlannedEvent| {
+            matches!(event.origin, Origin::Synthetic(Synthetic::RequestEntry))
+        };
         if which == Synthetic::RequestExit && !planned.iter().any(is_entry) {
             settings.event.traced = 0;
             for program in [BIOS[0], BIOS[1], ISSUE] {
                 attached.push(self.attach_part(program, &mut settings, event)?);
             }
         }
-        let sources = attached.into_iter().map(|it| SkipSource::of_program(it, vec![number]));
+        let sources =
+            attached.into_iter().map(|program| SkipSource::of_program(program, vec![number]));
         self.skip_sources.extend(sources);
         Ok(())
     }

@@ -8,7 +8,11 @@ use crate::host::btf::KernelTypes;
 
 /// `event` is the tracepoint at which requests are submitted.
 pub fn layout(types: &KernelTypes, event: &EventType) -> Result<Uring, btf::Error> {
-    let field = |name: &str| match event.fields.iter().find(|it| it.name == name).map(|it| it.place)
+    let field = |name: &str| match event
+        .fields
+        .iter()
+        .find(|field| field.name == name)
+        .map(|field| field.place)
     {
         Some(Place::Fixed { offset, .. }) => Ok(offset.into()),
         _ => Err(btf::Error::Missing(format!("{}.{name}", event.name))),

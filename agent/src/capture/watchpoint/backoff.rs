@@ -1,4 +1,5 @@
-//! Disarms a watch that turns hot. Its target pays for each trap, even one that is filtered or shed.
+//! Disarms a watchpoint that turns hot. Its target pays for each trap, even one that is filtered or
+//! shed.
 
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use crate::capture::sampler::Sampler;
 
 const SECOND: u64 = 1_000_000_000;
 const FIRST_PAUSE: u64 = SECOND;
-/// A watch that stays calm for this long starts again from the first rest.
+/// A watchpoint that stays calm for this long starts again from the first pause.
 const LONGEST_PAUSE: u64 = 64 * SECOND;
 
 pub struct Backoff {
@@ -17,7 +18,7 @@ pub struct Backoff {
     interval: u64,
     used_until: u64,
     runs: u64,
-    /// The last rest's start and end, once there has been one.
+    /// The last pause's start and end, once there has been one.
     pause: Option<(u64, u64)>,
     is_paused: bool,
 }

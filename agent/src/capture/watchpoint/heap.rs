@@ -1,4 +1,4 @@
-//! Arms a watch on each object that its probe chooses.
+//! Arms a watchpoint on each object that its probe chooses.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::SeqCst;
@@ -18,7 +18,7 @@ use crate::plan::resolve::route::Route;
 use crate::plan::resolve::watchpoint::{ArmingProbe, PlannedWatchpoint, WatchedAddress};
 use crate::sys::mapping::SharedMemory;
 
-/// The name and triggers of each watch that probes arm, in the order of their [`HeapObject`].
+/// The name and triggers of each watchpoint that probes arm, in the order of their [`HeapObject`].
 pub fn triggers(
     planned: &[PlannedEvent],
 ) -> impl Iterator<Item = (&str, &ArmingProbe, Option<&ArmingProbe>)> {
@@ -31,10 +31,11 @@ pub fn triggers(
     })
 }
 
-/// Tells a probe which watches it arms and disarms.
+/// Tells a probe which watchpoints it arms and disarms.
 pub fn assign_roles(planned: &[PlannedEvent], probe: &str, settings: &mut Probe) {
-    let role =
-        |it: Option<&ArmingProbe>| it.filter(|it| it.event == probe).map_or(0, |it| it.field + 1);
+    let role = |trigger: Option<&ArmingProbe>| {
+        trigger.filter(|trigger| trigger.event == probe).map_or(0, |trigger| trigger.field + 1)
+    };
     for (index, (_, arm, disarm)) in triggers(planned).take(MAX_HEAP_WATCHPOINTS).enumerate() {
         (settings.arms[index], settings.disarms[index]) = (role(Some(arm)), role(disarm));
     }

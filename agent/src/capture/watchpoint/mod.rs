@@ -1,8 +1,8 @@
 //! Arms watchpoints: hardware breakpoints on data or code.
 //!
-//! [`Capture::attach_watchpoint`] decides where one is opened, and [`Sampler::open`] takes the debug
-//! registers. One on a heap object is armed later, in [`heap`]. The program that runs at each trap
-//! is in `agent-ebpf/src/source/watchpoint`.
+//! [`Capture::attach_watchpoint`] decides where one is opened, and [`Sampler::open`] takes the
+//! debug registers. One on a heap object is armed later, in [`heap`]. The program that runs at each
+//! trap is in `agent-ebpf/src/source/watchpoint`.
 
 pub mod backoff;
 pub mod heap;
@@ -62,19 +62,22 @@ fn addresses(watchpoint: &PlannedWatchpoint) -> Vec<u64> {
     }
 }
 
-/// Another watch's program would then add to this one's count too.
+/// Whether another watchpoint shares a byte with this one, so that its program adds to the count.
 fn overlaps_another(watchpoint: &PlannedWatchpoint, planned: &[PlannedEvent]) -> bool {
     let overlaps = |other: &PlannedWatchpoint| {
         let (own, theirs) = (watchpoint.request.attr.bp_len, other.request.attr.bp_len);
         let meet = |a: u64, b: u64| a.wrapping_sub(b) < theirs || b.wrapping_sub(a) < own;
         addresses(watchpoint).iter().any(|&a| addresses(other).iter().any(|&b| meet(a, b)))
     };
-    planned.iter().filter(|it| matches!(&it.origin, Origin::Watchpoint(it) if overlaps(it))).count()
+    planned
+        .iter()
+        .filter(|event| matches!(&event.origin, Origin::Watchpoint(other) if overlaps(other)))
+        .count()
         > 1
 }
 
 impl Capture {
-    /// `planned` is all of the capture's events.
+    /// Loads a watchpoint's program and arms it. `planned` is all of the capture's events.
     pub(super) fn attach_watchpoint(
         &mut self,
         event: &PlannedEvent,
@@ -183,7 +186,7 @@ impl Capture {
         Ok(())
     }
 
-    /// Arms the watches that were waiting for a launched command to reach its entry point.
+    /// Arms the watchpoints that were waiting for a launched command to reach its entry point.
     /// `planned` is the capture's events, with those resolved.
     pub fn attach_at_entry(&mut self, planned: Vec<PlannedEvent>, pid: u32) -> Result<(), Error> {
         let before = std::mem::take(&mut self.events);
@@ -210,7 +213,8 @@ impl Capture {
         Ok(())
     }
 
-    /// A watch by address is armed before the command's exec, which a setuid program's does not survive.
+    /// A watchpoint by address is armed before the command's exec, which a setuid program's does
+    /// not survive.
     fn rearm_if_dropped(
         &mut self,
         number: u16,

@@ -15,7 +15,8 @@ use crate::perf::Request;
 use crate::plan::resolve::watchpoint::{PlannedWatchpoint, slots};
 use crate::spec::event::Access;
 
-/// How many pairs of a process and a watch there can be. A child past it is reported as disarmed.
+/// How many pairs of a process and a watchpoint there can be. A child past it is reported as
+/// disarmed.
 const MAX_VARIABLES: u32 = 1 << 14;
 
 pub fn map_size() -> MapSize {
@@ -89,7 +90,7 @@ pub fn value_len(request: &Request) -> usize {
 fn read(request: &Request, pid: u32, address: u64) -> Result<WatchedVariable, Error> {
     let mut variable = WatchedVariable { address, known: 1, ..WatchedVariable::default() };
     let value = &mut variable.value.as_mut_bytes()[..value_len(request)];
-    (Memory::of(pid).and_then(|it| it.read(address, value)))
+    (Memory::of(pid).and_then(|memory| memory.read(address, value)))
         .map_err(|source| Error::Unreadable { event: request.event.clone(), address, source })?;
     Ok(variable)
 }
@@ -105,7 +106,8 @@ pub fn requests(whole: &Request, address: u64) -> Result<Vec<Request>, Error> {
 }
 
 impl Capture {
-    /// Gives a watch by address its first `old`, unless nothing is there yet or it has been hit.
+    /// Gives a watchpoint by address its first `old`, unless nothing is there yet or it has been
+    /// hit.
     pub(super) fn seed(
         &self,
         number: u16,
@@ -121,7 +123,7 @@ impl Capture {
     pub(super) fn variables(&self) -> Result<Variables, Error> {
         let map = MapData::from_fd(self.object.map("VARIABLES").try_clone_to_owned()?);
         let table =
-            map.and_then(|it| HashMap::try_from(Map::HashMap(it))).map_err(io::Error::other)?;
+            map.and_then(|map| HashMap::try_from(Map::HashMap(map))).map_err(io::Error::other)?;
         Ok(Variables { table, ends_at_exec: self.kernel.removes_on_exec })
     }
 }
