@@ -101,7 +101,7 @@ fn string_labels_and_filters_are_exact_while_the_agent_is_stopped() {
     service.process.signal(Signal::STOP);
     target.go();
     service.process.signal(Signal::CONT);
-    // Each run's first call finds its string's page not yet mapped.
+    // Only the rare string has to wait for the agent, since its page is not mapped in.
     for (selector, count) in [
         ("events_total capture=count filename=noise", 3000.0),
         ("events_total capture=count filename=secret", 30.0),
@@ -112,7 +112,7 @@ fn string_labels_and_filters_are_exact_while_the_agent_is_stopped() {
         service.wait_for_metric(&format!("tripline_{selector}"), |it| it == count);
     }
     let emitted = service.metric("tripline_emitted_total capture=count");
-    assert!((1.0..100.0).contains(&emitted), "{emitted}");
+    assert!((30.0..100.0).contains(&emitted), "{emitted}");
 }
 
 #[test]

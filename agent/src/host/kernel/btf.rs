@@ -2,13 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use btf_rs::{Backend, Btf, BtfType, Struct, Type, VarSecinfo};
 use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::btf_names::NameIndex;
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 
@@ -22,18 +24,23 @@ pub enum Error {
 
 pub struct KernelTypes {
     pub btf: Btf,
-    /// The library scans all types for each name, and every capture asks for the same names.
+    /// A module's types have none, and are searched by the library.
+    index: Option<NameIndex>,
+    /// Every capture of a service asks for the same names.
     ids_by_name: Mutex<HashMap<String, Vec<u32>>>,
 }
 
 impl KernelTypes {
-    fn new(btf: Btf) -> Self {
-        Self { btf, ids_by_name: Mutex::default() }
+    fn new(btf: Btf, index: Option<NameIndex>) -> Self {
+        Self { btf, index, ids_by_name: Mutex::default() }
     }
 
     fn ids_named(&self, name: &str) -> Vec<u32> {
         let mut known = self.ids_by_name.lock().unwrap_or_else(PoisonError::into_inner);
-        let search = || self.btf.resolve_ids_by_name(name).unwrap_or_default();
+        let search = || match &self.index {
+            Some(index) => index.ids(name),
+            None => self.btf.resolve_ids_by_name(name).unwrap_or_default(),
+        };
         known.entry(name.into()).or_insert_with(search).clone()
     }
 
@@ -51,25 +58,27 @@ impl KernelTypes {
     }
 
     pub fn load() -> Result<Self, Error> {
+        let bytes = std::fs::read(VMLINUX).map_err(btf_rs::Error::from)?;
         // The library is much the faster on a mapping, which the file allows only from Linux 6.16.
         let copy = || -> io::Result<File> {
             let mut copy = File::from(memfd_create("vmlinux", MemfdFlags::CLOEXEC)?);
-            io::copy(&mut File::open(VMLINUX)?, &mut copy)?;
+            copy.write_all(&bytes)?;
             Ok(copy)
         };
         let map = |path: &str| Btf::from_file_with_backend(path, Backend::Mmap);
-        Ok(Self::new(map(VMLINUX).or_else(|_| match copy() {
+        let btf = map(VMLINUX).or_else(|_| match copy() {
             Ok(copy) => map(&format!("/proc/self/fd/{}", copy.as_raw_fd())),
             // `ulimit -f` limits a file in memory too.
-            Err(_) => Btf::from_file(VMLINUX),
-        })?))
+            Err(_) => Btf::from_bytes(&bytes),
+        })?;
+        Ok(Self::new(btf, NameIndex::new(&bytes)))
     }
 
     /// The kernel's types and a module's own, if it has any.
     pub fn with_module(&self, module: impl AsRef<Path>) -> Option<Self> {
         Btf::from_split_file(Path::new(VMLINUX).with_file_name(module.as_ref()), &self.btf)
             .ok()
-            .map(Self::new)
+            .map(|btf| Self::new(btf, None))
     }
 
     /// As [`Self::with_module`], for each loaded module in turn.
