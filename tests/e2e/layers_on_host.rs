@@ -4,15 +4,14 @@ use std::fs;
 use std::path::Path;
 
 /// A module may import those of earlier layers alone.
-const LAYERS: [&str; 11] = [
+const LAYERS: [&str; 10] = [
     "sys spec",
     "host",
-    "perf",
+    "perf workload",
     "plan",
-    "capture stacks diagnose",
-    "enrich",
+    "capture stacks options",
+    "enrich diagnose",
     "session",
-    "options",
     "stat",
     "service",
     "cli",

@@ -6,8 +6,6 @@ use tempfile::TempDir;
 use tripline_tests::service::{Service, Target, sum};
 use tripline_tests::{Run, Signal, Stream, fixture, tripline, wait_until};
 
-use super::read_whole;
-
 /// Well above the ten answers, and far below the thousand hits of noise.
 const LIMIT: &str = "rate-limit = 20";
 
@@ -54,7 +52,7 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
     let written = |name: &str| {
         let mut files = left.files(".jsonl");
         files.retain(|path| path.file_name().unwrap().to_string_lossy().starts_with(name));
-        read_whole(&files)
+        Stream::parse(&std::fs::read_to_string(&files[0]).unwrap())
     };
     let opened = written("path");
     let is_secret = |event: &&&serde_json::Value| event["fields"]["filename"] == "secret";

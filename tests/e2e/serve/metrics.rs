@@ -8,8 +8,8 @@ use tripline_tests::{Run, peer_path};
 
 use super::{free_address, read_whole, seeks};
 
-/// Only the agent can match a path, so it counts all the hits of a capture that has one.
-const IN_THE_AGENT: &str = "path = '*'\n";
+/// The kernel cannot label by an array, so with this event and `by = 'args'` the agent counts all.
+const WITH_ARRAY: &str = "{ event = 'raw_syscalls:sys_enter', filter = 'id == 9999' }";
 
 #[test]
 fn the_kernel_and_the_stream_agree() {
@@ -20,9 +20,9 @@ fn the_kernel_and_the_stream_agree() {
             "[capture.{name}]\npid = {pid}\nspan = 'syscalls:lseek'\nby = ['fd', 'ret', 'comm']\nhist = 'offset'\n{more}\n"
         )
     };
-    let from_stream = format!("event = 'syscalls:sys_enter_chroot'\n{IN_THE_AGENT}");
-    let config =
-        capture("alone", "") + &capture("both", "json = true") + &capture("stream", &from_stream);
+    let from_stream =
+        capture("stream", &format!("event = {WITH_ARRAY}")).replace("by = [", "by = ['args', ");
+    let config = capture("alone", "") + &capture("both", "json = true") + &from_stream;
     let mut service = Service::start(&config);
     assert!(service.process.stderr().contains("stream: running: 3 events; metrics in the agent"));
     target.go();
@@ -58,9 +58,11 @@ fn the_kernel_and_the_stream_agree() {
 fn labels_are_capped_and_totals_stay_true() {
     let mut target = Target::start("$W lseek --count 100");
     let capped = "by = 'offset'\nmax-series = 10\n";
-    let stream = seeks("stream", &target).replace("= {", "= ['syscalls:sys_enter_chroot', {");
-    let stream = stream.replace('}', "}]") + IN_THE_AGENT;
-    let mut service = Service::start(&(seeks("kernel", &target) + capped + &stream + capped));
+    let stream =
+        seeks("stream", &target).replace("= {", "= [{").replace('}', &format!("}}, {WITH_ARRAY}]"));
+    let stream = stream + &capped.replace("'offset'", "'offset, args'");
+    let mut service = Service::start(&(seeks("kernel", &target) + capped + &stream));
+    assert!(service.process.stderr().contains("metrics in the agent"));
     target.go();
     for name in ["kernel", "stream"] {
         service.wait_for_metric(&format!("tripline_events_total capture={name}"), |it| it == 100.0);
