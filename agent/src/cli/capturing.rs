@@ -21,6 +21,7 @@ use crate::session::{Session, Stream, orphans};
 use crate::sys::readiness::{or_never, readable};
 use crate::workload::ending;
 use crate::workload::ending::Ending;
+use crate::workload::entry::StoppedCommand;
 use crate::workload::signals::Signals;
 use crate::workload::targets::Targets;
 
@@ -47,14 +48,14 @@ pub struct Delivery {
 }
 
 /// A sink, and the output that it writes to unless it makes its own.
-pub type Outlet = (Box<dyn Sink>, Option<Output>);
+pub type SinkAndOutput = (Box<dyn Sink>, Option<Output>);
 
 /// `make_sink` is called once everything is armed, before any command's own code has run.
 pub fn run(
     args: &CaptureArgs,
     inherited: &Inherited,
     delivery: Delivery,
-    make_sink: impl FnOnce(&Catalog, Stopper) -> Result<Outlet>,
+    make_sink: impl FnOnce(&Catalog, Stopper) -> Result<SinkAndOutput>,
 ) -> Result<ExitCode> {
     let targets = Targets::named(&args.scope.pid, &args.scope.tid)?;
     let mut child = args.scope.hold(inherited, delivery.takes_stdout)?;
@@ -63,12 +64,13 @@ pub fn run(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let mut session = Session::arm(request)?;
-        let at_entry = child.as_mut().map_or(Ok(None), |it| session.run_to_entry(it))?;
+        let at_entry = child.as_mut().map_or(Ok(None), |child| session.run_to_entry(child))?;
         let signals = Signals::catch(delivery.takes_signal)?;
         let mut kernel_log = session.capture.kernel_log();
         let (sink, mut output) = make_sink(&session.catalog, session.collector.stopper.clone())?;
         // An old file is given up only once the command has started.
-        let early = output.take_if(|it| child.is_none() || it.is_stream()).map(|mut it| it.begin());
+        let early =
+            output.take_if(|file| child.is_none() || file.is_stream()).map(|mut file| file.begin());
         let (mut stream, mut capture) = session.stream(sink)?;
         if let Some(absence) = args.unit.as_deref().and_then(unit::absence) {
             log::warn!("{absence}");
@@ -77,11 +79,11 @@ pub fn run(
             // Silence could be a slow start as well as a lack of events.
             ending::notify("armed; Ctrl-C stops");
         }
-        at_entry.into_iter().for_each(|it| it.resume());
+        at_entry.into_iter().for_each(StoppedCommand::resume);
         child.as_mut().map_or(Ok(()), Child::release)?;
         let mut ending = Ending::new(&signals, child.as_mut(), targets, args.scope.duration);
 
-        let begun = early.or(output.map(|mut it| it.begin()));
+        let begun = early.or(output.map(|mut file| file.begin()));
         let mut finished = begun.and_then(Result::err).map(Err);
         let orphans = || match delivery.waiting.no_wait {
             true => Ok(Vec::new()),
@@ -105,14 +107,15 @@ pub fn run(
         let summary = finished.context(CANNOT_WRITE).map(Some);
         let summary = summary.or_else(|error| exit::report(error).map(|()| None));
         let exit = ending.finish().await?;
-        summary?.iter().try_for_each(|summary| judge(args, summary))?;
+        summary?.iter().try_for_each(|summary| report_loss(args, summary))?;
         Ok(exit.map_or(0, |it| it.code()).into())
     })
 }
 
-fn judge(args: &CaptureArgs, summary: &Summary) -> Result<()> {
+fn report_loss(args: &CaptureArgs, summary: &Summary) -> Result<()> {
     let lost: u64 = summary.events.iter().map(|counts| counts.total_lost()).sum();
-    let shed: u64 = summary.events.iter().filter_map(|it| it.lost.get(&Cause::RateLimit)).sum();
+    let shed: u64 =
+        summary.events.iter().filter_map(|counts| counts.lost.get(&Cause::RateLimit)).sum();
     if args.fail_on_loss && summary.gaps > 0 {
         bail!("the stream has {} gaps, with {lost} hits known to be lost", summary.gaps);
     }
@@ -131,11 +134,11 @@ fn judge(args: &CaptureArgs, summary: &Summary) -> Result<()> {
 async fn drain(stream: &mut Stream, ending: &mut Ending<'_>) -> std::io::Result<Summary> {
     loop {
         let progress = stream.progress.load(Relaxed);
-        let patience = ending.was_signalled().then(|| sleep(BLOCKED_OUTPUT));
+        let timeout = ending.was_signalled().then(|| sleep(BLOCKED_OUTPUT));
         let gives_up = tokio::select! {
             finished = &mut stream.finished => return finished.map_err(std::io::Error::other)?,
             is_second = ending.signalled_again() => is_second,
-            () = or_never(patience) => stream.progress.load(Relaxed) == progress,
+            () = or_never(timeout) => stream.progress.load(Relaxed) == progress,
         };
         if gives_up {
             return Err(std::io::Error::other("stopped before it had taken everything"));

@@ -31,7 +31,7 @@ pub struct AnalysisArgs {
 }
 
 impl AnalysisArgs {
-    /// For a live capture: adds what the spans need and no `-e` gives.
+    /// Adds to a live capture the events that the spans need and no `-e` gives.
     pub fn add_span_events(&self, events: &mut EventArgs) -> Result<()> {
         events.spans.clone_from(&self.span);
         events.min_duration = self.min.unwrap_or_default().as_nanos() as u64;

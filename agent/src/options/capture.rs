@@ -30,7 +30,7 @@ pub struct CaptureArgs {
     #[arg(short = 'g')]
     pub stacks: bool,
     /// Add stacks; dwarf copies the stack and unwinds it, for code without frame pointers
-    #[arg(long, value_name = "fp|dwarf", value_parser = |it: &str| it.parse::<CallGraph>().map_err(|_| "expected fp or dwarf"))]
+    #[arg(long, value_name = "fp|dwarf", value_parser = |text: &str| text.parse::<CallGraph>().map_err(|_| "expected fp or dwarf"))]
     pub call_graph: Option<CallGraph>,
     /// Sample cpu-clock, cycles and the like this many times a second [default: 4000]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..))]
@@ -61,7 +61,7 @@ pub struct CaptureArgs {
 }
 
 impl CaptureArgs {
-    /// Those of `-e`, or those that `--path` implies.
+    /// Returns the selections of `-e`, or those that `--path` implies.
     pub fn selections(&self) -> Result<Vec<Selection>> {
         let mut selections = self.events.selections.clone();
         if selections.is_empty() && !self.path.is_empty() {

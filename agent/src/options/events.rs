@@ -12,11 +12,11 @@ use crate::spec::event::{EventSpec, Selection};
 #[derive(Clone, Debug, Default)]
 pub struct EventArgs {
     pub selections: Vec<Selection>,
-    /// Those before any `-e`. Each applies to all events that have its fields.
+    /// The filters before any `-e`. Each applies to all events that have its fields.
     pub global_filters: Vec<String>,
-    /// Those whose events have been added to the selections.
+    /// The spans whose events have been added to the selections.
     pub spans: Vec<spans::Spec>,
-    /// In nanoseconds: the shortest of those spans that is wanted.
+    /// The shortest of those spans that is wanted, in nanoseconds.
     pub min_duration: u64,
     /// Whether the events go into a recording, and whether that is a flight recorder's.
     pub are_recorded: bool,

@@ -33,7 +33,7 @@ pub struct FlightArgs {
 }
 
 impl FlightArgs {
-    /// `None` without `--last`.
+    /// Returns `None` without `--last`.
     pub fn limits(&self) -> Option<FlightLimits> {
         Some(FlightLimits {
             window: self.last?,

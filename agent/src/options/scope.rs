@@ -11,7 +11,7 @@ use crate::host::launch::{Child, Inherited};
 use crate::host::{cgroup_path, cpus, launch, threads};
 use crate::spec::scope::{Scope, Tasks};
 
-/// An alias, because clap would take a `Vec` for a repeated option.
+/// This is an alias because clap would take a `Vec` for a repeated option.
 pub type CpuList = Vec<u32>;
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -89,7 +89,7 @@ impl ScopeArgs {
         };
         let is_default = tasks == Tasks::All && !whole_cpus;
         let command = launched.filter(|_| matches!(tasks, Tasks::Command(_)));
-        let program = command.map(|it| it.program().into());
+        let program = command.map(|child| child.program().into());
         Scope { tasks, unit: None, cpus: self.cpus.clone(), inherit, is_default, program }
     }
 }

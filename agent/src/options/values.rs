@@ -8,8 +8,8 @@ const MAX_BARE_PAGES: u64 = 1 << 16;
 const MAX_SIZE: u64 = 1 << 40;
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
-/// Bytes. `8m`, `8MB` and `8 MiB` are all 8 × 2²⁰, as in perf. A small bare number is refused, since
-/// nobody means a buffer of 64 bytes.
+/// Parses a size in bytes. `8m`, `8MB` and `8 MiB` are all 8 × 2²⁰, as in perf. A small bare number
+/// is refused, since nobody means a buffer of 64 bytes.
 pub fn size(text: &str) -> Result<u64, String> {
     match text.trim().parse::<f64>() {
         Ok(number) if number > 0.0 && number <= 4096.0 => {
@@ -22,7 +22,8 @@ pub fn size(text: &str) -> Result<u64, String> {
     }
 }
 
-/// Bytes, but a bare number counts pages. Rounded up to a power of two of pages, as rings must be.
+/// Parses a ring's size, where a bare number counts pages. It is rounded up to a power of two of
+/// pages, which `perf_mmap` requires.
 pub fn ring_size(text: &str) -> Result<u64, String> {
     let page = rustix::param::page_size() as u64;
     if text.trim().parse().is_ok_and(|pages: u64| pages > MAX_BARE_PAGES) {
@@ -44,7 +45,7 @@ fn size_with_bare_unit(text: &str, bare: u64) -> Result<u64, String> {
         _ => return Err("a size's unit is B, K, M, G or T, as in 64K or 8MiB".into()),
     };
     let number: f64 = number.trim().parse().map_err(|_| "expected a size, such as 64K or 8MiB")?;
-    if number.fract() != 0.0 && (unit == 1 || text.ends_with(|it: char| it.is_ascii_digit())) {
+    if number.fract() != 0.0 && (unit == 1 || text.ends_with(|c: char| c.is_ascii_digit())) {
         return Err("a fraction needs a unit of K, M or G, as in 1.5M".into());
     }
     match (number * unit as f64) as u64 {
@@ -53,16 +54,16 @@ fn size_with_bare_unit(text: &str, bare: u64) -> Result<u64, String> {
     }
 }
 
-/// `500ms`, `1.5s`, `2m 30s`. A bare number is refused: perf reads some as seconds and some as
-/// milliseconds.
+/// Parses `500ms`, `1.5s` or `2m 30s`. A bare number is refused, since perf reads some as seconds
+/// and some as milliseconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     // humantime reads `5M` as months, and `1 30s` as 130 seconds.
     let words = Vec::from_iter(text.split_whitespace());
-    let digit = |it: char| it.is_ascii_digit();
-    if text.split(|it: char| !it.is_alphabetic()).any(|unit| unit == "M") {
+    let digit = |c: char| c.is_ascii_digit();
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
         return Err("M could mean several things: write m for minutes, ms, or months".into());
-    } else if words.windows(2).any(|it| it[0].ends_with(digit) && it[1].starts_with(digit)) {
+    } else if words.windows(2).any(|pair| pair[0].ends_with(digit) && pair[1].starts_with(digit)) {
         return Err("each number needs its unit, as in 1m 30s".into());
     } else if text.contains(',') {
         return Err("a comma could mean several things: write 1.5s, 1500ms or 1m 30s".into());
@@ -78,19 +79,18 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// How long to capture. Other tools read 0 as "for ever", and here it would capture nothing.
+/// Parses a time to run. Other tools read 0 as "for ever", and here it would capture nothing.
 pub fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|it| !it.is_zero()).ok_or("it must be longer than 0".into())
 }
 
-/// As for `systemctl`, a bare name is a service's.
+/// Parses a unit's name. As for `systemctl`, a bare name is a service's.
 pub fn unit(text: &str) -> Result<String, String> {
     const KINDS: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
     const MAX_LEN: usize = tripline_common::settings::CGROUP_NAME_LEN - 1;
     let text = text.trim();
     let suffix = if KINDS.iter().any(|kind| text.ends_with(kind)) { "" } else { KINDS[0] };
-    if text.is_empty()
-        || !text.chars().all(|it| it.is_ascii_alphanumeric() || r":-_.\@".contains(it))
+    if text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || r":-_.\@".contains(c))
     {
         Err("expected a unit's name, such as nginx.service".into())
     } else if text.len() + suffix.len() > MAX_LEN {

@@ -12,8 +12,8 @@ use super::{Event, Request, Target};
 
 const ATTEMPTS: usize = 8;
 /// How long doubtful threads are given to exit. Where many start, most are short-lived.
-const PATIENCE: Duration = Duration::from_millis(40);
-const POLL: Duration = Duration::from_millis(1);
+const DOUBT_TIMEOUT: Duration = Duration::from_millis(40);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Keeps a running thread's events on that thread while they are set up and enabled.
 ///
@@ -47,7 +47,7 @@ pub fn open_on_all<Place, Opened, Error>(
     for _ in 1..ATTEMPTS {
         let places = list()?;
         let opened = open(&places)?;
-        if is_whole(&tids(&places), || Some(tids(&list().ok()?))) {
+        if covers_all_threads(&tids(&places), || Some(tids(&list().ok()?))) {
             return Ok(opened);
         }
     }
@@ -55,7 +55,7 @@ pub fn open_on_all<Place, Opened, Error>(
     open(&list()?)
 }
 
-fn is_whole(opened: &HashSet<u32>, list: impl Fn() -> Option<HashSet<u32>>) -> bool {
+fn covers_all_threads(opened: &HashSet<u32>, list: impl Fn() -> Option<HashSet<u32>>) -> bool {
     if opened.is_empty() || list().is_some_and(|running| running.is_subset(opened)) {
         return true;
     }
@@ -63,8 +63,8 @@ fn is_whole(opened: &HashSet<u32>, list: impl Fn() -> Option<HashSet<u32>>) -> b
     let Ok(mut records) = TaskRecords::open(None, Wake::Seldom, || 0) else { return false };
     records.births = Some(Vec::new());
     let began = Instant::now();
-    while began.elapsed() < PATIENCE {
-        std::thread::sleep(POLL);
+    while began.elapsed() < DOUBT_TIMEOUT {
+        std::thread::sleep(POLL_INTERVAL);
         let Some(running) = list() else { return false };
         records.take();
         let births = records.births.get_or_insert_default();
@@ -75,11 +75,11 @@ fn is_whole(opened: &HashSet<u32>, list: impl Fn() -> Option<HashSet<u32>>) -> b
     false
 }
 
-/// The threads that surely have the events, given some of the births since those were opened.
+/// Returns the threads that surely have the events, given some of the births since those were opened.
 /// `copy_process` inherits events long before it writes its record, so an opened thread's first
 /// record may be of a child that came too early.
 fn covered(opened: &HashSet<u32>, births: &mut [Birth]) -> HashSet<u32> {
-    births.sort_by_key(|it| it.ts);
+    births.sort_by_key(|birth| birth.ts);
     let (mut covered, mut may_be_forking) = (opened.clone(), opened.clone());
     for birth in births {
         if !may_be_forking.remove(&birth.parent) && covered.contains(&birth.parent) {

@@ -1,5 +1,5 @@
-//! The way to `perf_event_open`: every call is printed under `-vv`, and every refusal keeps its
-//! request, so that `diagnose` can repeat it.
+//! The one caller of `perf_event_open`. Every call is printed under `-vv`, and every refusal keeps
+//! its request, so that `diagnose` can repeat it.
 
 mod dump;
 mod inherited;
@@ -27,7 +27,7 @@ pub struct OpenError {
     pub group: Vec<Request>,
 }
 
-/// `EINVAL` and the like.
+/// Returns an error's symbolic name, such as `EINVAL`.
 pub fn errno_name(errno: Errno) -> String {
     let number = errno.raw_os_error();
     syscalls::Errno::new(number).name().map_or_else(|| format!("errno {number}"), str::to_owned)

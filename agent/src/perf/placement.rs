@@ -151,7 +151,8 @@ pub trait Opener {
         let mut revival = Revival { reopened: Vec::new(), refused: Vec::new(), replaced };
         for (cpu, period) in missing {
             let place = Placement::on_cpu(target.clone(), period);
-            match self.open(&place, false).and_then(|it| self.enable(&it).map(|()| it)) {
+            match self.open(&place, false).and_then(|events| self.enable(&events).map(|()| events))
+            {
                 Ok(events) => {
                     placed.push((place, events));
                     revival.reopened.push(cpu);

@@ -21,7 +21,7 @@ pub struct Request {
     pub symbol: Option<String>,
     /// A uprobe's path or a kprobe's function. `config1` points to it during the call.
     pub probe_text: Option<CString>,
-    /// Keeps open the descriptor that a uprobe's path names.
+    /// This keeps open the descriptor that a uprobe's path names.
     pub probed_file: Option<Arc<File>>,
 }
 
@@ -70,7 +70,7 @@ impl Request {
         Self { symbol: Some(name.to_owned()), ..Self::new(name, abi::PERF_TYPE_TRACEPOINT, id) }
     }
 
-    /// A watch that only counts. A program runs on its hits once it has a [`Self::rate`].
+    /// A watchpoint that only counts. A program runs on its hits once it has a [`Self::rate`].
     pub fn breakpoint(event: impl Into<String>, address: u64, len: u64, access: Access) -> Self {
         let mut request = Self::new(event, abi::PERF_TYPE_BREAKPOINT, 0);
         request.attr.bp_type = access as u32;
@@ -106,7 +106,7 @@ impl Request {
         self
     }
 
-    /// Changes the attribute in passing.
+    /// Returns the request with its attribute changed.
     pub fn with(mut self, change: impl FnOnce(&mut perf_event_attr)) -> Self {
         change(&mut self.attr);
         self

@@ -30,7 +30,7 @@ pub enum Error {
 }
 
 pub enum Notice {
-    /// Of the process with this id.
+    /// The process with this id has changed.
     Change(u32, TaskChange),
     /// Records are missing from the notice's own time until this one.
     LossUntil(u64),
@@ -41,12 +41,12 @@ pub enum TaskChange {
         parent: u32,
     },
     Exec,
-    /// Of code.
+    /// The process has mapped code.
     Map {
         tid: u32,
         mapping: Mapping,
     },
-    /// Of the main thread, or of its perf events at the exec of a setuid program.
+    /// The main thread has exited, or the exec of a setuid program has removed its perf events.
     Exit,
 }
 
@@ -60,7 +60,7 @@ pub struct Birth {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Wake {
     AtEachRecord,
-    /// When a ring is a quarter full, which disturbs the tasks less.
+    /// Wake when a ring is a quarter full, which disturbs the tasks less.
     Seldom,
 }
 
@@ -107,7 +107,7 @@ fn request(wake: Wake, on_tasks: bool) -> Request {
 }
 
 impl TaskRecords {
-    /// Of these threads and their descendants, or with `None` of every task.
+    /// Follows these threads and their descendants, or with `None` every task.
     pub fn open(
         tids: Option<&[u32]>,
         wake: Wake,
@@ -127,7 +127,7 @@ impl TaskRecords {
         this.open_rings(&cpus::online()?).map(|()| this)
     }
 
-    /// All that had been written when it was called, in time order.
+    /// Returns all that had been written when it was called, in time order.
     ///
     /// A record's causes on other CPUs were written before it was, so a second pass over the rings
     /// has them for every record of the first.
@@ -136,7 +136,7 @@ impl TaskRecords {
         let Some(cut) = self.pending.iter().map(|&(ts, _)| ts).max() else { return vec![] };
         self.drain();
         self.pending.sort_by_key(|&(ts, _)| ts);
-        self.pending.drain(..self.pending.partition_point(|it| it.0 <= cut)).collect()
+        self.pending.drain(..self.pending.partition_point(|&(ts, _)| ts <= cut)).collect()
     }
 
     /// Whether [`Self::take`] has left later records, for which no wakeup may come.
@@ -161,7 +161,7 @@ impl TaskRecords {
                 }
                 // Processes outside the agent's PID namespace all have the number 0.
                 let change = record.and_then(process_change).filter(|&(pid, _)| pid != 0);
-                self.pending.extend(change.map(|(pid, it)| (ts, Notice::Change(pid, it))));
+                self.pending.extend(change.map(|(pid, change)| (ts, Notice::Change(pid, change))));
                 *complete_until = ts;
             });
             if was_full {
@@ -184,7 +184,7 @@ impl TaskRecords {
             }
             let Some((first, others)) = events.split_first() else { continue };
             let ring = Ring::map(first.as_fd(), RING_LEN)?;
-            others.iter().try_for_each(|it| it.set_output(first.as_fd()))?;
+            others.iter().try_for_each(|event| event.set_output(first.as_fd()))?;
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&self.wakeups, first, epoll::EventData::new_u64(0), flags)
                 .map_err(io::Error::from)?;
@@ -194,7 +194,7 @@ impl TaskRecords {
         Ok(())
     }
 
-    /// A CPU that has come online since its ring was opened has reported nothing.
+    /// Opens a ring on each CPU that has come online, and notes that its records are missing.
     pub fn check_cpus(&mut self) {
         let now = (self.now)();
         if now < self.cpus_checked + CPU_CHECK_INTERVAL {
@@ -202,8 +202,9 @@ impl TaskRecords {
         }
         let since = std::mem::replace(&mut self.cpus_checked, now);
         let mut unwatched = cpus::online().unwrap_or_default();
-        unwatched
-            .retain(|cpu| self.rings.get(cpu).is_none_or(|it| it.period != OnlinePeriod::of(*cpu)));
+        unwatched.retain(|cpu| {
+            self.rings.get(cpu).is_none_or(|ring| ring.period != OnlinePeriod::of(*cpu))
+        });
         if !unwatched.is_empty() {
             self.drain();
             let _ = self.open_rings(&unwatched);
@@ -212,7 +213,7 @@ impl TaskRecords {
     }
 }
 
-/// The process that a record changes, and how. A new name or a thread's start or end changes none.
+/// Returns the process that a record changes, and how. A rename or another thread changes none.
 fn process_change(record: TaskRecord) -> Option<(u32, TaskChange)> {
     match record {
         TaskRecord::Mmap(mmap) => {

@@ -1,4 +1,4 @@
-//! Notices a watch that traps so often that it slows its target.
+//! Notices a watchpoint that traps so often that it slows its target.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,11 +13,11 @@ const SECOND: u64 = 1_000_000_000;
 /// Below this rate, or this many traps, it is not worth finding out what one costs.
 const LEAST_RATE: u64 = 500;
 const LEAST_TRAPS: u64 = 250;
-/// Of one CPU's time.
+/// A watchpoint is hot once its traps take this much of one CPU's time.
 const HOT_PERCENT: u64 = 10;
-/// Less time than this in all is not worth a word, however short the run.
+/// Fewer nanoseconds than this in all are not worth a warning, however short the run.
 const LEAST_TIME: u64 = 50_000_000;
-/// In nanoseconds, for when no slot is free to measure it. It is typical of a virtual machine.
+/// A trap's nanoseconds in a typical virtual machine, for when no slot is free to measure them.
 const ASSUMED_COST: u64 = 10_000;
 
 pub struct TrapRate {
@@ -38,7 +38,8 @@ impl TrapRate {
 
     /// Takes the traps so far, and warns once. `remedy` is what only this command can do about it.
     pub fn observe(&mut self, traps: u64, now: u64, remedy: &str) {
-        let Some((then, before)) = self.last.as_mut().map(|it| std::mem::replace(it, (now, traps)))
+        let Some((then, before)) =
+            self.last.as_mut().map(|last| std::mem::replace(last, (now, traps)))
         else {
             return;
         };
@@ -60,7 +61,7 @@ impl TrapRate {
     }
 }
 
-/// The nanoseconds that a trap takes the calling thread: about one thousand on hardware, and
+/// Measures the nanoseconds that a trap takes the calling thread: about one thousand on hardware, and
 /// tens of thousands under a hypervisor.
 fn measure_cost() -> Option<u64> {
     const TRAPS: u64 = 32;
@@ -70,6 +71,6 @@ fn measure_cost() -> Option<u64> {
     event.enable().ok()?;
     let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).ok();
     let before = used()?;
-    (0..TRAPS).for_each(|it| std::hint::black_box(&word).store(it, Relaxed));
+    (0..TRAPS).for_each(|value| std::hint::black_box(&word).store(value, Relaxed));
     (used()? - before).as_nanos().checked_div(event.read::<1>().ok()?[0].into())?.try_into().ok()
 }

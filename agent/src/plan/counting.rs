@@ -78,7 +78,9 @@ impl<'a> CountPlanner<'a> {
     }
 
     pub fn check_shared_filters(&self) -> Result<(), filter::Error> {
-        self.shared_filters.iter().try_for_each(|it| it.check_applies(self.tracepoints.iter()))
+        self.shared_filters
+            .iter()
+            .try_for_each(|filter| filter.check_applies(self.tracepoints.iter()))
     }
 
     /// Refuses what can be traced but not counted, before anything is looked up.
@@ -86,8 +88,8 @@ impl<'a> CountPlanner<'a> {
         let label = spec.label();
         let fieldless =
             EventType { name: label.into(), kind: EventKind::Sampled, fields: Vec::new() };
-        let is_filtered =
-            !filters.is_empty() || self.shared_filters.iter().any(|it| it.applies_to(&fieldless));
+        let is_filtered = !filters.is_empty()
+            || self.shared_filters.iter().any(|filter| filter.applies_to(&fieldless));
         ensure!(
             !is_filtered || matches!(spec.source, SourceSpec::Tracepoint { .. }),
             Usage(format!("only tracepoints are counted through a filter, and {label} is not one"))

@@ -13,16 +13,16 @@ use crate::spec::scope::Tasks;
 
 #[derive(Default)]
 pub struct Spans {
-    /// Those that the request names.
+    /// The rules of the spans that the request names.
     pub named: Vec<Rule>,
-    /// Those that the kernel must follow, because the capture leaves out hits that close them.
+    /// The rules that the kernel must follow, because the capture leaves out hits that close them.
     pub followed: Vec<Rule>,
     pub narrowing: Narrowing,
     /// Whether some span is chosen only at its end, and the kernel cannot hold its start until then.
     pub is_chosen_by_agent: bool,
 }
 
-/// The kernel can keep a start to itself if nothing else wants either end's hits.
+/// Lets the kernel hold a span's start back, if nothing else wants the hits of either end.
 fn hold_if_possible(
     request: &CaptureRequest,
     rule: &Rule,
@@ -43,7 +43,7 @@ fn hold_if_possible(
         || request.details.iter().any(|detail| detail.needs().feature != 0);
 }
 
-/// Tells each event its part.
+/// Fills in each event's [`SpanPart`](super::event::SpanPart).
 pub fn plan(request: &CaptureRequest, events: &mut [PlannedEvent]) -> Result<Spans> {
     if request.spans.is_empty() && !request.is_recorded {
         return Ok(Spans::default());
@@ -56,12 +56,14 @@ pub fn plan(request: &CaptureRequest, events: &mut [PlannedEvent]) -> Result<Spa
     for (number, event) in (0..).zip(events.iter_mut()) {
         event.span.is_unsettled = event.is_pending();
         event.span.names_subject =
-            request.is_recorded && event.ty.subject().is_some_and(|it| it.is_acted_on);
+            request.is_recorded && event.ty.subject().is_some_and(|subject| subject.is_acted_on);
         if let Some(starts) = spans::starts_ended_by(&named, number).filter(|_| event.span.is_added)
         {
-            // A filter for all events speaks of a span's start if it can.
+            // A filter for all events tests a span's start if it can, and otherwise its end.
             let mut own = Expression::parse_all(&request.global_filters)?;
-            own.retain(|it| !starts.iter().any(|&start| it.applies_to(&catalog.events[start])));
+            own.retain(|filter| {
+                !starts.iter().any(|&start| filter.applies_to(&catalog.events[start]))
+            });
             if !event.span.is_unsettled {
                 event.filter = filter::compile(&event.ty, &[], &own)?;
             }
@@ -87,6 +89,7 @@ pub fn plan(request: &CaptureRequest, events: &mut [PlannedEvent]) -> Result<Spa
         }
     }
 
+    // The agent pairs a span by itself only if it sees every hit that could open or close it.
     let cpus = request.scope.cpus.is_some();
     let is_filtered = |event: &PlannedEvent| event.filter.is_some() || event.span.is_unsettled;
     let mut implied = if request.is_recorded { spans::implied(&catalog) } else { Vec::new() };
@@ -95,12 +98,12 @@ pub fn plan(request: &CaptureRequest, events: &mut [PlannedEvent]) -> Result<Spa
     for (position, rule) in named.iter().chain(&implied).enumerate() {
         let [start, end] = [&rule.start, &rule.end].map(|side| usize::from(side.event));
         // A call that is left out disturbs no other, unless it takes over an abandoned frame.
-        let minds_starts = position < named.len() || rule.is_of_function();
+        let needs_every_start = position < named.len() || rule.is_of_function();
         let is_narrowed = cpus
             || rule.ends_anywhere
             || events[start].span.is_held
             || is_filtered(&events[end])
-            || minds_starts && is_filtered(&events[start]);
+            || needs_every_start && is_filtered(&events[start]);
         if is_narrowed && rule.selecting() != Selecting::Hits {
             followed.push(rule.clone());
         }

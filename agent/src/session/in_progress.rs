@@ -25,7 +25,7 @@ const UNKNOWN_CPU: u32 = u32::MAX;
 pub struct Blocked(Vec<(Sleeper, Vec<u8>)>);
 
 impl Blocked {
-    /// Comes before the gate opens.
+    /// Lists the blocked threads. Call it before the gate opens.
     pub fn survey(
         request: &CaptureRequest,
         rules: &[Rule],
@@ -71,7 +71,8 @@ impl Blocked {
         )
     }
 
-    /// Comes after the gate has opened. A thread that has run meanwhile may have ended its call unseen.
+    /// Returns the records, once the gate has opened. A thread that has run meanwhile is left out,
+    /// since it may have ended its call unseen.
     pub fn confirm(self) -> Vec<u8> {
         let is_still = |(thread, records): &(Sleeper, Vec<u8>)| {
             !records.is_empty() && Sleeper::read(thread.tid).as_ref() == Some(thread)
@@ -80,7 +81,7 @@ impl Blocked {
     }
 }
 
-/// The event's record for this thread, if it is in that span and the filter keeps it.
+/// Returns the event's record for this thread, if it is in that span and the filter keeps it.
 fn start(
     header: Header,
     event: &PlannedEvent,
@@ -112,7 +113,7 @@ fn start(
         _ => return None,
     }
     let verdict =
-        event.filter.as_ref().zip(Record::parse(&bytes)).map(|(it, hit)| it.verdict(&hit));
+        event.filter.as_ref().zip(Record::parse(&bytes)).map(|(filter, hit)| filter.verdict(&hit));
     (verdict != Some(Verdict::Reject)).then_some(bytes)
 }
 

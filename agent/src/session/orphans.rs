@@ -11,24 +11,24 @@ use crate::sys::readiness::is_readable;
 use crate::workload::ending::Orphan;
 
 /// The search is repeated when these have ended, so a limit only saves descriptors.
-const MOST: usize = 8;
+const MAX_ORPHANS: usize = 8;
 const MAX_PASSES: usize = 16;
 
-/// Asks the programs' own table, which knows a daemon whose parents have all gone.
+/// Asks the programs' table of traced tasks, which knows even a daemon whose parents have all gone.
 pub fn find(capture: &mut Capture) -> Result<Vec<Orphan>> {
     let Some(marks) = capture.inherited_marks()? else { return Ok(Vec::new()) };
     let (mut orphans, mut ended) = (Vec::new(), HashSet::new());
     for _ in 0..MAX_PASSES {
         let known = ended.len();
         for pid in threads::processes()?.filter(|&pid| marks.is_traced(pid) != Some(false)) {
-            let pidfd = Pid::from_raw(pid as i32).map(|it| pidfd_open(it, PidfdFlags::empty()));
+            let pidfd = Pid::from_raw(pid as i32).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
             match pidfd {
                 Some(Ok(pidfd)) if !is_readable(&pidfd) && marks.is_traced(pid) == Some(true) => {
                     orphans.push(Orphan { pid: Some(pid), ended: pidfd });
                 }
                 _ => _ = ended.insert(pid),
             }
-            if orphans.len() == MOST {
+            if orphans.len() == MAX_ORPHANS {
                 break;
             }
         }

@@ -3,14 +3,14 @@
 use std::fmt;
 use std::ops::Range;
 
-/// Characters shown on each side of the bad part.
+/// How many characters an error shows on each side of the bad part.
 const CONTEXT: usize = 60;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub struct SpecError {
     pub message: String,
     pub input: String,
-    /// The bytes of `input` that are wrong; empty where something is missing.
+    /// The bytes of `input` that are wrong. It is empty where something is missing.
     pub span: Range<usize>,
 }
 
@@ -69,7 +69,7 @@ impl<'a> SpecCursor<'a> {
         self.take_while(|c| c.is_whitespace() || c == '\u{feff}');
     }
 
-    /// A run of at least one of these characters.
+    /// Takes a run of at least one of these characters.
     pub fn word(&mut self, what: &str, keep: impl Fn(char) -> bool) -> Parsed<&'a str> {
         match self.take_while(keep) {
             "" => Err(self.expected(what)),
@@ -77,7 +77,7 @@ impl<'a> SpecCursor<'a> {
         }
     }
 
-    /// Anything between single or double quotes, if a quote comes next.
+    /// Takes anything between single or double quotes, if a quote comes next.
     pub fn quoted(&mut self) -> Parsed<Option<&'a str>> {
         let start = self.at;
         let Some(quote) = ["\"", "'"].into_iter().find(|quote| self.eat(quote)) else {
@@ -95,7 +95,7 @@ impl<'a> SpecCursor<'a> {
         self.quoted()?.map_or_else(|| self.word(what, keep), Ok)
     }
 
-    /// A name in a program: quoted, or identifiers joined by `::`.
+    /// Takes a name in a program, which is quoted or is identifiers joined by `::`.
     pub fn symbol(&mut self, what: &str, keep: impl Fn(char) -> bool) -> Parsed<&'a str> {
         if let Some(text) = self.quoted()? {
             return Ok(text);
@@ -129,7 +129,7 @@ impl<'a> SpecCursor<'a> {
     }
 }
 
-/// A decimal or `0x` number, as events and sysfs spell them.
+/// Parses a decimal or `0x` number, as events and sysfs spell them.
 pub fn parse_number(text: &str) -> Option<u64> {
     match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
         Some(digits) => u64::from_str_radix(digits, 16).ok(),

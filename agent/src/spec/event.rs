@@ -7,16 +7,16 @@ pub use super::source::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct EventSpec {
-    /// As typed, without surrounding space.
+    /// The event as typed, without surrounding space.
     pub text: String,
     pub source: SourceSpec,
-    /// Its own and its group's.
+    /// The event's own modifiers, with its group's.
     pub modifiers: Modifiers,
-    /// `/name=…/`
+    /// The value of `/name=…/`.
     pub name: Option<String>,
-    /// `/call-graph=…/`
+    /// The value of `/call-graph=…/`.
     pub call_graph: Option<CallGraph>,
-    /// `/period=…/` or `/freq=…/`
+    /// The value of `/period=…/` or `/freq=…/`.
     pub rate: Option<Rate>,
     /// Every other term, in order. Whoever resolves the event must use or refuse each.
     /// A tracepoint has none.
@@ -25,17 +25,17 @@ pub struct EventSpec {
 }
 
 impl EventSpec {
-    /// Its name in the output, unless it is a glob.
+    /// Returns its name in the output, unless it is a glob.
     pub fn label(&self) -> &str {
         self.name.as_deref().unwrap_or(&self.text)
     }
 
-    /// The term that says how a uprobe's function is seen to return.
+    /// Returns the term that says how a uprobe's function is seen to return.
     pub fn return_term(&self) -> Option<&EventTerm> {
-        self.terms.iter().find(|it| it.key == "return")
+        self.terms.iter().find(|term| term.key == "return")
     }
 
-    /// The name of one tracepoint that this event's glob matched.
+    /// Returns the name in the output of one tracepoint that this event's glob matched.
     pub fn label_of_match(&self, system: &str, name: &str) -> String {
         match (&self.name, &self.source) {
             (None, SourceSpec::Tracepoint { system: typed_system, name: typed_name }) => {
@@ -81,7 +81,7 @@ pub enum Rate {
 #[derive(Clone, Debug, PartialEq)]
 pub struct EventTerm {
     pub key: String,
-    /// Unquoted. `None` for a bare term, as in `msr/tsc/`.
+    /// The unquoted value, or `None` for a bare term, as in `msr/tsc/`.
     pub value: Option<String>,
 }
 
@@ -97,7 +97,7 @@ pub enum GroupRole {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
     pub events: Vec<EventSpec>,
-    /// All of them must hold.
+    /// A hit is kept only if it passes all of these.
     pub filters: Vec<String>,
     pub triggers: Vec<String>,
     /// A `--span` needs it, and no `-e` asked for it.

@@ -8,11 +8,11 @@ pub struct Scope {
     /// A systemd unit, across its restarts. The programs apply it; `tasks` then says only where
     /// perf events are opened.
     pub unit: Option<String>,
-    /// Sorted. `None` is every CPU.
+    /// The CPUs in rising order, or `None` for all.
     pub cpus: Option<Vec<u32>>,
     /// Whether tasks that those in scope start later are in scope too.
     pub inherit: bool,
-    /// The user named no scope, which is not enough for a watch on a user address.
+    /// The user named no scope, which is not enough for a watchpoint on a user address.
     pub is_default: bool,
     /// What [`Tasks::Command`] is about to run.
     pub program: Option<PathBuf>,
@@ -23,10 +23,10 @@ pub enum Tasks {
     All,
     /// A launched command that is still held. It is in scope from its `execve` on.
     Command(u32),
-    /// With all their threads, without repeats. Those that were named come first, and then the
+    /// Distinct processes, with all their threads. Those that were named come first, and then the
     /// descendants that they had at the start, any of which may have gone since.
     Processes(Vec<u32>),
-    /// Sorted, without repeats.
+    /// Distinct threads, in rising order.
     Threads(Vec<u32>),
     /// A directory of a mounted cgroup2 file system, with its descendants.
     Cgroup(PathBuf),
@@ -38,7 +38,7 @@ impl Scope {
         matches!(self.tasks, Tasks::All | Tasks::Cgroup(_))
     }
 
-    /// The processes or threads that are in it at the start.
+    /// Returns the processes or threads that are in it at the start.
     pub fn ids(&self) -> &[u32] {
         match &self.tasks {
             Tasks::Command(pid) => std::slice::from_ref(pid),

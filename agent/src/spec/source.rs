@@ -61,7 +61,7 @@ impl SourceSpec {
     }
 }
 
-/// `SYMBOL[+OFFSET]`
+/// A place in code, spelled `SYMBOL[+OFFSET]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Function {
     pub symbol: String,
@@ -71,7 +71,7 @@ pub struct Function {
 #[derive(Clone, Debug, PartialEq)]
 pub struct WatchpointSpec {
     pub location: Location,
-    /// In bytes, if given.
+    /// The length in bytes, if one is given.
     pub len: Option<u64>,
     pub access: Access,
 }
@@ -82,10 +82,10 @@ pub enum Location {
     Variable(Variable),
 }
 
-/// `server->conns[2].len@libapp.so`
+/// A variable or a part of one, such as `server->conns[2].len@libapp.so`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Variable {
-    /// Unquoted, with any `::`.
+    /// The unquoted name, with any `::`.
     pub name: String,
     pub path: Vec<PathStep>,
     /// A file's name or path, or `kernel`.
@@ -114,7 +114,7 @@ pub enum Access {
 }
 
 impl Access {
-    /// The length of a watch by address that gives none.
+    /// Returns the length of a watchpoint by address that gives none.
     pub fn default_len(self) -> u64 {
         if self == Self::Execute && cfg!(target_arch = "x86_64") { 8 } else { 4 }
     }

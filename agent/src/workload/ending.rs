@@ -22,10 +22,10 @@ const BRIEF_SURVIVAL: Duration = Duration::from_millis(100);
 /// How long a command may take over a signal before the user is told of the wait.
 const SLOW_EXIT: Duration = Duration::from_secs(1);
 
-/// A task in scope that is still running.
+/// A task in scope that has outlived the command or the processes that the user named.
 pub struct Orphan {
     pub pid: Option<u32>,
-    /// Readable once it has ended.
+    /// This is readable once it has ended.
     pub ended: OwnedFd,
 }
 
@@ -52,7 +52,7 @@ impl<'a> Ending<'a> {
         targets: Targets,
         duration: Option<Duration>,
     ) -> Self {
-        let deadline = duration.and_then(|it| Instant::now().checked_add(it));
+        let deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
         Self { signals, child, targets, deadline, cause: None, has_orphans: false }
     }
 
@@ -105,7 +105,7 @@ impl<'a> Ending<'a> {
     /// to its end; any other gets the signal that stopped the capture, or `SIGTERM`.
     pub async fn finish(mut self) -> Result<Option<Exit>> {
         let is_limit =
-            |cause| matches!(cause, Some(EndCause::Signal(it)) if it.for_command().is_none());
+            |cause| matches!(cause, Some(EndCause::Signal(stop)) if stop.for_command().is_none());
         let is_over_limit = is_limit(self.cause);
         if std::mem::take(&mut self.has_orphans) {
             log::info!("the children that outlived their parent are left running");
@@ -134,7 +134,7 @@ pub fn notify(message: &str) {
     );
 }
 
-/// Waits until none is left. `is_known` is whether the user has been told that there are some.
+/// Waits until no orphan is left. `is_known` is whether the user has been told that there are some.
 async fn wait_for_orphans(
     find: &mut impl FnMut() -> Result<Vec<Orphan>>,
     is_known: &mut bool,
@@ -147,7 +147,8 @@ async fn wait_for_orphans(
             return Ok(());
         }
         if Instant::now() >= quiet_until && !std::mem::replace(is_known, true) {
-            let pids = Vec::from_iter(orphans.iter().filter_map(|it| Some(it.pid?.to_string())));
+            let pids =
+                Vec::from_iter(orphans.iter().filter_map(|orphan| Some(orphan.pid?.to_string())));
             let pids =
                 if pids.is_empty() { String::new() } else { format!(" ({})", pids.join(", ")) };
             log::info!(
@@ -166,7 +167,7 @@ async fn wait_for_orphans(
     }
 }
 
-/// Never kills it: a program may need long to shut down, and further signals are passed on.
+/// Asks the command to stop, and waits. It is never killed, since it may need long to shut down.
 async fn end_command(
     child: &mut Child,
     cause: Option<EndCause>,

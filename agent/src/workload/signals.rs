@@ -37,7 +37,8 @@ impl Signals {
     /// under `nohup`, stays so, except that a script can still interrupt its background job.
     pub fn catch(taken: Option<Signal>) -> io::Result<Self> {
         let all = STOPS.into_iter().chain(IGNORED).chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
-        let wanted = all.filter(|&it| matches!(it, SIGINT | SIGTERM) || !is_ignored(it));
+        let wanted =
+            all.filter(|&signal| matches!(signal, SIGINT | SIGTERM) || !is_ignored(signal));
         Ok(Self { catcher: Catcher::new(wanted)?, taken })
     }
 
@@ -54,7 +55,7 @@ impl Signals {
 }
 
 impl StopSignal {
-    /// What a launched command should get. Tripline's own CPU limit is no concern of the command.
+    /// Returns the signal to pass on to a launched command. Tripline's own CPU limit is not passed on.
     pub fn for_command(self) -> Option<Signal> {
         match self.0.number {
             SIGXCPU => None,

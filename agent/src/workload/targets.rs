@@ -35,7 +35,7 @@ impl Targets {
         self.processes.is_empty() && self.threads.is_empty()
     }
 
-    /// Never, if there are none.
+    /// Waits until they have all exited, or for ever if there are none.
     pub async fn ended(&self) {
         if self.is_empty() {
             return future::pending().await;
@@ -51,8 +51,9 @@ impl Targets {
     }
 }
 
-/// The kernel wakes a pidfd just before it signals the parent, and that signal is an event of the
-/// process too. It holds the task list's lock throughout, which `waitid` takes even for a stranger.
+/// Waits until a process has exited and signalled its parent, which is one of its events too.
+/// `do_notify_parent` wakes the pidfd first, but holds the task list's lock throughout, and `waitid`
+/// takes that lock even for another's child.
 pub async fn process_ended(pidfd: impl AsFd) {
     readable(&pidfd).await;
     let leave_alone = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;

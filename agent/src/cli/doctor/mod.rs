@@ -5,7 +5,6 @@ mod capabilities;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use rustix::process::Signal;
 use serde::Serialize;
 
 use super::output;
@@ -72,9 +71,9 @@ impl Check {
     fn new(name: impl Into<String>, failure: Option<anyhow::Error>) -> Self {
         let check = Self { name: name.into(), ok: failure.is_none(), ..Default::default() };
         let Some(failure) = failure else { return check };
-        if let Some(it) = error_chain::explain(&failure) {
+        if let Some(why) = error_chain::explain(&failure) {
             let [error, refused_by, cause, fix] =
-                [it.error, it.refused_by, it.cause, it.fix].map(Some);
+                [why.error, why.refused_by, why.cause, why.fix].map(Some);
             return Self { error, refused_by, cause, fix, ..check };
         }
         let message = format!("{failure:#}");
@@ -99,11 +98,9 @@ impl Check {
             ("fix", &self.fix),
         ];
         for (label, detail) in details {
-            text.extend(
-                detail
-                    .iter()
-                    .map(|it| format!("\n        {label}: {}", it.replace('\n', "\n        "))),
-            );
+            text.extend(detail.iter().map(|detail| {
+                format!("\n        {label}: {}", detail.replace('\n', "\n        "))
+            }));
         }
         text
     }
@@ -127,17 +124,15 @@ pub fn run(args: Args, inherited: &Inherited) -> Result<ExitCode> {
     Ok(u8::from(has_events && checks.iter().any(|check| !check.ok)).into())
 }
 
-/// Opens them all at once. A command never gets past its entry point.
+/// Opens all the events at once. A command never gets past its entry point.
 fn events(mut args: Args, inherited: &Inherited) -> Result<Vec<Check>> {
     let rate = args.freq.map(Rate::Frequency).or(args.count.map(Rate::Period));
     let mut names_a_variable = false;
-    for event in args.events.selections.iter_mut().flat_map(|it| &mut it.events) {
-        match &event.source {
-            SourceSpec::Counter(_) => event.rate = event.rate.or(rate),
-            SourceSpec::Watchpoint(it) => {
-                names_a_variable |= watchpoint::names_a_process_variable(it)
-            }
-            _ => {}
+    for event in args.events.selections.iter_mut().flat_map(|selection| &mut selection.events) {
+        if event.source.takes_rate() {
+            event.rate = event.rate.or(rate);
+        } else if let SourceSpec::Watchpoint(watched) = &event.source {
+            names_a_variable |= watchpoint::names_a_process_variable(watched);
         }
     }
     let mut command = args.scope.hold(inherited, true)?;
@@ -150,8 +145,8 @@ fn events(mut args: Args, inherited: &Inherited) -> Result<Vec<Check>> {
     }
     let mut counting = Counting::open(&args.events, &scope, &Pmus::host())?;
     if let Some(child) = command.as_mut().filter(|_| counting.has_variables()) {
-        let _at_entry = counting.release(child, &scope, None)?;
-        child.signal(Signal::KILL);
+        // Dropping the stopped command kills it.
+        drop(counting.release(child, &scope, None)?);
     }
     drop(std::mem::take(&mut counting.counters));
     let rows = counting.rows.iter().enumerate();

@@ -1,4 +1,4 @@
-//! A watched variable: the way to it, what it holds, and the hardware slots that cover it.
+//! The way from an object to a value in it, through members and pointers, and that value's layout.
 
 use tripline_stream::model::catalog::Type;
 
@@ -12,12 +12,12 @@ pub enum Unreachable {
     Unreadable { name: String, address: u64, cause: std::io::Error },
 }
 
-/// What is at the end of a path.
+/// The size and type of what is at the end of a path.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ValueLayout {
-    /// In bytes. For a bit-field, those that hold it.
+    /// The size in bytes. For a bit-field, it counts the bytes that hold the bits.
     pub size: u64,
-    /// `None` when its bytes have no single meaning, as in a structure.
+    /// This is `None` when its bytes have no single meaning, as in a structure.
     pub ty: Option<Type>,
     /// A bit-field's first bit within its first byte, and its width.
     pub bits: Option<(u8, u8)>,
@@ -27,7 +27,7 @@ pub struct ValueLayout {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub hops: Vec<Hop>,
-    /// From where the last hop leads.
+    /// The value's offset from where the last hop leads.
     pub offset: u64,
     pub value: ValueLayout,
 }
@@ -42,12 +42,13 @@ pub struct Hop {
 }
 
 impl Route {
-    /// A whole object whose type is unknown. One that fits a register is taken for an integer.
+    /// Describes a whole object of an unknown type. One that fits a register is taken for an integer.
     pub fn untyped(offset: u64, size: u64) -> Self {
         let ty = matches!(size, 1 | 2 | 4 | 8).then_some(Type::Int { signed: true });
         Self { hops: vec![], offset, value: ValueLayout { size, ty, bits: None } }
     }
 
+    /// Follows the pointers from the object at `address`, and returns the value's address.
     pub fn follow(
         &self,
         mut address: u64,

@@ -24,7 +24,7 @@ impl fmt::Display for Listed {
     }
 }
 
-/// The different things that `name` fits best.
+/// Returns the symbols at different addresses that `name` fits best.
 ///
 /// It may be the linker's name, the source's with or without parameters, `FILE::NAME` for a
 /// static, `::NAME` for a global, or failing those the end of a qualified name.
@@ -33,26 +33,32 @@ pub fn find(symbols: &Symbols, name: &str, fits: impl Fn(Kind) -> bool) -> Vec<S
     // Demangling is slow, and a mangled name spells out the last part of the source's.
     let last_part = memchr::memmem::Finder::new(last_identifier(name));
     let candidates = (symbols.all.iter())
-        .filter(|it| fits(it.kind) && last_part.find(symbols.name(it)).is_some());
-    let rank = |it: &Symbol| Some((is_partial(symbols, it, &wanted)?, symbols.is_superseded(it)));
-    let ranked: Vec<_> = candidates.filter_map(|it| Some((rank(it)?, *it))).collect();
+        .filter(|symbol| fits(symbol.kind) && last_part.find(symbols.name(symbol)).is_some());
+    let rank = |symbol: &Symbol| {
+        Some((is_partial(symbols, symbol, &wanted)?, symbols.is_superseded(symbol)))
+    };
+    let ranked: Vec<_> = candidates.filter_map(|symbol| Some((rank(symbol)?, *symbol))).collect();
     let best = ranked.iter().map(|&(rank, _)| rank).min();
-    let mut found: Vec<_> =
-        ranked.into_iter().filter(|&(rank, _)| Some(rank) == best).map(|(_, it)| it).collect();
+    let mut found: Vec<_> = ranked
+        .into_iter()
+        .filter(|&(rank, _)| Some(rank) == best)
+        .map(|(_, symbol)| symbol)
+        .collect();
     found.sort_by_key(|it| it.address);
     found.dedup_by_key(|it| it.address);
     found
 }
 
-/// `None` when the name does not fit at all.
+/// Whether the name fits only the end of the symbol's, or `None` if it does not fit at all.
 fn is_partial(symbols: &Symbols, symbol: &Symbol, wanted: &str) -> Option<bool> {
     let linked = symbols.name(symbol);
     let (plain, is_in_function) = source_name(linked, symbol.kind)?;
     let scope = scope(symbols, symbol);
     let unscoped = wanted.strip_prefix(&format!("{}::", without_spaces(&scope)));
     let spellings = [demangle(&plain), demangle_signature(&plain)].map(|it| without_spaces(&it));
-    let is_linked = |it: &str| linked == it.as_bytes();
-    let is_whole = |it: &str| is_linked(it) || spellings.iter().any(|spelling| spelling == it);
+    let is_linked = |name: &str| linked == name.as_bytes();
+    let is_whole =
+        |name: &str| is_linked(name) || spellings.iter().any(|spelling| spelling == name);
     if is_linked(wanted) || !is_in_function && is_whole(wanted) || unscoped.is_some_and(is_whole) {
         return Some(false);
     }
@@ -74,17 +80,19 @@ fn source_name(linked: &[u8], kind: Kind) -> Option<(Vec<u8>, bool)> {
     })
 }
 
-/// The source file of a static, and nothing for a global.
+/// Returns the source file of a static, and nothing for a global.
 fn scope(symbols: &Symbols, symbol: &Symbol) -> String {
     String::from_utf8_lossy(symbols.source(symbol).unwrap_or_default()).into_owned()
 }
 
-/// A name that [`find`] takes to mean this symbol rather than its namesakes.
+/// Returns a name that [`find`] takes to mean this symbol rather than its namesakes.
 pub fn unambiguous(symbols: &Symbols, symbol: &Symbol) -> String {
     let linked = symbols.name(symbol);
     let (scope, name) = (scope(symbols, symbol), demangle_signature(linked));
-    let has_namesake = symbols.all.iter().any(|it| {
-        it.address != symbol.address && it.kind == symbol.kind && symbols.name(it) == linked
+    let has_namesake = symbols.all.iter().any(|other| {
+        other.address != symbol.address
+            && other.kind == symbol.kind
+            && symbols.name(other) == linked
     });
     // Each instance of a generic Rust function has the same name in the source.
     let name = match find(symbols, &name, |kind| kind == symbol.kind).len() {
@@ -95,8 +103,8 @@ pub fn unambiguous(symbols: &Symbols, symbol: &Symbol) -> String {
 }
 
 pub fn candidates<'a>(symbols: &'a Symbols, found: &'a [Symbol]) -> impl Iterator<Item = String> {
-    found.iter().enumerate().map(|(index, it)| match index {
-        ..MAX_LISTED => format!("\"{}\"", unambiguous(symbols, it)),
+    found.iter().enumerate().map(|(index, symbol)| match index {
+        ..MAX_LISTED => format!("\"{}\"", unambiguous(symbols, symbol)),
         _ => String::new(),
     })
 }
@@ -109,13 +117,15 @@ pub fn nearest(
 ) -> Option<(f64, String)> {
     let wanted = last_identifier(name);
     let start = memchr::memmem::Finder::new(&wanted.as_bytes()[..wanted.len().min(3)]);
-    let names = symbols.all.iter().filter(|it| fits(it.kind)).map(|it| symbols.name(it));
-    let names = names.filter(|it| it.len() < 256 && start.find(it).is_some()).take(50_000);
-    let scored = names.map(demangle).map(|it| {
-        let whole = suggest::likeness(name, &it);
-        let is_clone = it.strip_prefix(name).is_some_and(|rest| rest.starts_with('.'));
-        let last = suggest::likeness(wanted, last_identifier(&it));
-        (if is_clone { 1.0 } else { whole.max(last - 0.01) }, it.replace(char::is_control, "?"))
+    let names =
+        symbols.all.iter().filter(|symbol| fits(symbol.kind)).map(|symbol| symbols.name(symbol));
+    let names =
+        names.filter(|linked| linked.len() < 256 && start.find(linked).is_some()).take(50_000);
+    let scored = names.map(demangle).map(|known| {
+        let whole = suggest::likeness(name, &known);
+        let is_clone = known.strip_prefix(name).is_some_and(|rest| rest.starts_with('.'));
+        let last = suggest::likeness(wanted, last_identifier(&known));
+        (if is_clone { 1.0 } else { whole.max(last - 0.01) }, known.replace(char::is_control, "?"))
     });
     suggest::best(scored.filter(|(score, _)| *score > 0.6))
 }
@@ -124,7 +134,7 @@ fn without_spaces(name: &str) -> String {
     name.replace(' ', "")
 }
 
-/// The last identifier outside brackets; nothing for an operator, which is mangled to a code.
+/// Returns the last identifier outside brackets, or nothing for an operator, which is mangled.
 fn last_identifier(name: &str) -> &str {
     let mut depth = 0;
     let end = name.char_indices().rev().find(|&(_, char)| {
@@ -133,5 +143,5 @@ fn last_identifier(name: &str) -> &str {
     });
     let name = end.map_or("", |(at, _)| &name[..=at]);
     let last = name.rsplit(|char: char| !char.is_ascii_alphanumeric() && char != '_').next();
-    last.filter(|&it| !name.contains("operator") && it != "const").unwrap_or_default()
+    last.filter(|&last| !name.contains("operator") && last != "const").unwrap_or_default()
 }

@@ -126,7 +126,9 @@ impl Opener for CounterGroup {
         let requests = Vec::from_iter(self.requests.iter().cloned().map(here));
         let events = perf::open_group(&requests, is_first)?;
         for (position, (member, event)) in self.members.iter().zip(&events).enumerate() {
-            if let Some(filter) = member.filter.clone().filter(|it| event.set_filter(it).is_err()) {
+            if let Some(filter) =
+                member.filter.clone().filter(|text| event.set_filter(text).is_err())
+            {
                 return Err(Error::Filter {
                     position,
                     event: member.request.event.clone(),

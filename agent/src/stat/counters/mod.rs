@@ -179,7 +179,7 @@ impl OpenCounters {
         let (online, mut revivals) = (online_cpus()?, Vec::new());
         for OpenGroup { group, placed, .. } in &mut self.groups {
             let wanted =
-                Vec::from_iter(online.iter().copied().filter(|it| group.wants_cpu(it.cpu)));
+                Vec::from_iter(online.iter().copied().filter(|period| group.wants_cpu(period.cpu)));
             revivals.push(group.revive(placed, &target, wanted.into_iter(), has_moved)?);
         }
         let is_partial = revivals.iter().any(|revival| !revival.refused.is_empty());
@@ -187,7 +187,8 @@ impl OpenCounters {
         if cgroup.is_some() && (has_moved || is_partial) && has_run() {
             self.mark(Missed::Cgroup, |_| true);
         }
-        let reopened = BTreeSet::from_iter(revivals.iter().flat_map(|it| &it.reopened).copied());
+        let reopened =
+            BTreeSet::from_iter(revivals.iter().flat_map(|revival| &revival.reopened).copied());
         if has_moved {
             log::debug!("counting again in the new cgroup");
         } else if !reopened.is_empty() {

@@ -40,13 +40,14 @@ fn hint(nearest: &Option<String>) -> String {
 /// An event on one PMU.
 #[derive(Clone, Debug)]
 pub struct Counter {
-    /// With the event's modifiers but no rate, and a name that tells it from its other PMUs'.
+    /// It has the event's modifiers but no rate, and a name that tells the event's PMUs apart.
     pub request: Request,
-    /// Where it is known from the name, or is one of several.
+    /// The PMU is given if the name says which it is, or if it is one of several.
     pub pmu: Option<Pmu>,
     pub unit: String,
     /// A count times this is in `unit`.
     pub scale: f64,
+    /// Its value is a level, such as a cache's occupancy, rather than a running count.
     pub is_snapshot: bool,
 }
 
@@ -55,7 +56,7 @@ impl Counter {
         Self { request, pmu: None, unit: String::new(), scale: 1.0, is_snapshot: false }
     }
 
-    /// The only CPUs on which it may be opened, if its PMU names any.
+    /// Returns the only CPUs on which it may be opened, if its PMU names any.
     pub fn cpus(&self) -> Option<Vec<u32>> {
         self.pmu.as_ref()?.cpus()
     }
@@ -80,8 +81,8 @@ pub struct Sampled {
     pub cpus: Option<Vec<u32>>,
 }
 
-/// One counter, or one for each kind of core of a hybrid CPU, or for each box of an uncore PMU.
-/// `name` is that of the event's `Source::Counter`.
+/// Returns one counter, or one for each kind of core of a hybrid CPU or each box of an uncore PMU.
+/// `name` is that of the event's `SourceSpec::Counter`.
 pub fn resolve(pmus: &Pmus, name: &str, spec: &EventSpec) -> Result<Vec<Counter>, Error> {
     let mut counters = match (generic_event(name), spec.terms.first()) {
         (Some(_), Some(term)) => return Err(Error::TakesNoTerm(name.into(), term.key.clone())),
@@ -146,7 +147,9 @@ fn on_core(pmu: Pmu, mut counter: Counter) -> Counter {
 fn is_instance(pmu: &Pmu, name: &str) -> bool {
     let whole = pmu.name.as_str();
     let unnumbered = whole.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('_');
-    [whole, unnumbered].iter().any(|it| *it == name || it.strip_prefix("uncore_") == Some(name))
+    [whole, unnumbered]
+        .iter()
+        .any(|spelling| *spelling == name || spelling.strip_prefix("uncore_") == Some(name))
 }
 
 fn on_named_pmus(pmus: &Pmus, name: &str, spec: &EventSpec) -> Result<Vec<Counter>, Error> {
@@ -187,7 +190,7 @@ fn on_pmu(pmus: &Pmus, pmu: &Pmu, terms: &[EventTerm]) -> Result<Counter, Error>
     Ok(Counter { pmu: Some(pmu.clone()), ..counter })
 }
 
-/// The full name of a tracepoint that was given without its system.
+/// Returns the full name of a tracepoint that was given without its system.
 fn as_tracepoint(name: &str) -> Option<String> {
     let found = super::tracepoint::resolve(&Tracefs::find().ok()?, "*", name).ok()?;
     Some(format!("{}:{name}", found.first()?.event.kind.tracepoint()?.system))

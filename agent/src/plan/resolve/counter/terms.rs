@@ -6,12 +6,13 @@ use super::{Counter, Error};
 use crate::host::pmu::{Format, Pmu};
 use crate::spec::event::{EventTerm, parse_number};
 
-/// Named events go first, so that the user's own terms override theirs.
+/// Applies the terms to a counter. Named events go first, so that the user's own terms win.
 pub(super) fn apply(pmu: &Pmu, terms: &[EventTerm], counter: &mut Counter) -> Result<(), Error> {
     let mut settings = Vec::new();
     for EventTerm { key, value } in terms {
         // `event=NAME` is perf's other spelling of a named event.
-        let name = value.as_ref().filter(|it| key == "event" && !it.contains('/')).unwrap_or(key);
+        let name =
+            value.as_ref().filter(|value| key == "event" && !value.contains('/')).unwrap_or(key);
         let alias = pmu.alias(name).filter(|_| value.is_none() || name != key);
         let Some(alias) = alias else {
             settings.push((key, value));
@@ -22,6 +23,7 @@ pub(super) fn apply(pmu: &Pmu, terms: &[EventTerm], counter: &mut Counter) -> Re
         }
         for setting in alias.terms.split(',') {
             match setting.trim().split_once('=').unwrap_or((setting.trim(), "1")) {
+                // In sysfs, `?` marks a term whose value the user must give.
                 (key, "?") if terms.iter().any(|term| term.key == key) => {}
                 (key, "?") => return Err(Error::NeedsTerm(name.clone(), key.into())),
                 ("period" | "name", _) => {}

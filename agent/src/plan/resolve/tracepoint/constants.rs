@@ -7,21 +7,26 @@ use tripline_stream::model::catalog::{EventKind, EventType, Tracepoint};
 
 use crate::host::btf::KernelTypes;
 
-/// Writes their values into the formats, where a replay on another host will find them too.
+/// Writes those constants' values into the formats, where a replay on another host will find them too.
 pub fn define_constants(events: &mut [EventType], types: &KernelTypes) {
-    let mut tracepoints = Vec::from_iter(events.iter_mut().filter_map(|it| match &mut it.kind {
-        EventKind::Tracepoint(it) => Some(it),
-        _ => None,
-    }));
-    tracepoints.retain(|it| !print::constants(format::print_fmt(&it.format)).is_empty());
+    let mut tracepoints =
+        Vec::from_iter(events.iter_mut().filter_map(|event| match &mut event.kind {
+            EventKind::Tracepoint(tracepoint) => Some(tracepoint),
+            _ => None,
+        }));
+    tracepoints
+        .retain(|tracepoint| !print::constants(format::print_fmt(&tracepoint.format)).is_empty());
     // A module's own constants come first, since the kernel may use their names for others.
-    let is_in = |types: &KernelTypes, it: &Tracepoint| types.tracepoint_type(&it.name).is_ok();
-    let mut elsewhere = Vec::from_iter(tracepoints.iter_mut().filter(|it| !is_in(types, it)));
+    let is_in = |types: &KernelTypes, tracepoint: &Tracepoint| {
+        types.tracepoint_type(&tracepoint.name).is_ok()
+    };
+    let mut elsewhere =
+        Vec::from_iter(tracepoints.iter_mut().filter(|tracepoint| !is_in(types, tracepoint)));
     let mut modules = types.modules();
     while !elsewhere.is_empty()
         && let Some(module) = modules.next()
     {
-        let own = elsewhere.extract_if(.., |it| is_in(&module, it));
+        let own = elsewhere.extract_if(.., |tracepoint| is_in(&module, tracepoint));
         define(own.map(|it| &mut it.format).collect(), &module);
     }
     define(tracepoints.into_iter().map(|it| &mut it.format).collect(), types);

@@ -20,8 +20,9 @@ pub fn field(declared: &Declaration, print: &str) -> Option<Field> {
 
 /// An array of `char` may hold a UUID or an address, which does not end at a NUL.
 pub fn find_binary_chars(event: &mut EventType, print: &str) {
-    let may_have_some =
-        ["%pU", "%pI", "%pM", "%*ph", "__print_hex"].iter().any(|it| print.contains(it));
+    let may_have_some = ["%pU", "%pI", "%pM", "%*ph", "__print_hex"]
+        .iter()
+        .any(|conversion| print.contains(conversion));
     if may_have_some && let Some(print) = Print::of(event) {
         for field in &mut event.fields {
             if field.ty == Type::Text && print.shows_bytes_of(&field.name) {

@@ -10,10 +10,10 @@ const ON_DESCRIPTORS: &str = "cachestat close copy_file_range dup dup2 dup3 fadv
     fremovexattr fsetxattr fstatfs fsync ftruncate getdents getdents64 ioctl kexec_file_load lseek \
     mmap newfstat pread64 preadv preadv2 pwrite64 pwritev pwritev2 quotactl_fd read readahead readv \
     sendfile64 splice sync_file_range syncfs write writev";
-/// Those that act on a directory's entry, whatever that is.
+/// The calls that act on a directory's entry, whatever that is.
 const ON_ENTRIES: &str = "bind mkdir mkdirat mknod mknodat rename renameat renameat2 rmdir symlink \
     symlinkat unlink unlinkat";
-/// Those that act on a link itself.
+/// The calls that act on a link itself.
 const ON_LINKS: &str =
     "lchown lgetxattr link llistxattr lremovexattr lsetxattr newlstat readlink readlinkat";
 
@@ -40,7 +40,7 @@ pub fn is_path(call: &str, argument: &Declaration) -> bool {
 fn form_of(call: &str, arguments: &[&Declaration], position: usize) -> Option<u32> {
     let argument = arguments[position];
     let after_directory =
-        position.checked_sub(1).is_some_and(|it| arguments[it].name.ends_with("dfd"));
+        position.checked_sub(1).is_some_and(|before| arguments[before].name.ends_with("dfd"));
     Some(match (call, argument.name) {
         ("openat2", "filename") => form::PATH_HOW,
         ("execveat", "filename") => form::PATH_AT,
@@ -56,7 +56,7 @@ fn form_of(call: &str, arguments: &[&Declaration], position: usize) -> Option<u3
     })
 }
 
-/// When the call follows a link in the last place, or uses a descriptor, and the flag that says so.
+/// Returns the rule for when the call follows a final link or uses a descriptor, with its flag.
 fn rule_of(call: &str, name: &str) -> (u32, i32) {
     match (call, name) {
         ("link" | "linkat", "newname") => (rule::NEVER, 0),
@@ -79,7 +79,7 @@ fn rule_of(call: &str, name: &str) -> (u32, i32) {
 }
 
 pub fn of_call(call: &str, arguments: &[&Declaration]) -> Vec<FileArgument> {
-    let position_of = |name| arguments.iter().position(|it| it.name == name);
+    let position_of = |name| arguments.iter().position(|argument| argument.name == name);
     let flags = ["at_flags", "flags", "flag", "how", "mask"].into_iter().find_map(position_of);
     let file = |position: usize| {
         let form = form_of(call, arguments, position)?;
@@ -90,6 +90,7 @@ pub fn of_call(call: &str, arguments: &[&Declaration]) -> Vec<FileArgument> {
     (0..arguments.len()).filter_map(file).collect()
 }
 
+/// Returns what shows, once the call has returned, which file it really used.
 pub fn proof(call: &str) -> u8 {
     match call {
         "open" | "openat" | "openat2" | "creat" | "open_by_handle_at" => proof::DESCRIPTOR,

@@ -18,7 +18,7 @@ pub use self::syscall::Syscall;
 use crate::host::tracefs;
 use crate::host::tracefs::Tracefs;
 
-/// Holds the layouts of ftrace's own entries, which are not tracepoints.
+/// This system holds the layouts of ftrace's own entries, which are not tracepoints.
 const FTRACE_SYSTEM: &str = "ftrace";
 
 #[derive(Debug, thiserror::Error)]
@@ -40,15 +40,15 @@ pub enum Error {
 pub struct TracepointLayout {
     /// The `config` of its perf event.
     pub id: u32,
-    /// Named `system:name`.
+    /// The event, which is named `system:name`.
     pub event: EventType,
     /// Where the payload's last fixed field ends. It need not be a multiple of 8.
     pub fixed_len: u16,
-    /// Set exactly for the kinds `SyscallEnter` and `SyscallExit`.
+    /// This is set exactly for the kinds `SyscallEnter` and `SyscallExit`.
     pub syscall: Option<Syscall>,
 }
 
-/// The tracepoints that match, sorted; at least one. Either part may be a glob.
+/// Returns the tracepoints that match, sorted, and fails if none does. Either part may be a glob.
 pub fn resolve(
     tracefs: &Tracefs,
     system: &str,
@@ -65,7 +65,7 @@ pub fn resolve(
     Ok(found)
 }
 
-/// One tracepoint, if it exists.
+/// Reads one tracepoint, if it exists.
 pub fn read(
     tracefs: &Tracefs,
     system: &str,
@@ -80,12 +80,12 @@ pub fn read(
     }))
 }
 
-/// A tracepoint whose payload is the kernel's whole entry, as in a `perf.data` file.
+/// Describes a tracepoint whose payload is the kernel's whole entry, as in a `perf.data` file.
 pub fn from_format(system: &str, text: &str) -> Result<TracepointLayout, format::Error> {
     Ok(describe(system, &format::parse(text)?, text))
 }
 
-/// Every tracepoint's system and name, sorted.
+/// Lists every tracepoint's system and name, sorted.
 pub fn all(tracefs: &Tracefs) -> Result<Vec<(String, String)>, Error> {
     candidates(tracefs, "*", "*")
 }
@@ -111,7 +111,7 @@ pub fn nearest(tracefs: &Tracefs, typed: &str) -> Option<String> {
 fn candidates(tracefs: &Tracefs, system: &str, name: &str) -> Result<Vec<(String, String)>, Error> {
     let systems = match glob(system)? {
         Some(glob) => (tracefs.systems()?.into_iter())
-            .filter(|it| it != FTRACE_SYSTEM && glob.is_match(it))
+            .filter(|system| system != FTRACE_SYSTEM && glob.is_match(system))
             .collect(),
         None => vec![system.to_owned()],
     };
@@ -138,14 +138,14 @@ fn glob(pattern: &str) -> Result<Option<GlobMatcher>, globset::Error> {
 }
 
 fn describe(system: &str, format: &Format, text: &str) -> TracepointLayout {
-    let end = format.fields.iter().map(|it| it.offset + it.size).max().unwrap_or_default();
+    let end = format.fields.iter().map(|field| field.offset + field.size).max().unwrap_or_default();
     let tracepoint =
         Tracepoint { system: system.into(), name: format.name.into(), format: text.into() };
     let fields = match system {
         "syscalls" => {
-            format.fields.iter().filter_map(|it| syscall::in_place(format.name, it)).collect()
+            format.fields.iter().filter_map(|field| syscall::in_place(format.name, field)).collect()
         }
-        _ => format.fields.iter().filter_map(|it| fields::field(it, format.print)).collect(),
+        _ => format.fields.iter().filter_map(|field| fields::field(field, format.print)).collect(),
     };
     let mut event = EventType {
         name: format!("{system}:{}", format.name),

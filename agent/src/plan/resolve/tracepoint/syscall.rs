@@ -12,15 +12,15 @@ const NUMBER_FIELD: &str = "__syscall_nr";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Syscall {
-    /// For this architecture's 64-bit tasks.
+    /// The call's number for this architecture's 64-bit tasks.
     pub number: u32,
-    /// Zero for an exit.
+    /// How many arguments it has, or zero for an exit.
     pub arguments: u8,
-    /// The positions of its string arguments. Empty for an exit.
+    /// The positions of its string arguments. An exit has none.
     pub strings: Vec<u8>,
-    /// For an exit, these are known only under `--path`.
+    /// The arguments that name files. For an exit, they are known only under `--path`.
     pub files: Vec<FileArgument>,
-    /// One of `lookup::proof`.
+    /// What shows afterwards which file the call used: one of `lookup::proof`.
     pub proof: u8,
     /// Whether the kernel may filter a hit that names no file.
     pub needs_file: bool,
@@ -32,7 +32,8 @@ pub struct Syscall {
 
 pub fn describe(format: &Format, text: &str) -> TracepointLayout {
     // Newer kernels list copies of strings after the arguments, and give a program none of them.
-    let given = format.fields.iter().copied().filter(|it| it.shape == Shape::Scalar).collect();
+    let given =
+        format.fields.iter().copied().filter(|field| field.shape == Shape::Scalar).collect();
     let format = Format { fields: given, ..*format };
     let mut resolved = super::describe("syscalls", &format, text);
 
@@ -44,12 +45,18 @@ pub fn describe(format: &Format, text: &str) -> TracepointLayout {
     let kind = if entered.is_some() { EventKind::SyscallEnter } else { EventKind::SyscallExit };
     resolved.event.kind = kind(tracepoint.clone());
 
-    let arguments: Vec<_> = format.fields.iter().filter(|it| it.name != NUMBER_FIELD).collect();
-    let is_string = |it| files::is_path(call, it) || is_name(call, it);
-    let strings: Vec<u8> =
-        (0..).zip(&arguments).filter(|&(_, it)| is_string(it)).map(|(at, _)| at).collect();
-    resolved.event.fields =
-        (0..).zip(&arguments).map(|(position, it)| register(call, it, 8 * position)).collect();
+    let arguments: Vec<_> =
+        format.fields.iter().filter(|field| field.name != NUMBER_FIELD).collect();
+    let is_string = |argument| files::is_path(call, argument) || is_name(call, argument);
+    let strings: Vec<u8> = (0..)
+        .zip(&arguments)
+        .filter(|&(_, argument)| is_string(argument))
+        .map(|(at, _)| at)
+        .collect();
+    resolved.event.fields = (0..)
+        .zip(&arguments)
+        .map(|(position, argument)| register(call, argument, 8 * position))
+        .collect();
     for &position in &strings {
         let field = &mut resolved.event.fields[usize::from(position)];
         (field.place, field.ty) = (Place::Text { index: u16::from(position) }, Type::Text);
@@ -69,7 +76,7 @@ pub fn describe(format: &Format, text: &str) -> TracepointLayout {
     resolved
 }
 
-/// A field where the kernel's own entry has it.
+/// Describes a field at the offset where the kernel's own trace entry has it.
 pub fn in_place(tracepoint: &str, declared: &Declaration) -> Option<Field> {
     match declared.shape {
         _ if declared.name == NUMBER_FIELD => None,
@@ -98,7 +105,7 @@ fn is_int_to_callers(call: &str, declared: &Declaration) -> bool {
     let takes_no_id =
         call.contains("chown") || call.starts_with("setre") || call.starts_with("setfs");
     match c_type::unqualified(declared.c_type) {
-        it if c_type::is_pointer(it) => false,
+        declared if c_type::is_pointer(declared) => false,
         "uid_t" | "gid_t" => takes_no_id,
         // Callers of `close_range` write the highest descriptor as `~0U`.
         _ => {
@@ -107,7 +114,7 @@ fn is_int_to_callers(call: &str, declared: &Declaration) -> bool {
     }
 }
 
-/// tracefs names a call after the function that implements it.
+/// Returns a call's number. Tracefs names a call after the function that implements it.
 fn number(call: &str) -> Option<u32> {
     let public = match call {
         "newstat" | "newlstat" | "newfstat" | "newuname" => &call["new".len()..],
@@ -116,7 +123,7 @@ fn number(call: &str) -> Option<u32> {
         "umount" => "umount2",
         "fadvise64_64" => "fadvise64",
         "arm64_personality" => "personality",
-        // Newer than the `syscalls` crate; such calls have one number on every architecture.
+        // These are newer than the `syscalls` crate, and have one number on every architecture.
         "listns" => return Some(470),
         "fchroot" => return Some(472),
         other => other,

@@ -20,17 +20,17 @@ pub enum Error {
     TooWide(#[from] TooWide),
 }
 
-/// The value of one of an event's terms.
+/// Returns the value of one of an event's terms.
 pub fn term<'a>(spec: &'a EventSpec, key: &str) -> Option<&'a str> {
-    spec.terms.iter().find(|it| it.key == key).and_then(|it| it.value.as_deref())
+    spec.terms.iter().find(|term| term.key == key).and_then(|term| term.value.as_deref())
 }
 
 /// Whether it can only be located in a process that has reached its entry point.
 pub fn names_a_process_variable(watchpoint: &WatchpointSpec) -> bool {
-    matches!(&watchpoint.location, Location::Variable(it) if it.module.as_deref() != Some(KERNEL))
+    matches!(&watchpoint.location, Location::Variable(variable) if variable.module.as_deref() != Some(KERNEL))
 }
 
-/// What a watch covers in a process. The term `type=` overrides a variable's type.
+/// Finds what a watchpoint covers in a process. The term `type=` overrides a variable's type.
 pub fn locate(
     spec: &EventSpec,
     watchpoint: &WatchpointSpec,
@@ -53,7 +53,7 @@ pub fn locate(
     Ok(Located { address, value: resized(value, watchpoint)? })
 }
 
-/// Where each of these processes has a variable. A scope takes in descendants that run other
+/// Finds where each of these processes has a variable. A scope takes in descendants that run other
 /// programs, so this fails only if none has it, with the first one's error.
 pub fn locate_in_each(
     spec: &EventSpec,
@@ -76,7 +76,9 @@ pub fn locate_in_each(
         );
     }
     let mut without = Vec::new();
-    for (pid, error) in failures.into_iter().filter(|it| threads::is_alive(threads::live(it.0))) {
+    for (pid, error) in
+        failures.into_iter().filter(|&(pid, _)| threads::is_alive(threads::live(pid)))
+    {
         match error {
             Error::Variable(
                 variable::Error::NotFound { .. } | variable::Error::NoSuchModule { .. },
@@ -92,7 +94,7 @@ pub fn locate_in_each(
     Ok(found)
 }
 
-/// A value cut or stretched to the length that the watch gives.
+/// Cuts or stretches a value to the length that the watchpoint gives.
 pub fn resized(value: ValueLayout, watchpoint: &WatchpointSpec) -> Result<ValueLayout, Error> {
     let is_code = watchpoint.access == Access::Execute;
     match watchpoint.len.or(is_code.then(|| watchpoint.access.default_len())) {

@@ -1,6 +1,6 @@
 //! Splits watched bytes among the CPU's debug registers, which the messages call slots.
 
-/// What x86-64 has, and most arm64 CPUs.
+/// x86-64 has this many debug registers, and so do most arm64 CPUs.
 const MAX_SLOTS: usize = 4;
 const MAX_SLOT_LEN: u64 = 8;
 
@@ -13,11 +13,12 @@ pub struct TooWide {
     pub size: u64,
 }
 
-/// The fewest aligned pieces that cover exactly these bytes.
+/// Returns the address and length of the fewest aligned pieces that cover exactly these bytes.
 pub fn slots(mut address: u64, whole: u64) -> Result<Vec<(u64, u64)>, TooWide> {
     let mut size = whole;
     let mut slots = vec![];
     while size > 0 && slots.len() < MAX_SLOTS {
+        // The largest power of two that divides the address, fits the rest and fits a register.
         let len = 1 << address.trailing_zeros().min(size.ilog2()).min(MAX_SLOT_LEN.ilog2());
         slots.push((address, len));
         (address, size) = (address.wrapping_add(len), size - len);
