@@ -1,4 +1,4 @@
-//! What the kernel does with hits besides recording them.
+//! The plan of in-kernel aggregation: the series and spans that the programs keep in maps.
 
 use std::collections::HashMap;
 
@@ -6,12 +6,12 @@ use tripline_common::aggregation::AggregationStep;
 
 #[derive(Clone, Default)]
 pub struct Aggregation {
-    /// By the event's name, since the kernel may refuse some events and so renumber the rest.
+    /// Each event's steps, by name, since the kernel may refuse some events and so renumber the rest.
     pub steps: HashMap<String, Vec<AggregationStep>>,
     /// The numbers of the series that are counts, and of those that are histograms.
     pub counts: Vec<u32>,
     pub histograms: Vec<u32>,
-    /// In bytes, each a multiple of 8.
+    /// The lengths of a set of labels and of a span's key, each a multiple of 8 bytes.
     pub labels_len: usize,
     pub key_len: usize,
     /// How many sets of labels the counts may have, and how many the histograms.
@@ -29,7 +29,7 @@ pub struct Aggregation {
 }
 
 impl Aggregation {
-    /// How many spans the kernel has room for.
+    /// Returns how many spans the kernel has room for.
     pub fn open_spans(&self) -> u32 {
         const USUAL: u32 = 16 << 10;
         const MOST_HELD_BYTES: usize = 16 << 20;
@@ -40,7 +40,7 @@ impl Aggregation {
 /// One series under one set of labels, as the kernel has it.
 pub struct Cell {
     pub series: u32,
-    /// `None` for what found no room.
+    /// This is `None` for the hits that found no room.
     pub labels: Option<Vec<u8>>,
     /// A count, or a histogram's sum and then its buckets.
     pub words: Vec<u64>,

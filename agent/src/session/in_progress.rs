@@ -110,6 +110,7 @@ fn start(
             let (state, _) = STATES.iter().find(|(_, letter)| *letter == thread.state)?;
             RecordWriter::new(&mut bytes, header, state.as_bytes());
         }
+        // `/proc` shows no other kind of span in progress.
         _ => return None,
     }
     let verdict =

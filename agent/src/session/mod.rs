@@ -1,4 +1,5 @@
-//! The life of one capture: plan, attach, open the gate, stream, and settle the books.
+//! The life of one capture: plan it, attach it, open its gate, and stream its records into a sink.
+//! The gate is the flag that lets the attached programs record, so that all events start together.
 
 pub mod import;
 mod in_progress;
@@ -26,14 +27,13 @@ use crate::enrich::pointees::Pointees;
 use crate::enrich::rate_limit::Limiter;
 use crate::enrich::reread::Reread;
 use crate::host::launch::Child;
-use crate::plan;
+use crate::plan::capture::CapturePlan;
 use crate::plan::detail::Detail;
 use crate::plan::event::{Origin, PlannedEvent};
-use crate::plan::metrics::Plan;
 use crate::plan::request::CaptureRequest;
 use crate::plan::resolve::tracepoint;
 use crate::plan::resolve::watchpoint::WatchedAddress;
-use crate::plan::{metrics, spans};
+use crate::plan::tracing;
 use crate::spec::event::CallGraph;
 use crate::spec::scope::Tasks;
 use crate::stacks::{Sideband, Stacks};
@@ -55,34 +55,21 @@ pub struct Session {
 }
 
 impl Session {
+    /// Plans the request, attaches its events and opens the gate.
     pub fn arm(mut request: CaptureRequest) -> Result<Self> {
-        if !request.paths.is_empty() {
-            request.details.push(Detail::Path);
-        }
-        let mut events = plan::plan(&request)?;
-        let spans = spans::plan(&request, &mut events)?;
-        let plan = |wanted| Plan::new(wanted, &events, !request.paths.is_empty()).map(Arc::new);
-        let plan = request.metrics.as_ref().map(plan).transpose()?;
-        let mut aggregation = plan.as_ref().and_then(|plan| plan.for_kernel(&events));
-        let in_kernel = aggregation.is_some();
-        let needs_stream = plan.is_some() && !in_kernel;
-        if needs_stream {
-            events.iter_mut().for_each(|event| event.span.is_held = false);
-        }
-        if !spans.followed.is_empty() {
-            metrics::follow(aggregation.get_or_insert_default(), &spans.followed, &events)?;
-        }
-        aggregation.iter_mut().for_each(|it| it.min_duration = request.min_duration);
-        let is_limited_by_agent = needs_stream
-            || request.has_flight_recorder
-            || !request.paths.is_empty()
-            || plan.is_some() && spans.is_chosen_by_agent;
+        let CapturePlan {
+            events,
+            spans,
+            metrics,
+            has_metrics_in_kernel,
+            aggregation,
+            is_limited_by_agent,
+        } = CapturePlan::new(&mut request)?;
         let late_limit = request.rate_limit.filter(|&limit| limit > 0 && is_limited_by_agent);
         let rate_limit = RateLimitRequest {
             per_second: request.rate_limit.unwrap_or(0),
             is_applied_by_agent: is_limited_by_agent,
         };
-        let aggregation = aggregation.unwrap_or_default();
         let (is_unrecorded, defers) = (aggregation.alone, aggregation.defers);
         let mut capture =
             Capture::new(&request.scope, &events, &request.details, rate_limit, aggregation)?;
@@ -93,10 +80,14 @@ impl Session {
                 ..MergerStatus::default()
             }),
             kernel_series: capture.aggregate()?,
-            plan,
-            in_kernel,
+            plan: metrics,
+            in_kernel: has_metrics_in_kernel,
             open_spans: capture.open_spans()?,
-            dies_with_thread: capture.events().iter().map(|it| it.span.dies_with_thread).collect(),
+            dies_with_thread: capture
+                .events()
+                .iter()
+                .map(|event| event.span.dies_with_thread)
+                .collect(),
             loss: Arc::new(capture.loss_account()),
         });
         let stacks = stacks::follow(&capture, &request.scope)?;
@@ -137,7 +128,7 @@ impl Session {
         }
         let Some(mut command) = StoppedCommand::launch(child, has_names)? else { return Ok(None) };
         command.run_to_entry()?;
-        let events = plan::complete(&self.request, events)?;
+        let events = tracing::complete(&self.request, events)?;
         for (known, event) in self.catalog.events.iter_mut().zip(&events) {
             known.fields.clone_from(&event.ty.fields);
         }
@@ -162,7 +153,7 @@ impl Session {
         Ok((Stream::start(self.collector, merger, intervals, sink)?, self.capture))
     }
 
-    /// Puts the stages that this capture needs before the sink, last first.
+    /// Puts the stages that this capture needs before the sink. Records pass them from the bottom up.
     fn enriching(&mut self, mut next: Box<dyn Sink>) -> Box<dyn Sink> {
         let account = || self.live.loss.clone();
         // The service has a limit for each kind of output.
@@ -176,7 +167,7 @@ impl Session {
         if let Some(mut stacks) = self.stacks.take() {
             next = Box::new(Mapped { change: move |block| stacks.apply(block), next });
         }
-        if events.iter().any(|it| matches!(it.origin, Origin::Watchpoint(_))) {
+        if events.iter().any(|event| matches!(event.origin, Origin::Watchpoint(_))) {
             let mut ended = Ended::new(&self.catalog);
             next = Box::new(Mapped { change: move |block| ended.apply(block), next });
         }
@@ -190,7 +181,7 @@ impl Session {
             || events.iter().any(PlannedEvent::has_string_arguments)
         {
             next = Box::new(Reread::new(
-                events.iter().map(|it| it.filter.clone()).collect(),
+                events.iter().map(|event| event.filter.clone()).collect(),
                 account(),
                 next,
             ));
@@ -217,7 +208,7 @@ fn catalog(
         kernel: system.release().to_string_lossy().into(),
         arch: system.machine().to_string_lossy().into(),
         show_uid: request.details.contains(&Detail::Uid),
-        stacks: capture.events().iter().any(|it| it.call_graph != CallGraph::Off),
+        stacks: capture.events().iter().any(|event| event.call_graph != CallGraph::Off),
         events,
         narrowing,
     })

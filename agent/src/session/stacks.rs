@@ -1,4 +1,4 @@
-//! Sets up the naming of stacks.
+//! Sets up a capture's symbolization.
 
 use anyhow::Result;
 
@@ -11,7 +11,7 @@ use crate::stacks::{KernelNames, Sideband, Stacks};
 /// Starts to follow the scope's memory mappings, if any event has a frame.
 pub fn follow(capture: &Capture, scope: &Scope) -> Result<Option<Stacks<Sideband>>> {
     let events = capture.events();
-    let has_stacks = events.iter().any(|it| it.call_graph != CallGraph::Off);
+    let has_stacks = events.iter().any(|event| event.call_graph != CallGraph::Off);
     if !has_stacks && !events.iter().any(|event| event.origin.traits().has_address) {
         return Ok(None);
     }
@@ -24,7 +24,7 @@ pub fn follow(capture: &Capture, scope: &Scope) -> Result<Option<Stacks<Sideband
 
 pub fn kernel_names(capture: &Capture) -> Result<KernelNames> {
     Ok(match capture.kernel_symbolizer()? {
-        Some(namer) => KernelNames::Asked(Box::new(move |address| namer.name(address))),
+        Some(symbolizer) => KernelNames::Asked(Box::new(move |address| symbolizer.name(address))),
         None => KernelNames::Listed(None),
     })
 }

@@ -24,9 +24,9 @@ use crate::stat::Counting;
 use crate::sys::ptrace::Tracee;
 use crate::{perf, spec};
 
-type Trial = fn(&Kallsyms) -> Result<()>;
+type Attempt = fn(&Kallsyms) -> Result<()>;
 
-const CAPABILITIES: &[(&str, &str, Trial)] = &[
+const CAPABILITIES: &[(&str, &str, Attempt)] = &[
     ("eBPF", "trace, record and serve", |_| ebpf()),
     ("software counters", "stat", |_| counts("task-clock:u")),
     ("kernel mode", "events without :u", |_| counts("task-clock")),
@@ -48,16 +48,16 @@ const CAPABILITIES: &[(&str, &str, Trial)] = &[
 
 pub fn check() -> Vec<Check> {
     let table = Kallsyms::load("/proc".as_ref()).unwrap_or_default();
-    let check = |&(name, needed_for, trial): &(&str, _, Trial)| Check {
+    let check = |&(name, needed_for, attempt): &(&str, _, Attempt)| Check {
         needed_for,
-        ..Check::new(name, trial(&table).err())
+        ..Check::new(name, attempt(&table).err())
     };
     // Whatever stops the probing also fails the check of eBPF, which says why.
     let findings = Features::get().map(|it| it.findings()).unwrap_or_default();
-    let features = findings.into_iter().map(|it| Check {
-        found: Some(it.is_present),
-        path: it.path,
-        ..Check::new(it.name, None)
+    let features = findings.into_iter().map(|finding| Check {
+        found: Some(finding.is_present),
+        path: finding.path,
+        ..Check::new(finding.name, None)
     });
     CAPABILITIES.iter().map(check).chain(features).collect()
 }
@@ -83,11 +83,11 @@ fn counts(event: &str) -> Result<()> {
 /// A hypervisor can let an event open and then never count it.
 fn counts_while(event: &str, mut work: impl FnMut()) -> Result<()> {
     // Where the scheduler's clock is the tick, even `task-clock` takes that long to move.
-    const PATIENCE: Duration = Duration::from_millis(200);
+    const TIMEOUT: Duration = Duration::from_millis(200);
     let mut counters = opens(event, this_thread())?.counters;
     counters.enable()?;
     let (began, mut has_counted) = (Instant::now(), false);
-    while !has_counted && began.elapsed() < PATIENCE {
+    while !has_counted && began.elapsed() < TIMEOUT {
         work();
         has_counted = counters.read()?.values().any(|reading| reading.value > 0);
     }

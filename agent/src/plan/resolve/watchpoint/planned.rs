@@ -138,7 +138,7 @@ fn in_processes(
     Ok((WatchedAddress::Processes(places), value))
 }
 
-/// `mem:retval->len:w/arm=made,disarm=freed.arg0/`
+/// Plans a watchpoint that probes arm, such as `mem:retval->len:w/arm=made,disarm=freed.arg0/`.
 fn on_heap(
     scope: &Scope,
     selections: &[Selection],
@@ -171,16 +171,16 @@ fn on_heap(
     Ok((WatchedAddress::Heap { route, arm, disarm }, value))
 }
 
-/// With no `field`, the probe's first.
+/// Finds the probe of this name, and its `field` or else its first.
 fn arming_probe(
     scope: &Scope,
     selections: &[Selection],
     name: &str,
     field: Option<&str>,
 ) -> Result<(ArmingProbe, Probe)> {
-    let mut specs = selections.iter().flat_map(|it| &it.events);
-    let named = specs.find(|it| it.label() == name);
-    let probe = named.map(|it| probe::resolve(it, Some(scope)));
+    let mut specs = selections.iter().flat_map(|selection| &selection.events);
+    let named = specs.find(|spec| spec.label() == name);
+    let probe = named.map(|spec| probe::resolve(spec, Some(scope)));
     let probe =
         probe.transpose()?.flatten().filter(|it| it.is_in_user_space()).with_context(|| {
             format!(
@@ -188,17 +188,20 @@ fn arming_probe(
             )
         })?;
     let fields = probe.field_names();
-    let position = fields.iter().position(|it| field.is_none_or(|field| it == field));
+    let position = fields.iter().position(|known| field.is_none_or(|field| known == field));
     let position = position.with_context(|| {
         format!("{name} has no field {}; it has: {}", field.unwrap_or_default(), fields.join(", "))
     })?;
     Ok((ArmingProbe { event: name.into(), field: position as u8 }, probe))
 }
 
+/// Lays out a hit's fields.
+///
 /// The value that memory holds at the trap comes first in the payload, since the other one may be
 /// unknown: x86 traps after an access, and arm64 before.
 fn fields(value: &ValueLayout, access: Access) -> Vec<Field> {
     let size = value.size.min(MAX_LEN as u64) as u16;
+    // Untyped bytes are shown as words of the largest size, up to 8, that divides their length.
     let ty = value.ty.clone().unwrap_or(match 1 << size.trailing_zeros().min(3) {
         word if word == size => Type::Int { signed: false },
         word => Type::Array { element_size: word as u8, signed: false },
