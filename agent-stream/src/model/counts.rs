@@ -10,10 +10,10 @@ pub use tripline_common::loss::Cause;
 pub struct Gap {
     pub from: u64,
     pub ts: u64,
-    /// `None` when it may be any CPU.
+    /// The CPU is `None` when it may be any.
     pub cpu: Option<u32>,
     pub event: u16,
-    /// `None` when nobody counted.
+    /// How many hits are missing, or `None` when nobody counted.
     pub count: Option<u64>,
     pub cause: Cause,
 }
@@ -36,18 +36,19 @@ impl EventCounts {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
+    /// How many records came after their time had passed, and so are out of order.
     pub late: u64,
     /// When the capture stopped, if that is known.
     pub ended: Option<u64>,
     /// How many gaps were marked, counted or not.
     #[serde(skip)]
     pub gaps: u64,
-    /// In the catalog's order.
+    /// Each event's counts, in the catalog's order.
     pub events: Vec<EventCounts>,
-    /// One for each `--span`. Pairing follows recording, so these are never stored.
+    /// The counts of each `--span`. Pairing follows recording, so these are never stored.
     #[serde(skip)]
     pub spans: Vec<(String, SpanCounts)>,
-    /// By event, if the kernel followed spans: those that it settled without the stream.
+    /// For each event, the spans that the kernel followed and counted without sending them.
     #[serde(skip)]
     pub kernel_spans: Vec<SpanCounts>,
 }
@@ -68,12 +69,12 @@ pub struct SpanCounts {
 
 impl std::iter::Sum for SpanCounts {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, it| Self {
-            emitted: sum.emitted + it.emitted,
-            filtered: sum.filtered + it.filtered,
-            discarded: sum.discarded + it.discarded,
-            evicted: sum.evicted + it.evicted,
-            unfinished: sum.unfinished + it.unfinished,
+        all.fold(Self::default(), |sum, part| Self {
+            emitted: sum.emitted + part.emitted,
+            filtered: sum.filtered + part.filtered,
+            discarded: sum.discarded + part.discarded,
+            evicted: sum.evicted + part.evicted,
+            unfinished: sum.unfinished + part.unfinished,
         })
     }
 }

@@ -18,11 +18,7 @@ use crate::model::span::{Span, Unfinished};
 use crate::model::stream::{Block, Frame};
 
 /// The keys of a record's values, of their names, and of the list of the strings that were cut.
-type FieldKeys = [&'static str; 3];
-
-const EVENT: FieldKeys = ["fields", "names", "truncated"];
-const START: FieldKeys = ["start", "start_names", "start_truncated"];
-const END: FieldKeys = ["end", "end_names", "end_truncated"];
+type FieldKeys = [Snippet; 3];
 
 const FLAGS: [(u16, &str, Value); 6] = [
     (flag::HARDIRQ, "context", Value::Text { bytes: b"hardirq", cut: false }),
@@ -44,8 +40,16 @@ pub trait DocumentFormat: Visitor + Send + 'static {
     fn closing(_: &mut Vec<u8>, _: &Catalog, _: &Summary) {}
 }
 
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum RecordKind {
+    Event,
+    Span,
+    Unfinished,
+}
+
 pub struct RecordHead<'a> {
-    pub kind: &'static str,
+    pub kind: RecordKind,
     pub ts: u64,
     /// In Unix nanoseconds, if the stream has dates.
     pub time: Option<u64>,
@@ -56,6 +60,11 @@ pub struct RecordHead<'a> {
 pub struct Document<F> {
     catalog: Arc<Catalog>,
     events: Vec<DocumentEvent>,
+    event_keys: FieldKeys,
+    start_keys: FieldKeys,
+    end_keys: FieldKeys,
+    /// The keys `duration` and `span`.
+    span_keys: [Snippet; 2],
     seconds: [SecondCache; 2],
     caches: MemberCaches,
     format: PhantomData<F>,
@@ -84,7 +93,17 @@ impl<F: DocumentFormat> Document<F> {
             catalog.events.iter().map(|event| DocumentEvent::new::<F>(event, &catalog.arch));
         let (events, show_uid) = (events.collect(), catalog.show_uid);
         let caches = MemberCaches { show_uid, ..MemberCaches::default() };
-        Self { catalog, events, seconds: Default::default(), caches, format: PhantomData }
+        Self {
+            catalog,
+            events,
+            event_keys: keys::<F, _>(["fields", "names", "truncated"]),
+            start_keys: keys::<F, _>(["start", "start_names", "start_truncated"]),
+            end_keys: keys::<F, _>(["end", "end_names", "end_truncated"]),
+            span_keys: keys::<F, _>(["duration", "span"]),
+            seconds: Default::default(),
+            caches,
+            format: PhantomData,
+        }
     }
 
     /// Writes a span, or with no `end` an unfinished one.
@@ -102,14 +121,15 @@ impl<F: DocumentFormat> Document<F> {
             Some(None) => return,
             known => known.flatten(),
         };
-        let kind = if end.is_some() { "span" } else { "unfinished" };
+        let kind = if end.is_some() { RecordKind::Span } else { RecordKind::Unfinished };
         F::record(out, head(kind, record, block, &mut self.seconds), |out| {
             caches.put_task::<F>(out, record);
-            F::scalar(out, "duration", Value::Unsigned(span.duration));
-            F::scalar(out, "span", text(span.name));
-            start.put_fields::<F>(out, &span.start, START, &mut caches.scratch);
+            let [duration, name] = &self.span_keys;
+            F::prepared(out, duration, |out| F::value(out, Value::Unsigned(span.duration)));
+            F::prepared(out, name, |out| F::value(out, text(span.name)));
+            start.put_fields::<F>(out, &span.start, &self.start_keys, &mut caches.scratch);
             if let Some((event, end)) = end {
-                event.put_fields::<F>(out, end, END, &mut caches.scratch);
+                event.put_fields::<F>(out, end, &self.end_keys, &mut caches.scratch);
             }
             caches.put_extras::<F>(out, start, &span.start, record.header.flags, block);
             if span.has_exited {
@@ -136,12 +156,12 @@ impl<F: DocumentFormat> RecordLayout for Document<F> {
         let caches = &mut self.caches;
         F::record(
             out,
-            head("event", record, block, &mut self.seconds),
+            head(RecordKind::Event, record, block, &mut self.seconds),
             #[inline(always)]
             |out| {
                 caches.put_task::<F>(out, record);
                 event.name.put(out);
-                event.put_fields::<F>(out, record, EVENT, &mut caches.scratch);
+                event.put_fields::<F>(out, record, &self.event_keys, &mut caches.scratch);
                 if record.header.flags != 0 || record.sections().next().is_some() {
                     caches.put_extras::<F>(out, event, record, record.header.flags, block);
                 }
@@ -178,9 +198,13 @@ impl<F: DocumentFormat> RecordLayout for Document<F> {
     }
 }
 
+fn keys<V: Visitor, const N: usize>(names: [&str; N]) -> [Snippet; N] {
+    names.map(|name| Snippet::new(|out| V::key(out, name.as_bytes())))
+}
+
 #[inline(always)]
 fn head<'a>(
-    kind: &'static str,
+    kind: RecordKind,
     record: &Record,
     block: &Block,
     seconds: &'a mut [SecondCache; 2],
@@ -247,11 +271,11 @@ impl DocumentEvent {
         &self,
         out: &mut Vec<u8>,
         record: &Record,
-        [values, names, truncated]: FieldKeys,
+        [values, names, truncated]: &FieldKeys,
         scratch: &mut Vec<u8>,
     ) {
         let mut any_cut = false;
-        V::member(
+        V::prepared(
             out,
             values,
             #[inline(always)]
@@ -277,10 +301,9 @@ impl DocumentEvent {
         let (payload, mut any_cut) = (record.payload(), false);
         for PreparedField { field, prepared: (key, integer), .. } in &self.fields.0 {
             let bits = integer.and_then(|integer| Some((integer.bits(payload)?, integer.signed)));
-            V::entry(
+            V::prepared(
                 out,
-                #[inline(always)]
-                |out| key.put(out),
+                key,
                 #[inline(always)]
                 |out| match bits {
                     Some((bits, true)) => V::value(out, Value::Signed(bits as i64)),
@@ -298,31 +321,35 @@ impl DocumentEvent {
         &self,
         out: &mut Vec<u8>,
         record: &Record,
-        key: &'static str,
+        key: &Snippet,
         name: &mut Vec<u8>,
     ) {
-        let (start, mut any_named) = (out.len(), false);
-        let members = |out: &mut Vec<u8>| {
-            for PreparedField { decoder, prepared: (key, _), .. } in &self.fields.0 {
-                let Some(decoder) = decoder else { continue };
+        let mut fields = self.fields.0.iter();
+        let mut next_named = |name: &mut Vec<u8>| {
+            fields.find_map(|PreparedField { decoder, prepared: (key, _), .. }| {
+                let decoder = decoder.as_ref()?;
                 name.clear();
-                if decoder.put(name, record) {
-                    any_named = true;
-                    V::entry(out, |out| key.put(out), |out| V::value(out, text(name.trim_ascii())));
-                }
+                decoder.put(name, record).then_some(key)
+            })
+        };
+        let mut named = next_named(name);
+        if named.is_none() {
+            return;
+        }
+        let members = |out: &mut Vec<u8>| {
+            while let Some(key) = named {
+                V::prepared(out, key, |out| V::value(out, text(name.trim_ascii())));
+                named = next_named(name);
             }
         };
-        V::member(out, key, |out| V::object(out, members));
-        if !any_named {
-            out.truncate(start);
-        }
+        V::prepared(out, key, |out| V::object(out, members));
     }
 
-    fn put_truncated<V: Visitor>(&self, out: &mut Vec<u8>, record: &Record, key: &'static str) {
+    fn put_truncated<V: Visitor>(&self, out: &mut Vec<u8>, record: &Record, key: &Snippet) {
         let fields = self.fields.0.iter().map(|entry| &entry.field);
         let cut = fields
             .filter(|field| matches!(decode::value(field, record), Value::Text { cut: true, .. }));
-        V::member(out, key, |out| V::array(out, cut.map(|field| text(&field.name)), V::value));
+        V::prepared(out, key, |out| V::array(out, cut.map(|field| text(&field.name)), V::value));
     }
 }
 

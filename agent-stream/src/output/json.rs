@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use super::cache::{SECOND, utc};
-use super::document::{Document, DocumentFormat, RecordHead};
+use super::document::{Document, DocumentFormat, RecordHead, RecordKind};
 use super::lines::LayoutSink;
 use super::visitor::{Visitor, put_field, text};
 use crate::decode::put::Put;
@@ -76,12 +76,6 @@ impl Visitor for JsonVisitor {
         }
     }
 
-    #[inline(always)]
-    fn member(out: &mut Vec<u8>, name: &'static str, value: impl FnOnce(&mut Vec<u8>)) {
-        put_around(out, b",\"", name, b"\":");
-        value(out);
-    }
-
     fn field(out: &mut Vec<u8>, field: &Field, record: &Record) -> bool {
         if let Some(text) = decode::short_text(field, record) {
             out.push(b'"');
@@ -95,23 +89,17 @@ impl Visitor for JsonVisitor {
     }
 }
 
-/// Joins the three before it appends them, which for a constant name the compiler does in advance.
-#[inline(always)]
-fn put_around(out: &mut Vec<u8>, before: &[u8], name: &'static str, after: &[u8]) {
-    let (mut joined, name_end) = ([0; 32], before.len() + name.len());
-    joined[..before.len()].copy_from_slice(before);
-    joined[before.len()..name_end].copy_from_slice(name.as_bytes());
-    joined[name_end..][..after.len()].copy_from_slice(after);
-    out.put_part(&joined, name_end + after.len());
-}
-
 impl DocumentFormat for JsonVisitor {
     const TERMINATOR: &[u8] = b"\n";
 
     #[inline(always)]
     fn record(out: &mut Vec<u8>, head: RecordHead, members: impl FnOnce(&mut Vec<u8>)) {
         let RecordHead { kind, ts, time, seconds: [monotonic, wall] } = head;
-        put_around(out, br#"{"type":""#, kind, br#"","ts":"#);
+        match kind {
+            RecordKind::Event => out.put(br#"{"type":"event","ts":"#),
+            RecordKind::Span => out.put(br#"{"type":"span","ts":"#),
+            RecordKind::Unfinished => out.put(br#"{"type":"unfinished","ts":"#),
+        }
         if ts < SECOND {
             out.put_display(ts);
         } else {

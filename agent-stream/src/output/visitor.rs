@@ -1,5 +1,6 @@
 //! The visitor through which JSON, OTLP and Perfetto receive a record as a tree of values.
 
+use crate::decode::put::Snippet;
 use crate::decode::visit::{DetailShape, EventFields, details};
 use crate::decode::{self, Value};
 use crate::model::catalog::Field;
@@ -19,8 +20,19 @@ pub trait Visitor {
     );
     fn value(out: &mut Vec<u8>, value: Value);
 
-    /// A member with one of the schema's own names, which are short and need no escaping.
-    fn member(out: &mut Vec<u8>, name: &'static str, value: impl FnOnce(&mut Vec<u8>)) {
+    /// A member whose key was prepared with [`Self::key`].
+    #[inline(always)]
+    fn prepared(out: &mut Vec<u8>, key: &Snippet, value: impl FnOnce(&mut Vec<u8>)) {
+        Self::entry(
+            out,
+            #[inline(always)]
+            |out| key.put(out),
+            value,
+        );
+    }
+
+    /// A member whose key was not prepared.
+    fn member(out: &mut Vec<u8>, name: &str, value: impl FnOnce(&mut Vec<u8>)) {
         Self::entry(out, |out| Self::key(out, name.as_bytes()), value);
     }
 
@@ -29,8 +41,7 @@ pub trait Visitor {
         put_field::<Self>(out, field, record)
     }
 
-    #[inline(always)]
-    fn scalar(out: &mut Vec<u8>, name: &'static str, value: Value) {
+    fn scalar(out: &mut Vec<u8>, name: &str, value: Value) {
         Self::member(out, name, |out| Self::value(out, value));
     }
 }
@@ -57,8 +68,7 @@ pub fn put_details<V: Visitor, P>(out: &mut Vec<u8>, fields: &EventFields<P>, re
     if paths.peek().is_some() {
         let put_paths = |out: &mut Vec<u8>| {
             for (field, path) in paths {
-                let name = field.name.as_bytes();
-                V::entry(out, |out| V::key(out, name), |out| V::value(out, path.whole_text()));
+                V::scalar(out, &field.name, path.whole_text());
             }
         };
         V::member(out, "paths", |out| V::object(out, put_paths));

@@ -209,7 +209,7 @@ impl DocumentFormat for OtlpVisitor {
     fn record(out: &mut Vec<u8>, head: RecordHead, members: impl FnOnce(&mut Vec<u8>)) {
         let RecordHead { kind, ts, time, seconds: [_, wall] } = head;
         Self::object(out, |out| {
-            Self::scalar(out, "type", text(kind));
+            Self::scalar(out, "type", text(<&str>::from(kind)));
             Self::scalar(out, "ts", Value::Unsigned(ts));
             Self::member(out, "time", |out| {
                 let Some(time) = time else { return };
