@@ -151,7 +151,7 @@ impl Service {
         for (name, spec) in specs {
             let Some(supervisor) = self.supervisors.get_mut(&name) else {
                 let supervisor = SupervisorHandle::start(&name, spec, self.context.clone())?;
-                self.supervisors.entry(name).or_insert(supervisor).settled().await;
+                self.supervisors.entry(name).or_insert(supervisor).started().await;
                 continue;
             };
             supervisor.debug.send_replace(spec.config.options.capture.queue_debug);

@@ -78,7 +78,7 @@ impl Import {
 
     fn enrich(&mut self, merged: &[u8]) -> Block {
         let records = self.tasks.apply(merged, |ts, pid, memory| {
-            let history = &mut self.stacks.layouts;
+            let history = &mut self.stacks.address_spaces;
             let change = match memory {
                 MemoryChange::Fork { parent } => Change::Fork { parent },
                 MemoryChange::Exec => Change::Exec,

@@ -9,7 +9,7 @@ use crate::host::kernel::kallsyms::{Kallsyms, KernelSymbol};
 /// Modules and BPF programs come and go, so a table this old is read again for their addresses.
 const TABLE_LIFE: Duration = Duration::from_secs(10);
 
-pub enum KernelSymbolizer {
+pub enum KernelSymbols {
     /// The running kernel is asked to print each address with `%pS`.
     Asked(Box<dyn Fn(u64) -> Option<String> + Send>),
     /// The running kernel's table, which is read when a frame first needs it.
@@ -18,7 +18,7 @@ pub enum KernelSymbolizer {
     Recorded { table: Kallsyms, shift: u64 },
 }
 
-impl KernelSymbolizer {
+impl KernelSymbols {
     /// The frame of the instruction that is `past` bytes before `ip`.
     pub fn frame(&mut self, ip: u64, past: u64) -> Frame {
         let mut address = ip.wrapping_sub(past);

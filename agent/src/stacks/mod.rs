@@ -24,7 +24,7 @@ use zerocopy::IntoBytes;
 pub use self::address_space::AddressSpace;
 pub use self::files::MappingOrigin;
 pub use self::history::{History, SpaceChange, SpaceLookup};
-pub use self::kernel::KernelSymbolizer;
+pub use self::kernel::KernelSymbols;
 use self::missing::NoSymbols;
 pub use self::sideband::Sideband;
 use self::symbolize::{StackDomain, Symbolizer};
@@ -45,7 +45,7 @@ pub trait AddressSpaces {
 
 /// The stage of the pipeline that unwinds and symbolizes each hit's stacks.
 pub struct StackResolver<L> {
-    pub layouts: L,
+    pub address_spaces: L,
     symbolizer: Symbolizer,
     /// Whether each event is reported after the instruction that caused it.
     fires_after: Vec<bool>,
@@ -56,20 +56,20 @@ pub struct StackResolver<L> {
 
 impl<L: AddressSpaces> StackResolver<L> {
     pub fn new(
-        layouts: L,
-        kernel: KernelSymbolizer,
+        address_spaces: L,
+        kernel: KernelSymbols,
         fires_after: Vec<bool>,
         unwinds: bool,
     ) -> Self {
         let symbolizer = Symbolizer::new(kernel, unwinds);
-        Self { layouts, symbolizer, fires_after, unwound: vec![], indexes: vec![] }
+        Self { address_spaces, symbolizer, fires_after, unwound: vec![], indexes: vec![] }
     }
 
     pub fn apply(&mut self, block: Block) -> Block {
         let is_raw = |section: &Section| RAW_SECTIONS.contains(&section.kind);
         let has_stack = |record: &Record| record.sections().any(|section| is_raw(&section));
         let Some(first) = block.records().next() else { return block };
-        self.layouts.advance(first.header.ts);
+        self.address_spaces.advance(first.header.ts);
         self.symbolizer.now = first.header.ts;
         if !block.records().any(|record| has_stack(&record)) {
             return block;
@@ -108,7 +108,7 @@ impl<L: AddressSpaces> StackResolver<L> {
         if user.or(registers).is_none() {
             return is_whole;
         }
-        let space = self.layouts.of(&record.header);
+        let space = self.address_spaces.of(&record.header);
         let (pid, unknown) = (record.header.pid, AddressSpace::default());
         // A process outside the agent's PID namespace has no number, and nothing is known of it.
         let cause = space.as_ref().map_or((pid != 0).then_some(NoSymbols::NoMappings), |space| {
@@ -140,6 +140,6 @@ impl<L: AddressSpaces> StackResolver<L> {
 
 // Former names.
 pub use self::{
-    KernelSymbolizer as KernelNames, MappingOrigin as Origin, SpaceChange as Change,
+    KernelSymbols as KernelNames, MappingOrigin as Origin, SpaceChange as Change,
     SpaceLookup as Lookup, StackResolver as Stacks,
 };

@@ -8,7 +8,7 @@ use tripline_stream::model::stream::Frame;
 
 use super::EXACT;
 use super::address_space::AddressSpace;
-use super::kernel::KernelSymbolizer;
+use super::kernel::KernelSymbols;
 use super::missing::NoSymbols;
 use super::module::{MAX_INLINED, Modules};
 
@@ -46,7 +46,7 @@ struct CachedFrame {
 
 pub struct Symbolizer {
     pub modules: Modules,
-    kernel: KernelSymbolizer,
+    kernel: KernelSymbols,
     slots: Vec<CachedFrame>,
     /// Maps a domain, an address and whether that is exact to indexes into `slots`. An address has
     /// several frames where calls were inlined.
@@ -64,7 +64,7 @@ pub struct Symbolizer {
 }
 
 impl Symbolizer {
-    pub fn new(kernel: KernelSymbolizer, unwinds: bool) -> Self {
+    pub fn new(kernel: KernelSymbols, unwinds: bool) -> Self {
         Self {
             modules: Modules::new(unwinds),
             kernel,

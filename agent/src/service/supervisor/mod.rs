@@ -24,39 +24,39 @@ pub struct SupervisorHandle {
     pub debug: watch::Sender<u8>,
     changes: mpsc::UnboundedSender<Reconfiguration>,
     /// It closes once the capture is running, or is known not to be able to.
-    settled: Option<oneshot::Receiver<String>>,
+    started: Option<oneshot::Receiver<String>>,
     /// It closes once the capture's outputs are flushed.
     stopped: oneshot::Receiver<Infallible>,
 }
 
 impl SupervisorHandle {
     pub fn start(name: &str, spec: CaptureSpec, context: SupervisorContext) -> io::Result<Self> {
-        let (debug, levels) = watch::channel(spec.config.options.capture.queue_debug);
-        let ((reply, settled), (alive, stopped)) = (oneshot::channel(), oneshot::channel());
-        let (changes, inbox) = mpsc::unbounded_channel();
+        let (debug, debug_level) = watch::channel(spec.config.options.capture.queue_debug);
+        let ((reply, started), (alive, stopped)) = (oneshot::channel(), oneshot::channel());
+        let (changes, reconfigurations) = mpsc::unbounded_channel();
         let first = Reconfiguration { spec: spec.clone(), reply: Some(reply) };
-        let mut work = Supervisor::new(name, first, context, levels, inbox);
+        let mut work = Supervisor::new(name, first, context, debug_level, reconfigurations);
         task::start_reactor()?;
         task::spawn("tripline-job", async move {
             work.until_stopped().await;
             drop(alive);
         })?;
-        Ok(Self { spec, debug, changes, settled: Some(settled), stopped })
+        Ok(Self { spec, debug, changes, started: Some(started), stopped })
     }
 
-    pub async fn settled(&mut self) {
-        if let Some(settled) = self.settled.take() {
-            let _ = settled.await;
+    pub async fn started(&mut self) {
+        if let Some(started) = self.started.take() {
+            let _ = started.await;
         }
     }
 
     /// Replaces the capture. If the new one cannot be armed, the old one goes on, and this says
     /// why.
     pub async fn change(&mut self, spec: CaptureSpec) -> Result<(), String> {
-        let (reply, settled) = oneshot::channel();
+        let (reply, refusal) = oneshot::channel();
         let change = Reconfiguration { spec: spec.clone(), reply: Some(reply) };
         self.changes.send(change).map_err(|_| "its task has ended")?;
-        settled.await.map_or(Ok(()), Err).map(|()| self.spec = spec)
+        refusal.await.map_or(Ok(()), Err).map(|()| self.spec = spec)
     }
 
     /// Tells it to stop now. The result is ready once it has.

@@ -38,8 +38,8 @@ impl Lineage {
         let mut found =
             self.listed.as_ref().map_or(Vec::new(), |listed| descendants(&[self.pid], listed));
         // The auxiliary vector holds addresses, which a fork keeps and an exec changes.
-        let layout = |pid| fs::read(format!("/proc/{}/auxv", live(pid))).ok();
-        found.retain(|&child| !self.only_forks || layout(child) == layout(self.pid));
+        let auxv = |pid| fs::read(format!("/proc/{}/auxv", live(pid))).ok();
+        found.retain(|&child| !self.only_forks || auxv(child) == auxv(self.pid));
         found
     }
 
