@@ -2,17 +2,17 @@
 
 use tripline::host::btf::KernelTypes;
 use tripline::host::tracefs::Tracefs;
-use tripline::plan::resolve::tracepoint::{TracepointLayout, define_constants, read, resolve};
+use tripline::plan::resolve::tracepoint::{ResolvedTracepoint, define_constants, read, resolve};
 use tripline_common::lookup::form;
 use tripline_stream::decode::print::Print;
 use tripline_stream::decode::{c_type, format};
 use tripline_stream::model::catalog::{Place, Type};
 
-fn one(system: &str, name: &str) -> TracepointLayout {
+fn one(system: &str, name: &str) -> ResolvedTracepoint {
     read(&Tracefs::find().unwrap(), system, name).unwrap().unwrap()
 }
 
-fn layout(resolved: &TracepointLayout) -> Vec<(&str, Place, Type)> {
+fn layout(resolved: &ResolvedTracepoint) -> Vec<(&str, Place, Type)> {
     resolved.event.fields.iter().map(|it| (&*it.name, it.place, it.ty.clone())).collect()
 }
 

@@ -13,7 +13,7 @@ use crate::host::cpus::hotplug::OnlinePeriod;
 
 /// One place where an event is opened: the `pid` and `cpu` arguments of `perf_event_open`.
 #[derive(Clone, Debug)]
-pub struct Placement {
+pub struct EventPlacement {
     pub target: Target,
     /// The CPU that the event is tied to, with the period online that it was opened in.
     pub period: Option<OnlinePeriod>,
@@ -21,7 +21,7 @@ pub struct Placement {
     pub may_vanish: bool,
 }
 
-impl Placement {
+impl EventPlacement {
     pub fn running_thread(tid: u32) -> Self {
         Self { target: Target::Task(tid), period: None, may_vanish: true }
     }
@@ -40,7 +40,7 @@ pub fn online_cpus() -> io::Result<Vec<OnlinePeriod>> {
 }
 
 /// The events that are open in each place.
-pub type Placed<Events> = Vec<(Placement, Events)>;
+pub type Placed<Events> = Vec<(EventPlacement, Events)>;
 
 /// What [`Opener::revive`] did.
 pub struct Revival<Events> {
@@ -61,12 +61,12 @@ pub trait Opener {
     fn requests(&self) -> &[Request];
 
     /// Opens them disabled. `-vv` shows their attributes only for the place that `is_first`.
-    fn open(&self, place: &Placement, is_first: bool) -> Result<Self::Events, Self::Error>;
+    fn open(&self, place: &EventPlacement, is_first: bool) -> Result<Self::Events, Self::Error>;
 
     fn enable(&self, events: &Self::Events) -> Result<(), Self::Error>;
 
     /// Takes the final counts of events that are about to be closed.
-    fn retire(&mut self, place: &Placement, events: &Self::Events) -> Result<(), Self::Error>;
+    fn retire(&mut self, place: &EventPlacement, events: &Self::Events) -> Result<(), Self::Error>;
 
     /// Returns the kernel's refusal, if that is what an error is.
     fn refusal(error: &Self::Error) -> Option<&OpenError>;
@@ -75,12 +75,12 @@ pub trait Opener {
     /// enabled at once. A thread that has exited or is another user's is left out, unless all are.
     fn open_everywhere(
         &mut self,
-        list: impl Fn() -> Result<Vec<Placement>, Self::Error>,
+        list: impl Fn() -> Result<Vec<EventPlacement>, Self::Error>,
     ) -> Result<Placed<Self::Events>, Self::Error> {
         let event = self.requests()[0].event.clone();
         let is_inherited = self.requests().iter().any(|request| request.attr.inherit() != 0);
         let (mut opened, mut denied) = (Placed::new(), Vec::new());
-        let mut attempt = |places: &[Placement]| {
+        let mut attempt = |places: &[EventPlacement]| {
             opened.drain(..).try_for_each(|(place, events)| self.retire(&place, &events))?;
             denied.clear();
             let (mut refusal, mut guard) = (None, SwapGuard::default());
@@ -136,7 +136,7 @@ pub trait Opener {
         replace_all: bool,
     ) -> Result<Revival<Self::Events>, Self::Error> {
         let mut missing = BTreeMap::from_iter(online.map(|period| (period.cpu, period)));
-        let is_dead = |(place, _): &mut (Placement, _)| {
+        let is_dead = |(place, _): &mut (EventPlacement, _)| {
             let has_rebooted =
                 |then: OnlinePeriod| missing.get(&then.cpu).is_some_and(|&now| now != then);
             replace_all || place.period.is_some_and(has_rebooted)
@@ -150,7 +150,7 @@ pub trait Opener {
         placed.iter().filter_map(|(place, _)| place.cpu()).for_each(|cpu| _ = missing.remove(&cpu));
         let mut revival = Revival { reopened: Vec::new(), refused: Vec::new(), replaced };
         for (cpu, period) in missing {
-            let place = Placement::on_cpu(target.clone(), period);
+            let place = EventPlacement::on_cpu(target.clone(), period);
             match self.open(&place, false).and_then(|events| self.enable(&events).map(|()| events))
             {
                 Ok(events) => {
@@ -193,7 +193,7 @@ mod tests {
             &self.request
         }
 
-        fn open(&self, place: &Placement, _: bool) -> Result<u32, OpenError> {
+        fn open(&self, place: &EventPlacement, _: bool) -> Result<u32, OpenError> {
             let id = if let Target::Task(tid) = place.target { tid } else { place.cpu().unwrap() };
             let request = Box::new(self.request[0].clone());
             let refusal = self.refusals.iter().find(|&&(refused, _)| refused == id);
@@ -204,7 +204,7 @@ mod tests {
             Ok(())
         }
 
-        fn retire(&mut self, _: &Placement, &id: &u32) -> Result<(), OpenError> {
+        fn retire(&mut self, _: &EventPlacement, &id: &u32) -> Result<(), OpenError> {
             self.retired.push(id);
             Ok(())
         }
@@ -217,7 +217,8 @@ mod tests {
     #[test]
     fn threads_that_are_gone_or_denied_are_left_out_unless_all_are() {
         let open = |fake: &mut Fake| {
-            let placed = fake.open_everywhere(|| Ok([1, 2].map(Placement::running_thread).into()));
+            let placed =
+                fake.open_everywhere(|| Ok([1, 2].map(EventPlacement::running_thread).into()));
             placed.map(|placed| placed.len()).map_err(|error| error.errno)
         };
         assert_eq!(open(&mut refusing(&[(1, Errno::SRCH)])), Ok(1));

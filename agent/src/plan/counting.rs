@@ -43,17 +43,16 @@ impl<'a> CountPlanner<'a> {
         let label = spec.label();
         let row = |name, counters| PlannedCount { name, counters, filter: None };
         let requests = match self.resolver.resolve(spec)? {
-            Resolved::Tracepoints { layouts, .. } => {
+            Resolved::Tracepoints { matches, .. } => {
                 let mut rows = Vec::new();
-                for (name, layout) in layouts {
-                    let request = Request::tracepoint(&layout.event.name, layout.id.into());
+                for (name, found) in matches {
+                    let request = Request::tracepoint(&found.event.name, found.id.into());
                     let request = Request { event: name.clone(), ..request };
                     let counters = vec![Counter::new(request.modifiers(spec.modifiers))];
-                    let filter =
-                        filter::for_counting(&layout.event, filters, &self.shared_filters)?;
+                    let filter = filter::for_counting(&found.event, filters, &self.shared_filters)?;
                     let filter = filter.map(CString::new).transpose()?;
                     rows.push(PlannedCount { name, counters, filter });
-                    self.tracepoints.push(layout.event);
+                    self.tracepoints.push(found.event);
                 }
                 return Ok(rows);
             }

@@ -44,18 +44,21 @@ pub struct OriginTraits {
     pub has_address: bool,
     /// A hit's first address is that of the instruction after the one that caused it.
     pub fires_after: bool,
+    /// Its programs run in the scheduler, and test and mark tasks other than the current one.
+    pub tracks_scheduling: bool,
 }
 
 impl Origin {
     pub fn traits(&self) -> OriginTraits {
-        let (has_address, fires_after) = match self {
-            Self::Tracepoint { .. } | Self::Synthetic(_) => (false, false),
-            Self::Syscall(_) => (false, true),
-            Self::Watchpoint(watchpoint) => (true, watchpoint.fires_after()),
-            Self::Probe(probe) => (false, probe.uses_kernel_return()),
-            Self::Sampled(_) => (true, false),
+        let (has_address, fires_after, tracks_scheduling) = match self {
+            Self::Tracepoint { .. } => (false, false, false),
+            Self::Syscall(_) => (false, true, false),
+            Self::Watchpoint(watchpoint) => (true, watchpoint.fires_after(), false),
+            Self::Probe(probe) => (false, probe.uses_kernel_return(), false),
+            Self::Sampled(_) => (true, false, false),
+            Self::Synthetic(which) => (false, false, which.is_of_scheduler()),
         };
-        OriginTraits { has_address, fires_after }
+        OriginTraits { has_address, fires_after, tracks_scheduling }
     }
 }
 

@@ -10,7 +10,7 @@ use tripline_stream::model::catalog::EventType;
 use super::event::{Origin, PlannedEvent, SpanPart};
 use super::paths;
 use super::request::CaptureRequest;
-use super::resolve::tracepoint::TracepointLayout;
+use super::resolve::tracepoint::ResolvedTracepoint;
 use super::resolve::{Resolved, Resolver, watchpoint};
 use crate::host::pmu::Pmus;
 use crate::spec::event::{EventSpec, Rate, SourceSpec};
@@ -98,18 +98,18 @@ fn plan_spec(
         span: SpanPart::default(),
     };
     Ok(match resolver.resolve(spec)? {
-        Resolved::Tracepoints { layouts, system, is_glob } => {
+        Resolved::Tracepoints { matches, system, is_glob } => {
             ensure!(
                 system == "syscalls" || !spec.modifiers.user || spec.modifiers.kernel,
                 "{} would never fire: a tracepoint is in the kernel, so leave out :u",
                 spec.text
             );
-            let plan = |(name, layout): (String, TracepointLayout)| {
-                let TracepointLayout { id, event, fixed_len, syscall } = layout;
+            let plan = |(name, found): (String, ResolvedTracepoint)| {
+                let ResolvedTracepoint { id, event, fixed_len, syscall } = found;
                 let origin = syscall.map_or(Origin::Tracepoint { id, fixed_len }, Origin::Syscall);
                 PlannedEvent { optional: is_glob, ..planned(EventType { name, ..event }, origin) }
             };
-            layouts.into_iter().map(plan).collect()
+            matches.into_iter().map(plan).collect()
         }
         Resolved::Synthetic(which) => {
             let ty = EventType { name: spec.label().into(), ..which.event_type() };

@@ -5,15 +5,15 @@ pub mod import;
 mod in_progress;
 mod live;
 pub mod orphans;
-mod pump;
 mod stacks;
+mod streaming;
 
 use std::fs;
 use std::sync::Arc;
 
 use anyhow::Result;
 pub use live::{LiveState, MergerStatus};
-pub use pump::Stream;
+pub use streaming::Stream;
 use tripline_stream::merge::Merger;
 use tripline_stream::model::catalog::{Catalog, Narrowing};
 use tripline_stream::model::stream::{Block, Mapped, Sink};
@@ -148,8 +148,10 @@ impl Session {
         self.collector.maintain(&mut self.capture);
         let merger = Merger::new(self.request.queue_size, self.request.queue_debug);
         let CaptureRequest { pace, heartbeat, .. } = self.request;
-        let backlog = if self.catalog.stacks { pump::BACKLOG_WITH_STACKS } else { pump::BACKLOG };
-        let intervals = pump::PollIntervals { pace, heartbeat, backlog, live: self.live.clone() };
+        let backlog =
+            if self.catalog.stacks { streaming::BACKLOG_WITH_STACKS } else { streaming::BACKLOG };
+        let intervals =
+            streaming::PollIntervals { pace, heartbeat, backlog, live: self.live.clone() };
         Ok((Stream::start(self.collector, merger, intervals, sink)?, self.capture))
     }
 

@@ -57,7 +57,7 @@ impl<'a> Ending<'a> {
     }
 
     /// Waits until it is time to stop. Once the command or the targets have exited, it goes on for
-    /// as long as `survivors` finds any. It may be cancelled and called again.
+    /// as long as `orphans` finds any. It may be cancelled and called again.
     pub async fn reached(&mut self, mut orphans: impl FnMut() -> Result<Vec<Orphan>>) {
         let Self { signals, child, targets, deadline, has_orphans, .. } = self;
         let all_ended = async {

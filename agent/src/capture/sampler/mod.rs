@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::Error;
 use crate::host::threads::Lineage;
 use crate::perf;
-use crate::perf::placement::{Opener, Placed, Placement, online_cpus};
+use crate::perf::placement::{EventPlacement, Opener, Placed, online_cpus};
 use crate::perf::{Event, OpenError, Request, Target};
 use crate::spec::scope::{Scope, Tasks};
 
@@ -34,15 +34,15 @@ impl SamplerScope {
         })
     }
 
-    fn placements(&self) -> Result<Vec<Placement>, Error> {
+    fn placements(&self) -> Result<Vec<EventPlacement>, Error> {
         Ok(match self {
             Self::Process(lineage) => {
-                lineage.threads()?.into_iter().map(Placement::running_thread).collect()
+                lineage.threads()?.into_iter().map(EventPlacement::running_thread).collect()
             }
-            Self::Thread(tid) => vec![Placement::running_thread(*tid)],
+            Self::Thread(tid) => vec![EventPlacement::running_thread(*tid)],
             Self::Cpus(wanted) => (online_cpus()?.into_iter())
                 .filter(|period| wanted.as_ref().is_none_or(|cpus| cpus.contains(&period.cpu)))
-                .map(|period| Placement::on_cpu(Target::Everything, period))
+                .map(|period| EventPlacement::on_cpu(Target::Everything, period))
                 .collect(),
         })
     }
@@ -159,7 +159,7 @@ impl Opener for SamplerOpener<'_> {
         self.requests
     }
 
-    fn open(&self, place: &Placement, is_first: bool) -> Result<Vec<Event>, Error> {
+    fn open(&self, place: &EventPlacement, is_first: bool) -> Result<Vec<Event>, Error> {
         let open = |request: &Request| {
             let placed = request.clone().on(place.target.clone(), place.cpu());
             let event = perf::open_group(&[placed], is_first)?.remove(0);
@@ -174,7 +174,7 @@ impl Opener for SamplerOpener<'_> {
         Ok(events.iter().try_for_each(Event::enable)?)
     }
 
-    fn retire(&mut self, _: &Placement, events: &Vec<Event>) -> Result<(), Error> {
+    fn retire(&mut self, _: &EventPlacement, events: &Vec<Event>) -> Result<(), Error> {
         retire(events, self.closed);
         Ok(())
     }

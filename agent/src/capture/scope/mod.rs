@@ -14,7 +14,7 @@ use self::marks::{Marks, Translator};
 use self::shared_marks::{MarksKey, SharedMarks};
 use super::{Capture, Error};
 use crate::host::{cgroup_path, consumers, threads};
-use crate::plan::event::{Origin, PlannedEvent};
+use crate::plan::event::PlannedEvent;
 use crate::spec::scope::Tasks;
 
 /// The inode that the kernel gives its initial PID namespace.
@@ -127,14 +127,8 @@ impl Capture {
 
     /// In a cgroup's scope, marks are kept only for the sake of events about other tasks.
     pub(super) fn classify_subjects(&mut self, planned: &[PlannedEvent]) -> Result<(), Error> {
-        let has_subjects = planned.iter().any(|event| match event.origin {
-            Origin::Synthetic(which) => which.is_of_scheduler(),
-            Origin::Tracepoint { .. }
-            | Origin::Syscall(_)
-            | Origin::Watchpoint(_)
-            | Origin::Probe(_)
-            | Origin::Sampled(_) => event.ty.subject().is_some(),
-        });
+        let has_subjects = (planned.iter())
+            .any(|event| event.origin.traits().tracks_scheduling || event.ty.subject().is_some());
         if matches!(self.settings.session.scope, scope::CGROUP | scope::UNIT) && has_subjects {
             let mut settings = self.settings.clone();
             for (tracepoint, argument) in SUBJECT_HOOKS {

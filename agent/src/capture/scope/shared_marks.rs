@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use aya::maps::MapData;
 
 use crate::capture::loader::footprint::Footprint;
-use crate::plan::event::{Origin, PlannedEvent};
+use crate::plan::event::PlannedEvent;
 use crate::spec::scope::{Scope, Tasks};
 
 /// All that a table's contents depend on.
@@ -26,13 +26,8 @@ pub enum MarksKey {
 impl MarksKey {
     /// The key of a capture, unless its programs keep marks of their own, as for rereading strings.
     pub fn of(scope: &Scope, planned: &[PlannedEvent], looks_up: bool) -> Option<Self> {
-        let writes_marks = |event: &PlannedEvent| match event.origin {
-            Origin::Synthetic(which) => which.is_of_scheduler(),
-            Origin::Syscall(_) => event.has_string_arguments(),
-            Origin::Tracepoint { .. }
-            | Origin::Watchpoint(_)
-            | Origin::Probe(_)
-            | Origin::Sampled(_) => false,
+        let writes_marks = |event: &PlannedEvent| {
+            event.origin.traits().tracks_scheduling || event.has_string_arguments()
         };
         if looks_up || planned.iter().any(writes_marks) {
             return None;

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use tripline_stream::model::synthetic::Synthetic;
 
 use self::counter::Counter;
-use self::tracepoint::TracepointLayout;
+use self::tracepoint::ResolvedTracepoint;
 use crate::host::pmu::Pmus;
 use crate::host::tracefs::Tracefs;
 use crate::spec::event::{EventSpec, SourceSpec, WatchpointSpec};
@@ -23,7 +23,7 @@ use crate::spec::scope::Scope;
 pub enum Resolved<'a> {
     Tracepoints {
         /// Each tracepoint that matched, with its name in the output.
-        layouts: Vec<(String, TracepointLayout)>,
+        matches: Vec<(String, ResolvedTracepoint)>,
         /// The system as typed.
         system: &'a str,
         is_glob: bool,
@@ -59,13 +59,13 @@ impl<'a> Resolver<'a> {
             SourceSpec::Tracepoint { system, name } => {
                 let tracefs = self.tracefs.take().map_or_else(Tracefs::find, Ok)?;
                 let found = tracepoint::resolve(self.tracefs.insert(tracefs), system, name)?;
-                let labelled = |layout: TracepointLayout| {
-                    let (system, name) = layout.event.name.split_once(':').unwrap_or_default();
-                    (spec.label_of_match(system, name), layout)
+                let labelled = |matched: ResolvedTracepoint| {
+                    let (system, name) = matched.event.name.split_once(':').unwrap_or_default();
+                    (spec.label_of_match(system, name), matched)
                 };
                 let is_glob = tracepoint::is_glob(system) || tracepoint::is_glob(name);
-                let layouts = found.into_iter().map(labelled).collect();
-                Resolved::Tracepoints { layouts, system, is_glob }
+                let matches = found.into_iter().map(labelled).collect();
+                Resolved::Tracepoints { matches, system, is_glob }
             }
             SourceSpec::Watchpoint(watched) => Resolved::Watchpoint(watched),
             SourceSpec::Uprobe { .. } | SourceSpec::Usdt { .. } | SourceSpec::Kprobe { .. } => {

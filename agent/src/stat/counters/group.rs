@@ -8,7 +8,7 @@ use crate::host::cpus;
 use crate::host::cpus::hotplug::OnlinePeriod;
 use crate::host::threads::Lineage;
 use crate::perf;
-use crate::perf::placement::{Opener, Placed, Placement};
+use crate::perf::placement::{EventPlacement, Opener, Placed};
 use crate::perf::{Event, OpenError, Request, Target, abi};
 use crate::spec::scope::{Scope, Tasks};
 
@@ -95,7 +95,7 @@ impl CounterGroup {
     /// Adds what the group has counted in one place to `readings`.
     pub fn read(
         &self,
-        place: &Placement,
+        place: &EventPlacement,
         open: &GroupEvents,
         readings: &mut Readings,
     ) -> io::Result<()> {
@@ -121,7 +121,7 @@ impl Opener for CounterGroup {
         &self.requests
     }
 
-    fn open(&self, place: &Placement, is_first: bool) -> Result<GroupEvents, Error> {
+    fn open(&self, place: &EventPlacement, is_first: bool) -> Result<GroupEvents, Error> {
         let here = |request: Request| request.on(place.target.clone(), place.cpu());
         let requests = Vec::from_iter(self.requests.iter().cloned().map(here));
         let events = perf::open_group(&requests, is_first)?;
@@ -146,7 +146,7 @@ impl Opener for CounterGroup {
         Ok(open.leaders().try_for_each(Event::enable)?)
     }
 
-    fn retire(&mut self, place: &Placement, open: &GroupEvents) -> Result<(), Error> {
+    fn retire(&mut self, place: &EventPlacement, open: &GroupEvents) -> Result<(), Error> {
         let mut retired = std::mem::take(&mut self.retired);
         let result = self.read(place, open, &mut retired);
         self.retired = retired;
@@ -177,7 +177,7 @@ fn placements(
     scope: &Scope,
     lineages: &[Lineage],
     leader: &GroupMember,
-) -> Result<Vec<Placement>, Error> {
+) -> Result<Vec<EventPlacement>, Error> {
     let targets = match &scope.tasks {
         Tasks::All => vec![Target::Everything],
         Tasks::Cgroup(path) => vec![Target::Cgroup(path.clone())],
@@ -208,7 +208,11 @@ fn placements(
     }
     let may_vanish = matches!(scope.tasks, Tasks::Processes(_));
     let on_each_cpu = |target: Target| {
-        periods.iter().map(move |&period| Placement { target: target.clone(), period, may_vanish })
+        periods.iter().map(move |&period| EventPlacement {
+            target: target.clone(),
+            period,
+            may_vanish,
+        })
     };
     Ok(targets.into_iter().flat_map(on_each_cpu).collect())
 }

@@ -37,7 +37,7 @@ pub enum Error {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct TracepointLayout {
+pub struct ResolvedTracepoint {
     /// The `config` of its perf event.
     pub id: u32,
     /// The event, which is named `system:name`.
@@ -53,7 +53,7 @@ pub fn resolve(
     tracefs: &Tracefs,
     system: &str,
     name: &str,
-) -> Result<Vec<TracepointLayout>, Error> {
+) -> Result<Vec<ResolvedTracepoint>, Error> {
     let mut found = Vec::new();
     for (system, name) in candidates(tracefs, system, name)? {
         found.extend(read(tracefs, &system, &name)?);
@@ -70,7 +70,7 @@ pub fn read(
     tracefs: &Tracefs,
     system: &str,
     name: &str,
-) -> Result<Option<TracepointLayout>, Error> {
+) -> Result<Option<ResolvedTracepoint>, Error> {
     let Some(text) = tracefs.format(system, name)? else { return Ok(None) };
     let bad = |cause| Error::Format { event: format!("{system}:{name}"), cause };
     let format = format::parse(&text).map_err(bad)?;
@@ -81,7 +81,7 @@ pub fn read(
 }
 
 /// Describes a tracepoint whose payload is the kernel's whole entry, as in a `perf.data` file.
-pub fn from_format(system: &str, text: &str) -> Result<TracepointLayout, format::Error> {
+pub fn from_format(system: &str, text: &str) -> Result<ResolvedTracepoint, format::Error> {
     Ok(describe(system, &format::parse(text)?, text))
 }
 
@@ -137,7 +137,7 @@ fn glob(pattern: &str) -> Result<Option<GlobMatcher>, globset::Error> {
     is_glob(pattern).then(|| Ok(Glob::new(pattern)?.compile_matcher())).transpose()
 }
 
-fn describe(system: &str, format: &Format, text: &str) -> TracepointLayout {
+fn describe(system: &str, format: &Format, text: &str) -> ResolvedTracepoint {
     let end = format.fields.iter().map(|field| field.offset + field.size).max().unwrap_or_default();
     let tracepoint =
         Tracepoint { system: system.into(), name: format.name.into(), format: text.into() };
@@ -153,7 +153,7 @@ fn describe(system: &str, format: &Format, text: &str) -> TracepointLayout {
         fields,
     };
     fields::find_binary_chars(&mut event, format.print);
-    TracepointLayout {
+    ResolvedTracepoint {
         id: format.id,
         event,
         fixed_len: end.saturating_sub(TRACEPOINT_PREFIX as u16),

@@ -6,7 +6,7 @@ use tripline_stream::decode::c_type;
 use tripline_stream::decode::format::{Declaration, Format, Shape};
 use tripline_stream::model::catalog::{EventKind, Field, Place, TRACEPOINT_PREFIX, Type};
 
-use super::{TracepointLayout, fields, files};
+use super::{ResolvedTracepoint, fields, files};
 
 const NUMBER_FIELD: &str = "__syscall_nr";
 
@@ -30,7 +30,7 @@ pub struct Syscall {
     pub starts_tasks: bool,
 }
 
-pub fn describe(format: &Format, text: &str) -> TracepointLayout {
+pub fn describe(format: &Format, text: &str) -> ResolvedTracepoint {
     // Newer kernels list copies of strings after the arguments, and give a program none of them.
     let given =
         format.fields.iter().copied().filter(|field| field.shape == Shape::Scalar).collect();
