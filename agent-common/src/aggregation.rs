@@ -106,6 +106,8 @@ pub mod step_flag {
     pub const UNKEYED: u16 = 1 << 5;
     /// The start's record stays in the kernel until the span proves long enough.
     pub const HELD: u16 = 1 << 6;
+    /// The span is a function's call, whose hits can be marked as unpaired.
+    pub const OF_CALL: u16 = 1 << 7;
 }
 
 /// The top bit of a start's time, set if its record was sent. A time of zero is not known.

@@ -58,6 +58,9 @@ pub mod flag {
     pub const DEFERRED: u16 = 1 << 4;
     /// The hit ends a span whose start was deferred.
     pub const ENDS_DEFERRED: u16 = 1 << 5;
+    /// The hit is a function's entry that continues an earlier call, or a return whose call's start
+    /// is not certain. It makes no span of that call.
+    pub const UNPAIRED: u16 = 1 << 6;
     /// The kernel kept this start until its span proved long enough, and paired it itself.
     pub const HELD: u16 = 1 << 7;
     /// The hit happened in a hardware interrupt or an NMI.

@@ -97,6 +97,8 @@ pub struct EventCounters {
     pub spans_filtered: u64,
     pub spans_replaced: u64,
     pub spans_evicted: u64,
+    /// Returns that could not be paired, if the stream does not have them.
+    pub spans_discarded: u64,
     /// Indexed by [`Cause`].
     pub lost: [u64; Cause::COUNT],
     /// When the first loss that the agent has not seen happened, or zero.

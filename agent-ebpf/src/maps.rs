@@ -8,7 +8,7 @@ use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuHashMap, PerfEventByteArr
 use tripline_common::aggregation::{AggregationStep, Histogram, SeriesKey};
 use tripline_common::filter::{Test, Transitions};
 use tripline_common::lookup::{PathWalk, TableSample};
-use tripline_common::probe::{CallKey, Landings, TailCall};
+use tripline_common::probe::{CallFrame, CallKey, OpenCalls, ReturnSiteTable, TailCall};
 use tripline_common::shared::{Buffer, CpuState, EventCounters, Naming, Translation, task};
 use tripline_common::span::Requester;
 use tripline_common::watchpoint::{HeapObject, MAX_HEAP_WATCHPOINTS, VariableKey, WatchedVariable};
@@ -68,7 +68,13 @@ pub static HEAP_OBJECTS: Array<HeapObject> =
 #[map]
 pub static TAIL_CALLS: LruHashMap<CallKey, TailCall> = LruHashMap::with_max_entries(0, 0);
 #[map]
-pub static LANDINGS: Array<Landings> = Array::with_max_entries(0, BPF_F_MMAPABLE);
+pub static DISPLACED_CALLS: LruHashMap<CallKey, TailCall> = LruHashMap::with_max_entries(0, 0);
+#[map]
+pub static FRAMES: LruHashMap<CallKey, CallFrame> = LruHashMap::with_max_entries(0, 0);
+#[map]
+pub static OPEN_CALLS: LruHashMap<CallKey, OpenCalls> = LruHashMap::with_max_entries(0, 0);
+#[map]
+pub static RETURN_SITES: Array<ReturnSiteTable> = Array::with_max_entries(0, BPF_F_MMAPABLE);
 
 /// A map as a helper takes it.
 #[inline(always)]

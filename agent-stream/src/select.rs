@@ -13,7 +13,7 @@ use crate::loss::{Cause, Summary};
 use crate::model::catalog::{Catalog, EventType};
 use crate::model::record::{Record, known};
 use crate::model::stream::Block;
-use crate::spans::{Derivation, Pairing, Rule, Subject, Threads};
+use crate::spans::{Derivation, Pairing, Rule, SubjectFields, Threads};
 use crate::{filter, spans, suggest};
 
 #[derive(Debug, thiserror::Error)]
@@ -68,7 +68,7 @@ struct Kept {
     /// Whether it starts or ends a span, so that a hit that is left out must still close one.
     is_paired: bool,
     /// Set if it starts a span that belongs to the thread that it is about.
-    subject: Option<Subject>,
+    subject: Option<SubjectFields>,
 }
 
 fn unknown_event(label: &str, catalog: &Catalog) -> Error {

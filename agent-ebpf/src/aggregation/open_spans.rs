@@ -40,7 +40,14 @@ pub mod closed {
 pub fn opens(step: &AggregationStep, flags: u16) -> bool {
     let is_of_subject = step.flags & step_flag::OF_SUBJECT != 0;
     let outside = if is_of_subject { flag::SUBJECT_OUTSIDE } else { flag::TASK_OUTSIDE };
-    flags & (flag::REJECTED | outside) == 0 && step.flags & step_flag::UNKEYED == 0
+    flags & (flag::REJECTED | outside) == 0
+        && step.flags & step_flag::UNKEYED == 0
+        && !is_unpaired(step, flags)
+}
+
+#[inline(always)]
+fn is_unpaired(step: &AggregationStep, flags: u16) -> bool {
+    step.flags & step_flag::OF_CALL != 0 && flags & flag::UNPAIRED != 0
 }
 
 #[inline(always)]
@@ -87,6 +94,17 @@ pub extern "C" fn close_span(draft: u32, index: u32, ts: u64) -> u32 {
         return found;
     }
     let (starts, key) = (&STARTS, span_key(draft, step));
+    if is_end && is_unpaired(step, flags) {
+        // The stream counts the discarded span, and takes it off those that were replaced.
+        if setting!(aggregation.unrecorded) != 0 {
+            count(index, |it| member!(it, spans_discarded));
+        } else if lookup(starts, key).is_some_and(|open| get(open) & START_IS_RECORDED == 0) {
+            count(index, |it| member!(it, spans_replaced));
+        }
+        // SAFETY: the verifier checks the key's room.
+        unsafe { bpf_map_delete_elem(raw(starts), key.raw()) };
+        return found | closed::END | closed::RECORDED | closed::UNLIMITED;
+    }
     let Some(open) = lookup(starts, key) else {
         // The stream may have a start that found no room here.
         let has_overflowed = OVERFLOWED.at(0).is_some_and(|word| get(word) != 0);

@@ -8,7 +8,6 @@ pub mod raw_tracepoint;
 pub mod sample;
 pub mod sched;
 pub mod syscall;
-pub mod tail_call;
 pub mod tracepoint;
 pub mod watchpoint;
 

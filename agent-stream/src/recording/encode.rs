@@ -28,6 +28,7 @@ pub const STORED_META: [u16; 3] = [meta::GAP, meta::GAP_AHEAD, meta::DEPARTURE];
 const STORED_FLAGS: u16 = flag::LATE
     | flag::UNDECIDED
     | flag::KERNEL_MODE
+    | flag::UNPAIRED
     | flag::HARDIRQ
     | flag::SOFTIRQ
     | flag::OUTSIDE

@@ -39,7 +39,7 @@ const _: () = {
     assert!(Cause::Unobservable as u32 == 10);
     assert!(flag::HARDIRQ == 0x100 && flag::SOFTIRQ == 0x200 && flag::TASK_OUTSIDE == 0x400);
     assert!(flag::SUBJECT_OUTSIDE == 0x800 && flag::REJECTED == 0x1000);
-    assert!(flag::IN_PROGRESS == 0x2000 && section::SUBJECT == 31);
+    assert!(flag::IN_PROGRESS == 0x2000 && flag::UNPAIRED == 0x40 && section::SUBJECT == 31);
     assert!(meta::SPAN_ONLY == 0x8000 && meta::DEPARTURE == 0xff08);
 };
 

@@ -3,15 +3,15 @@
 use globset::Glob;
 
 use super::Error;
-use super::rule::{Kind, Rule, Selecting, Side, Subject};
-use super::spec::{End, Form, Spec, marks};
+use super::rule::{Kind, Rule, Selecting, Side, SubjectFields};
+use super::spec::{Form, Spec, SpecEnd, marks};
 use crate::decode::Key;
 use crate::model::catalog::{Catalog, EventKind, EventType, Field, Place, Type};
 use crate::model::synthetic;
 use crate::model::synthetic::Synthetic;
 use crate::model::task_field::TaskField;
 
-/// At least one.
+/// Returns at least one rule.
 pub fn bind(spec: &Spec, catalog: &Catalog) -> Result<Vec<Rule>, Error> {
     let rules = match &spec.form {
         Form::Between(start, end) => vec![between(spec, start, end, catalog)?],
@@ -42,19 +42,22 @@ fn numbered(catalog: &Catalog) -> impl Iterator<Item = (u16, &EventType)> {
     (0..).zip(&catalog.events)
 }
 
-/// By its name in the output, or as the tracepoint that it is.
+/// Finds an event by its name in the output, or as the tracepoint that it is.
 pub fn find<'a>(name: &str, catalog: &'a Catalog) -> Option<(u16, &'a EventType)> {
     numbered(catalog).find(|(_, it)| it.name == name).or_else(|| {
         let (system, name) = name.split_once(':')?;
-        numbered(catalog).find(|(_, it)| {
-            it.kind.tracepoint().is_some_and(|it| it.system == system && it.name == name)
+        numbered(catalog).find(|(_, candidate)| {
+            candidate
+                .kind
+                .tracepoint()
+                .is_some_and(|tracepoint| tracepoint.system == system && tracepoint.name == name)
         })
     })
 }
 
-fn between(spec: &Spec, start: &End, end: &End, catalog: &Catalog) -> Result<Rule, Error> {
+fn between(spec: &Spec, start: &SpecEnd, end: &SpecEnd, catalog: &Catalog) -> Result<Rule, Error> {
     let keyed = !(start.keys.is_empty() && end.keys.is_empty());
-    let side = |side: &End| {
+    let side = |side: &SpecEnd| {
         let (number, event) =
             find(&side.event, catalog).ok_or_else(|| Error::NoEvent(side.event.clone()))?;
         let key = |name: &String| {
@@ -86,11 +89,11 @@ fn between(spec: &Spec, start: &End, end: &End, catalog: &Catalog) -> Result<Rul
     Ok(rule)
 }
 
-fn subject(side: &Side, event: &EventType) -> Option<Subject> {
+fn subject(side: &Side, event: &EventType) -> Option<SubjectFields> {
     let subject = event.subject()?;
     let is_key = |key: &Key| matches!(key, Key::Field(_, field) if field == subject.tid);
     let (tid, comm) = (subject.tid.clone(), subject.comm.cloned());
-    side.keys.iter().any(is_key).then_some(Subject { tid, comm })
+    side.keys.iter().any(is_key).then_some(SubjectFields { tid, comm })
 }
 
 /// Whether a key is the id of a task that puts the hit in scope.

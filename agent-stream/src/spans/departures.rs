@@ -10,27 +10,28 @@ use tripline_common::record::Header;
 const GRACE: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Departure {
+enum DepartureKind {
     Exit { tid: u32 },
     Exec { pid: u32 },
 }
 
-/// Oldest first.
+/// The exits and execs that have not been acted on, oldest first.
 #[derive(Default)]
-pub struct Departures(VecDeque<(u64, Departure)>);
+pub struct Departures(VecDeque<(u64, DepartureKind)>);
 
 /// Some departures, with each one's times in order.
 #[derive(Default)]
-pub struct Departed(HashMap<Departure, SmallVec<[u64; 1]>>);
+pub struct Departed(HashMap<DepartureKind, SmallVec<[u64; 1]>>);
 
 impl Departures {
     pub fn note(&mut self, header: &Header, is_exec: bool) {
         let &Header { ts, tid, pid, .. } = header;
-        let departure = if is_exec { Departure::Exec { pid } } else { Departure::Exit { tid } };
+        let departure =
+            if is_exec { DepartureKind::Exec { pid } } else { DepartureKind::Exit { tid } };
         self.0.push_back((ts, departure));
     }
 
-    /// Those that are past their grace, in batches, since each batch costs a look at every span.
+    /// Takes those that are past their grace, in batches, since each batch scans every open span.
     #[inline]
     pub fn take_due(&mut self, now: u64) -> Option<Departed> {
         let &(oldest, _) = self.0.front()?;
@@ -48,10 +49,10 @@ impl Departures {
 }
 
 impl Departed {
-    /// When a start's thread left it behind. An exec counts only for a function's call.
+    /// Returns when a start's thread left it behind. An exec counts only for a function's call.
     pub fn after(&self, start: &Header, is_call: bool) -> Option<u64> {
-        let exec = is_call.then_some(Departure::Exec { pid: start.pid });
-        let departures = exec.into_iter().chain([Departure::Exit { tid: start.tid }]);
+        let exec = is_call.then_some(DepartureKind::Exec { pid: start.pid });
+        let departures = exec.into_iter().chain([DepartureKind::Exit { tid: start.tid }]);
         let times = departures.filter_map(|departure| self.0.get(&departure)).flatten();
         times.copied().filter(|&ts| ts >= start.ts).min()
     }

@@ -6,7 +6,7 @@ use tripline_common::span::{Runnable, SwitchIn, SwitchOut, cause, task_state};
 use zerocopy::IntoBytes;
 
 use super::owner::Threads;
-use super::rule::Subject;
+use super::rule::SubjectFields;
 use super::{Spec, bind};
 use crate::decode::value;
 use crate::loss::{Cause, Gap};
@@ -19,10 +19,10 @@ use crate::model::synthetic::Synthetic;
 const ASLEEP: u32 = 0xff;
 const DEAD: u32 = 0x30;
 
-/// One of the file's events.
-struct Source {
+/// A scheduler tracepoint in the file.
+struct SwitchSource {
     event: u16,
-    subject: Subject,
+    subject: SubjectFields,
     /// `prev_pid` and `prev_state`, for a switch.
     previous: Option<[Field; 2]>,
     prio: Field,
@@ -31,14 +31,14 @@ struct Source {
 }
 
 pub struct Derivation {
-    sources: Vec<Source>,
+    sources: Vec<SwitchSource>,
     /// The numbers of each span's entry, which its exit follows.
     runqueue: Option<u16>,
     offcpu: Option<u16>,
     /// Whether records say which of their tasks were in scope.
     is_scoped: bool,
     threads: Threads,
-    /// The thread on each CPU, and those that are on one or were preempted.
+    /// The thread that runs on each CPU, and all threads that run or were preempted.
     current: HashMap<u32, u32>,
     runnable: HashSet<u32>,
 }
@@ -56,9 +56,9 @@ impl Derivation {
                 !catalog.narrowing.cpus && !catalog.narrowing.filtered.contains(&event.name);
             let (subject, field) =
                 (event.subject().filter(|_| is_whole)?, |name| event.field(name).cloned());
-            Some(Source {
+            Some(SwitchSource {
                 event: number,
-                subject: Subject { tid: subject.tid.clone(), comm: subject.comm.cloned() },
+                subject: SubjectFields { tid: subject.tid.clone(), comm: subject.comm.cloned() },
                 previous: field("prev_pid").zip(field("prev_state")).map(Into::into),
                 prio: field("prio").or(field("prev_prio"))?,
                 cpu: field("target_cpu"),

@@ -1,4 +1,4 @@
-//! A record kept beyond its block.
+//! Keeps a record, with its stack, after its block has been passed on.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::model::stream::{Block, Frame};
 const OVERHEAD: usize = 160;
 
 #[derive(Default)]
-pub struct Held {
+pub struct HeldRecord {
     pub header: Header,
     /// The bytes that it takes while it is open.
     pub footprint: usize,
@@ -22,7 +22,7 @@ pub struct Held {
     frames: Vec<Arc<Frame>>,
 }
 
-impl Held {
+impl HeldRecord {
     pub fn take(&mut self, record: &Record, block: &Block, key_len: usize) {
         self.header = record.header;
         self.bytes.clear();
@@ -77,8 +77,9 @@ fn rewrite(out: &mut Vec<u8>, record: &Record, stack: &[u32]) {
     let mut writer = RecordWriter::new(out, record.header, payload);
     let stack =
         record.section(section::FRAMES, 0).map(|it| Section { data: stack.as_bytes(), ..it });
-    let others =
-        record.sections().filter(|it| it.kind == section::TEXT || it.kind > section::FRAMES);
+    let others = record
+        .sections()
+        .filter(|section| section.kind == section::TEXT || section.kind > section::FRAMES);
     for mut section in stack.into_iter().chain(others) {
         let Some(fits) = room.checked_sub(SECTION_HEADER_LEN) else { break };
         if section.data.len() > fits {

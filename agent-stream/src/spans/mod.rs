@@ -19,7 +19,7 @@ use self::departures::{Departed, Departures};
 pub use self::derive::Derivation;
 pub use self::owner::Threads;
 use self::pairer::{Pairer, Workspace};
-pub use self::rule::{Kind, Rule, Selecting, Side, Subject};
+pub use self::rule::{Kind, Rule, Selecting, Side, SubjectFields};
 pub use self::spec::{Form, Spec};
 use crate::loss::{Cause, Summary};
 use crate::model::catalog::Catalog;
@@ -27,7 +27,7 @@ use crate::model::record::Record;
 use crate::model::span::SpanCounts;
 use crate::model::stream::{Block, Sink};
 
-/// For all open spans. At this size the older half is evicted.
+/// When all open spans together take this many bytes, the older half is evicted.
 const MEMORY: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -60,9 +60,9 @@ pub enum Error {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// In nanoseconds.
+    /// Spans that last fewer nanoseconds than this are filtered.
     pub min_duration: u64,
-    /// Pass on the events that spans are made of, and not just the spans.
+    /// Whether to pass on the events that spans are made of, and not just the spans.
     pub keep_ends: bool,
 }
 
@@ -138,7 +138,7 @@ impl Pairing {
         PairingSink { pairing: self, next }
     }
 
-    /// The block with the spans that end in it.
+    /// Returns the block with the spans that end in it.
     pub fn pair(&mut self, block: &Block) -> Block {
         self.work.frames.clone_from(&block.frames);
         self.wall_offset = block.wall_offset;
@@ -149,7 +149,7 @@ impl Pairing {
             }
             if let Some(gap) = record.gap().or(record.gap_ahead()) {
                 let was_seen = matches!(gap.cause, Cause::RingFull | Cause::RateLimit);
-                self.blind(gap.event, gap.ts, was_seen);
+                self.mark_loss(gap.event, gap.ts, was_seen);
             } else if record.header.event == meta::DEPARTURE {
                 self.departures.note(&record.header, record.payload() == [1]);
                 continue;
@@ -159,7 +159,7 @@ impl Pairing {
         self.next_block()
     }
 
-    /// The spans that are still open. The capture ended at `ended`, if that is known.
+    /// Returns the spans that are still open. The capture ended at `ended`, if that is known.
     pub fn finish(&mut self, ended: Option<u64>) -> Block {
         self.latest = self.latest.max(ended.unwrap_or(0));
         let departed = self.departures.take_until(u64::MAX);
@@ -167,15 +167,31 @@ impl Pairing {
         self.next_block()
     }
 
-    /// One for each `--span`. `kernel` is as in a [`Summary`].
+    /// Returns the counts of each `--span`. `kernel` is as in a [`Summary`].
     pub fn counts(&self, kernel: &[SpanCounts]) -> Vec<(String, SpanCounts)> {
-        let of_pairer = |Pairer { rule, counts, .. }: &Pairer| {
+        self.counts_less(kernel, |_| 0)
+    }
+
+    /// Running counts may only rise, so the starts that were counted twice are taken out at the end.
+    fn counts_less(
+        &self,
+        kernel: &[SpanCounts],
+        twice: impl Fn(&Pairer) -> u64,
+    ) -> Vec<(String, SpanCounts)> {
+        let of_pairer = |pairer: &Pairer| {
             let at = |side: &Side| kernel.get(usize::from(side.event)).cloned().unwrap_or_default();
-            [counts.clone(), SpanCounts { filtered: at(&rule.end).filtered, ..at(&rule.start) }]
+            let (at_start, mut at_end) = (at(&pairer.rule.start), at(&pairer.rule.end));
+            if pairer.rule.kind != Kind::Function {
+                at_end = SpanCounts { filtered: at_end.filtered, ..SpanCounts::default() };
+            }
+            let at_start = SpanCounts { filtered: 0, ..at_start };
+            let mut sum: SpanCounts = [pairer.counts.clone(), at_start, at_end].into_iter().sum();
+            sum.unfinished = sum.unfinished.saturating_sub(twice(pairer));
+            sum
         };
         let mut pairers = self.pairers.iter();
         let counts = self.specs.iter().map(|(text, count)| {
-            (text.clone(), pairers.by_ref().take(*count).flat_map(of_pairer).sum())
+            (text.clone(), pairers.by_ref().take(*count).map(of_pairer).sum())
         });
         counts.collect()
     }
@@ -204,10 +220,10 @@ impl Pairing {
         let record = span_only.as_ref().unwrap_or(record);
         if record.header.flags & flag::LATE != 0 {
             // What came before it was paired as if it had been lost.
-            self.blind(record.header.event, self.latest, true);
+            self.mark_loss(record.header.event, self.latest, true);
         }
         let roles = self.roles.get(usize::from(record.header.event));
-        let roles = roles.filter(|it| !(it.ends.is_empty() && it.starts.is_empty()));
+        let roles = roles.filter(|roles| !(roles.ends.is_empty() && roles.starts.is_empty()));
         if span_only.is_none() && (roles.is_none() || self.keep_ends) {
             self.work.records.extend_from_slice(record.bytes);
         }
@@ -223,13 +239,13 @@ impl Pairing {
         }
     }
 
-    fn blind(&mut self, event: u16, until: u64, was_seen_by_kernel: bool) {
+    fn mark_loss(&mut self, event: u16, until: u64, was_seen_by_kernel: bool) {
         let Some(roles) = self.roles.get(usize::from(event)) else { return };
         roles
             .ends
             .iter()
             .chain(&roles.starts)
-            .for_each(|&at| self.pairers[at].blind(until, was_seen_by_kernel));
+            .for_each(|&at| self.pairers[at].mark_loss(until, was_seen_by_kernel));
     }
 
     fn evict_older_half(&mut self) {
@@ -270,7 +286,7 @@ impl Sink for PairingSink {
 
     fn finish(&mut self, summary: &Summary) -> io::Result<()> {
         self.next.write(&self.pairing.finish(summary.ended))?;
-        let spans = self.pairing.counts(&summary.kernel_spans);
+        let spans = self.pairing.counts_less(&summary.kernel_spans, |pairer| pairer.counted_twice);
         self.next.finish(&Summary { spans, ..summary.clone() })
     }
 }

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use tripline_common::record::{COMM_LEN, Header, flag, section};
 use zerocopy::FromBytes;
 
-use super::rule::Subject;
+use super::rule::SubjectFields;
 use crate::decode::{Value, value};
 use crate::model::record::Record;
 
@@ -24,7 +24,7 @@ impl Threads {
     }
 
     /// The start's header, with its subject in place of the task that was running.
-    pub fn header_of(&self, subject: &Subject, start: &Record) -> Header {
+    pub fn header_of(&self, subject: &SubjectFields, start: &Record) -> Header {
         let named = start.section(section::SUBJECT, 0);
         let [tid, pid, uid] =
             named.and_then(|it| FromBytes::read_from_bytes(it.data).ok()).unwrap_or_else(|| {

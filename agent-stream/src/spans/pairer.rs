@@ -8,7 +8,7 @@ use tripline_common::record::{Header, flag};
 use zerocopy::IntoBytes;
 
 use super::departures::Departed;
-use super::held::Held;
+use super::held::HeldRecord;
 use super::owner::Threads;
 use super::rule::{Kind, Rule, Selecting, Side};
 use crate::model::record::Record;
@@ -19,24 +19,24 @@ use crate::model::stream::{Block, Frame};
 const MAX_CALL_DEPTH: u8 = 64;
 const MAX_SPARES: usize = 64;
 
-/// What all rules share.
+/// The settings and buffers that all pairers share.
 #[derive(Default)]
 pub struct Workspace {
     pub min_duration: u64,
     /// The bytes that open spans take.
     pub used: usize,
-    /// The block being made.
+    /// The records of the block that is being made.
     pub records: Vec<u8>,
     pub frames: Vec<Arc<Frame>>,
     pub threads: Threads,
     key: Vec<u8>,
     ends: [Vec<u8>; 2],
-    end: Held,
-    spares: Vec<Held>,
+    end: HeldRecord,
+    spares: Vec<HeldRecord>,
 }
 
 impl Workspace {
-    pub fn recycle(&mut self, held: Held) {
+    pub fn recycle(&mut self, held: HeldRecord) {
         self.used -= held.footprint;
         if self.spares.len() < MAX_SPARES {
             self.spares.push(held);
@@ -49,39 +49,46 @@ type Identity = SmallVec<[u8; 24]>;
 pub struct Pairer {
     pub rule: Rule,
     pub counts: SpanCounts,
+    /// How many starts were counted as unfinished when they were replaced, and as discarded when
+    /// their calls then returned.
+    pub counted_twice: u64,
     /// Keys come from traced programs, so the hash is seeded.
-    open: HashMap<Identity, Held>,
+    open: HashMap<Identity, HeldRecord>,
     /// Up to this time, a start or an end may have been lost.
-    blind_until: Option<u64>,
-    /// The same for the kernel's own pairing, which a loss after its program has run cannot upset.
+    doubtful_until: Option<u64>,
+    /// Up to this time, the kernel's own pairing may have missed one. Later losses cannot upset it.
     unseen_until: Option<u64>,
 }
 
 impl Pairer {
     pub fn new(rule: Rule) -> Self {
         let (counts, open) = Default::default();
-        Self { rule, counts, open, blind_until: None, unseen_until: None }
+        Self { rule, counts, counted_twice: 0, open, doubtful_until: None, unseen_until: None }
     }
 
-    pub fn blind(&mut self, until: u64, was_seen_by_kernel: bool) {
+    pub fn mark_loss(&mut self, until: u64, was_seen_by_kernel: bool) {
         self.unseen_until = self.unseen_until.max((!was_seen_by_kernel).then_some(until));
-        self.blind_until = self.blind_until.max(Some(until));
+        self.doubtful_until = self.doubtful_until.max(Some(until));
     }
 
-    fn is_in_doubt(&self, start: &Held) -> bool {
+    fn is_in_doubt(&self, start: &HeldRecord) -> bool {
         let is_held = start.header.flags & flag::HELD != 0;
-        Some(start.header.ts) <= if is_held { self.unseen_until } else { self.blind_until }
+        Some(start.header.ts) <= if is_held { self.unseen_until } else { self.doubtful_until }
     }
 
-    /// Whether a hit that the filter or the scope left out is none of this rule's business.
+    /// Whether this rule passes over a hit because the filter or the scope left it out.
     fn ignores(&self, flags: u16) -> bool {
         let is_left_out = flags & flag::REJECTED != 0 || flags & flag::OUTSIDE == flag::OUTSIDE;
         is_left_out && self.rule.selecting() == Selecting::Hits
     }
 
+    fn is_unpaired(&self, flags: u16) -> bool {
+        self.rule.kind == Kind::Function && flags & flag::UNPAIRED != 0
+    }
+
     pub fn start(&mut self, record: &Record, block: &Block, work: &mut Workspace) {
         let flags = record.header.flags;
-        if self.ignores(flags) {
+        if self.ignores(flags) || self.is_unpaired(flags) {
             return;
         }
         let outside =
@@ -115,6 +122,11 @@ impl Pairer {
             self.push_depth(work, false);
         }
         let start = self.open.remove(&work.key[..]).or_else(|| self.take_exec_of_thread(record));
+        if self.is_unpaired(record.header.flags) {
+            self.counts.discarded += 1;
+            self.counted_twice += u64::from(start.is_none());
+            return start.into_iter().for_each(|start| work.recycle(start));
+        }
         let Some(start) = start else { return };
         let is_rejected = record.header.flags & flag::REJECTED != 0
             && self.rule.selecting() == Selecting::BothEnds;
@@ -140,14 +152,14 @@ impl Pairer {
 
     /// `de_thread` ends every other thread before a successful exec returns under the leader's id,
     /// so the process has only this one open.
-    fn take_exec_of_thread(&mut self, exit: &Record) -> Option<Held> {
+    fn take_exec_of_thread(&mut self, exit: &Record) -> Option<HeldRecord> {
         let has_succeeded = || exit.payload().ends_with(0u64.as_bytes());
         (self.rule.kind == Kind::Exec && has_succeeded()).then_some(())?;
         let mut of_process = self.open.extract_if(|_, start| start.header.pid == exit.header.pid);
         of_process.next().map(|(_, start)| start)
     }
 
-    fn owner(&self, start: &Held, threads: &Threads) -> Header {
+    fn owner(&self, start: &HeldRecord, threads: &Threads) -> Header {
         let subject = self.rule.subject.as_ref().zip(start.record());
         subject.map_or(start.header, |(subject, start)| threads.header_of(subject, &start))
     }
@@ -165,25 +177,25 @@ impl Pairer {
         self.open.shrink_to_fit();
     }
 
-    /// Takes out the spans whose threads have left them, with when that was; or else all of them.
-    pub fn abandon(&mut self, departed: &Departed, all: bool) -> Vec<(Held, Option<u64>)> {
+    /// Takes out the spans that their threads have left, with the time of that, or else all spans.
+    pub fn abandon(&mut self, departed: &Departed, all: bool) -> Vec<(HeldRecord, Option<u64>)> {
         let Self { rule, open, .. } = self;
-        let left = |held: &Held| {
+        let left = |held: &HeldRecord| {
             rule.dies_with_thread().then(|| departed.after(&held.header, rule.is_of_function()))?
         };
         let taken = open.extract_if(|_, held| all || left(held).is_some());
         taken.map(|(_, held)| (left(&held), held)).map(|(left, held)| (held, left)).collect()
     }
 
-    /// Says whether it is known not to have ended.
-    fn count_unfinished(&mut self, start: &Held) -> bool {
+    /// Counts a start that has no end, and returns whether that end cannot have been lost.
+    fn count_unfinished(&mut self, start: &HeldRecord) -> bool {
         let is_known = !self.is_in_doubt(start);
         *if is_known { &mut self.counts.unfinished } else { &mut self.counts.discarded } += 1;
         is_known
     }
 
     /// Writes an abandoned span at the time `now`.
-    pub fn show(&mut self, held: Held, left: Option<u64>, now: u64, work: &mut Workspace) {
+    pub fn show(&mut self, held: HeldRecord, left: Option<u64>, now: u64, work: &mut Workspace) {
         let duration = left.unwrap_or(now).saturating_sub(held.header.ts);
         let owner = self.owner(&held, &work.threads);
         if self.count_unfinished(&held)

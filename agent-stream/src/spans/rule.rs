@@ -9,8 +9,8 @@ pub struct Rule {
     pub start: Side,
     pub end: Side,
     pub kind: Kind,
-    /// Set when the span belongs to the thread that its start is about.
-    pub subject: Option<Subject>,
+    /// This is set if the span belongs to the thread that its start is about.
+    pub subject: Option<SubjectFields>,
     /// Whether its end can come while a task outside the scope is running.
     pub ends_anywhere: bool,
 }
@@ -18,13 +18,13 @@ pub struct Rule {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Side {
     pub event: u16,
-    /// Empty for the thread.
+    /// With no keys, hits are paired by their thread.
     pub keys: Vec<Key>,
 }
 
 /// The start's fields that name a thread.
 #[derive(Clone, Debug)]
-pub struct Subject {
+pub struct SubjectFields {
     pub tid: Field,
     pub comm: Option<Field>,
 }
@@ -77,7 +77,7 @@ impl Rule {
         self.is_of_function() || self.kind == Kind::Between && self.start.keys.is_empty()
     }
 
-    /// The same for every spelling of the rule.
+    /// Returns a text that is the same for every spelling of the rule.
     pub fn signature(&self, catalog: &Catalog) -> String {
         let side = |side: &Side| {
             let name = |key: &Key| match key {

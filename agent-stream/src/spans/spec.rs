@@ -7,7 +7,7 @@ use crate::model::synthetic::Synthetic;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spec {
-    /// As typed, without surrounding space.
+    /// The text as it was typed, without surrounding space.
     pub text: String,
     pub form: Form,
 }
@@ -15,7 +15,7 @@ pub struct Spec {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Form {
     /// `START(KEY)..END(KEY)`
-    Between(End, End),
+    Between(SpecEnd, SpecEnd),
     /// `syscalls:openat`, `irq:*`: the two tracepoints' names are this one's with a mark added.
     Stem { system: String, stem: String },
     /// A function's probe, whose return ends the span.
@@ -23,9 +23,9 @@ pub enum Form {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct End {
+pub struct SpecEnd {
     pub event: String,
-    /// Empty for the thread.
+    /// With no keys, hits are paired by their thread.
     pub keys: Vec<String>,
 }
 
@@ -65,7 +65,7 @@ impl FromStr for Spec {
     }
 }
 
-fn end(text: &str) -> Option<End> {
+fn end(text: &str) -> Option<SpecEnd> {
     let (event, keys) = match text.trim().strip_suffix(')') {
         Some(open) => {
             let (event, keys) = open.rsplit_once('(')?;
@@ -74,7 +74,7 @@ fn end(text: &str) -> Option<End> {
         None => (text.trim(), Vec::new()),
     };
     let is_whole = !event.is_empty() && !keys.iter().any(String::is_empty);
-    is_whole.then(|| End { event: event.into(), keys })
+    is_whole.then(|| SpecEnd { event: event.into(), keys })
 }
 
 impl Spec {
@@ -133,7 +133,7 @@ mod tests {
         ) {
             let ([start, end], list) = (&names, keys.join(&format!(",{gap}")));
             let spec: Spec = format!("{start}({list}){gap}..{gap}{end}{gap}({list}){gap}").parse().unwrap();
-            let [start, end] = names.map(|event| End { event, keys: keys.clone() });
+            let [start, end] = names.map(|event| SpecEnd { event, keys: keys.clone() });
             prop_assert_eq!(spec.form, Form::Between(start, end));
         }
 

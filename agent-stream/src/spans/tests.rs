@@ -50,7 +50,7 @@ impl Input {
     fn through(self, pairing: &mut Pairing) -> Vec<(u64, u64)> {
         let block = pairing.pair(&Block { records: self.0.into(), ..Block::default() });
         let spans = block.records().filter_map(|it| it.span());
-        spans.map(|it| (it.start.header.ts, it.end.header.ts)).collect()
+        spans.map(|span| (span.start.header.ts, span.end.header.ts)).collect()
     }
 }
 

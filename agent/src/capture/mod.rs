@@ -256,7 +256,7 @@ fn map_sizes(planned: &[PlannedEvent], possible_cpus: u32, looks_up: bool) -> Ve
     sizes.extend(planned.iter().flat_map(|event| match &event.origin {
         Origin::Tracepoint { .. } | Origin::Syscall(_) | Origin::Sampled(_) => vec![],
         Origin::Watchpoint(_) => vec![watchpoint::variables::map_size()],
-        Origin::Probe(probe) => probe::map_sizes(probe, events),
+        Origin::Probe(probe) => probe::map_sizes(event, probe, events),
         &Origin::Synthetic(which) => synthetic::map_sizes(which),
     }));
     sizes

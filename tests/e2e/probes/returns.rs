@@ -76,7 +76,40 @@ fn a_return_to_an_unknown_caller_is_counted_as_lost_until_that_is_probed() {
     });
     let stream = agent.interrupt().trace();
     let lost = stream.counts("it")["lost"]["unobservable"].as_i64().unwrap();
-    assert_eq!(stream.integers("it", "retval"), Vec::from_iter(2000 + lost..2000 + calls));
+    // Each round has a second call, which throws. It is lost too until the caller is probed.
+    assert_eq!(
+        stream.integers("it", "retval"),
+        Vec::from_iter(2000 + (lost + 1) / 2..2000 + calls)
+    );
+}
+
+#[test]
+fn data_is_never_probed_and_every_path_to_a_return_is() {
+    let probes = "-e uretprobe:APP:limit/name=limit/ -e uretprobe:APP:catcher/name=catcher/ \
+                  -e uretprobe:APP:twice/name=twice/ --span uprobe:APP:ping";
+    let stream =
+        Stream::parse(&run("returns", probes, "strays").success().says("may be data").stdout);
+    assert_eq!(stream.integers("limit", "retval"), [0xc350]);
+    assert_eq!(stream.integers("catcher", "retval"), [5, 2001]);
+    assert_eq!(stream.integers("twice", "retval"), [1002]);
+    assert_eq!(calls(&stream), json!([[3, 42]]));
+}
+
+#[test]
+fn both_pairers_pair_fibers_that_share_a_stack_or_discard_them_on_host() {
+    for min in ["", "--min 1ns"] {
+        let output = run("returns", &format!("--span uprobe:APP:handle {min}"), "strays");
+        let stream = Stream::parse(&output.success().stdout);
+        // The first two calls had been replaced before any return showed that the stack is shared.
+        assert_eq!(calls(&stream), json!([[2, 102], [3, 103], [4, 104], [5, 105]]), "{min}");
+        let spans = stream.summary()["spans"].to_string();
+        assert!(
+            spans.contains(r#""discarded":2"#) && spans.contains(r#""unfinished":0"#),
+            "{spans}"
+        );
+        let output = run("returns", &format!("--span uprobe:APP:ping {min}"), "strays");
+        assert_eq!(calls(&Stream::parse(&output.success().stdout)), json!([[3, 42]]), "{min}");
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{fields, run};
 
 /// Each function of the fixture, how many integers it takes, and its result if that is one.
-const FUNCTIONS: [(&str, usize, Option<i64>); 15] = [
+const FUNCTIONS: [(&str, usize, Option<i64>); 17] = [
     ("half", 1, None),
     ("none", 0, None),
     ("pair", 2, Some(12)),
@@ -21,6 +21,8 @@ const FUNCTIONS: [(&str, usize, Option<i64>); 15] = [
     ("make_string[abi:cxx11]", 1, None),
     ("many", 9, Some(54)),
     ("variadic", 1, Some(1)),
+    ("members", 2, Some(10)),
+    ("microsoft", 4, Some(19)),
 ];
 
 /// A probe on each function, named by a prefix and its position.
@@ -58,13 +60,14 @@ fn optimised_functions_have_the_same_fields_on_host() {
 fn a_clone_has_its_originals_arguments_and_unseen_calls_are_announced() {
     let probes = "-e uprobe:APP:cloned/name=in/ -e uretprobe:APP:cloned/name=out/ \
                   -e uprobe:APP:step/name=step/ -e uprobe:APP:twin/name=twin/ \
-                  -e uprobe:APP:variadic/name=more,arg1=s32/";
+                  -e uprobe:APP:variadic/name=more,arg1=s32/ -e uprobe:APP:null/name=null/";
     let stream = run("passing", probes, "")
         .says("step: the function is inlined in 1 place")
         .says("twin: calls of the function's clones have no hit")
         .trace();
     assert_eq!(fields(&stream, "in"), json!([counting_up(3)]));
     assert_eq!(fields(&stream, "out"), json!([{}]));
+    assert_eq!(stream.integers("null", "arg1"), [2]);
     assert_eq!(fields(&stream, "more"), json!([counting_up(2)]));
 }
 

@@ -95,7 +95,8 @@ impl OpenSpans {
                 filtered: total(offset_of!(EventCounters, spans_filtered)),
                 unfinished: total(offset_of!(EventCounters, spans_replaced)),
                 evicted: self.evicted_held[usize::from(event)].load(SeqCst),
-                ..SpanCounts::default()
+                discarded: total(offset_of!(EventCounters, spans_discarded)),
+                emitted: 0,
             }
         };
         (0..self.events).map(of_event).collect()

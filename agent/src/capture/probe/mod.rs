@@ -8,13 +8,13 @@ pub mod upgrades;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use tripline_common::probe::{Probe as Settings, Role};
+use tripline_common::probe::{Probe as Settings, Role, Tracking};
 use tripline_stream::model::catalog::EventKind;
 use zerocopy::IntoBytes;
 
-use self::maintenance::{Followed, MaintainedProbe, Upgrades};
-use self::placement::Placement;
-use self::return_sites::Landings;
+use self::maintenance::{FollowedFile, MaintainedProbe, Upgrades};
+use self::placement::ProbePlacement;
+use self::return_sites::ReturnSites;
 use super::loader::object::MapSize;
 use super::loss::SkipSource;
 use super::watchpoint::heap;
@@ -24,12 +24,32 @@ use crate::plan::resolve::probe::planned::PlannedProbe;
 
 /// How many calls can be between a tail call and its return.
 const MAX_TAIL_CALLS: u32 = 1 << 15;
+/// How many frames, and how many calls in them, are remembered to tell fibers' calls apart.
+const MAX_FRAMES: u32 = 1 << 12;
+const MAX_OPEN_CALLS: u32 = 1 << 14;
 
 /// The maps that a probe needs, in a capture of this many events.
-pub fn map_sizes(probe: &PlannedProbe, events: u32) -> Vec<MapSize> {
-    match probe.sites.iter().any(|(_, site)| site.role != Role::Hit) {
-        true => vec![MapSize::new("TAIL_CALLS", MAX_TAIL_CALLS), MapSize::new("LANDINGS", events)],
-        false => vec![],
+pub fn map_sizes(event: &PlannedEvent, probe: &PlannedProbe, events: u32) -> Vec<MapSize> {
+    let has_tail_calls = probe.sites.iter().any(|(_, site)| site.role != Role::Hit);
+    let is_return = call_boundary(event).is_some_and(|(_, is_return)| is_return);
+    let sizes = [
+        ("TAIL_CALLS", MAX_TAIL_CALLS, has_tail_calls),
+        ("DISPLACED_CALLS", MAX_OPEN_CALLS, has_tail_calls),
+        ("RETURN_SITES", events, has_tail_calls),
+        ("FRAMES", MAX_FRAMES, is_return),
+        ("OPEN_CALLS", MAX_OPEN_CALLS, is_return),
+    ];
+    let needed = sizes.into_iter().filter(|&(_, _, is_needed)| is_needed);
+    needed.map(|(name, len, _)| MapSize::new(name, len)).collect()
+}
+
+/// The function at whose entry or return a user-space probe is, and whether it is at the return.
+fn call_boundary(event: &PlannedEvent) -> Option<(&str, bool)> {
+    match (&event.ty.kind, &event.origin) {
+        (EventKind::Probe { function, is_return, frame: Some(_) }, Origin::Probe(probe)) => {
+            probe.file.as_ref().map(|_| (&**function, *is_return))
+        }
+        _ => None,
     }
 }
 
@@ -42,8 +62,9 @@ impl Capture {
         let probes =
             (0..).zip(&self.events).filter(|(_, it)| matches!(it.origin, Origin::Probe(_)));
         let mut probes: Vec<_> = probes.map(|(number, it)| (number, it.clone())).collect();
-        probes
-            .sort_by_key(|(_, it)| !matches!(it.ty.kind, EventKind::Probe { is_return: true, .. }));
+        probes.sort_by_key(|(_, event)| {
+            !matches!(event.ty.kind, EventKind::Probe { is_return: true, .. })
+        });
         let mut in_files = Vec::new();
         for (number, event) in &probes {
             if let Origin::Probe(probe) = &event.origin {
@@ -63,19 +84,20 @@ impl Capture {
         number: u16,
         probe: &PlannedProbe,
         planned: &[PlannedEvent],
-    ) -> Result<Option<Followed>, Error> {
+    ) -> Result<Option<FollowedFile>, Error> {
         let name = &event.ty.name;
-        let mut placement = Placement::new(name, &self.scope);
-        let (mut landing, mut first, mut programs) = (None, None, Vec::new());
+        let mut placement = ProbePlacement::new(name, &self.scope);
+        let (mut first, mut programs) = (None, Vec::new());
+        let is_tracked = self.tracking(event, number).is_some();
         for sites in probe.sites.chunk_by(|one, other| one.1.as_bytes() == other.1.as_bytes()) {
-            let program = self.probe_program(event, number, &sites[0].1, planned)?;
-            let requests: Vec<_> = sites.iter().map(|(request, _)| request.clone()).collect();
-            placement.place(&requests, program.as_fd())?;
-            programs.push((sites[0].1, program.try_clone()?));
-            match sites[0].1.role {
-                Role::Landing => landing = Some((requests, program)),
-                _ => first = first.or(Some(program)),
+            let settings = sites[0].1;
+            let program = self.probe_program(event, number, &settings, planned)?;
+            // Only a probe on the entry needs to know that a jump has led there.
+            if is_tracked || settings.role != Role::SelfJump {
+                sites.iter().try_for_each(|(site, _)| placement.place(site, program.as_fd()))?;
             }
+            programs.push((settings, program.try_clone()?));
+            first = first.or(Some(program));
         }
         // The kernel skips only the programs of kprobes, and each of those has one site.
         if let Some(program) = first.filter(|_| self.kernel.counts_skips) {
@@ -85,18 +107,44 @@ impl Capture {
             self.notice_dropped_events(number)?;
         }
         let placement = Arc::new(Mutex::new(placement));
-        let landings = probe.landings.as_ref().map(|source| {
-            let unplaced = || {
-                self.probe_program(event, number, &source.settings, planned).map(|it| (vec![], it))
+        let return_sites = probe.return_sites.as_ref().map(|source| {
+            let program = |settings: &Settings| {
+                let loaded = programs.iter().find(|(other, _)| other.role == settings.role);
+                let load = || self.probe_program(event, number, settings, planned);
+                loaded.map_or_else(load, |(_, program)| Ok(program.try_clone()?))
             };
-            let (sites, program) = landing.map_or_else(unplaced, Ok)?;
-            Landings::new(self, number, source, &sites, program, Arc::downgrade(&placement))
+            let programs = [program(&source.settings[0])?, program(&source.settings[1])?];
+            let placed = probe.sites.iter().filter(|(_, site)| site.role == Role::ReturnSite);
+            let (placed, placement) = (placed.map(|it| it.0.clone()), Arc::downgrade(&placement));
+            ReturnSites::new(self, number, source, placed, programs, placement)
         });
-        let followed = Followed::new(name, probe, &self.scope, programs, &placement);
-        let kept =
-            MaintainedProbe::new(name, number, placement, landings.transpose()?, followed.as_ref());
-        self.probes.push(kept);
+        let followed = FollowedFile::new(name, probe, &self.scope, programs, &placement);
+        let maintained = MaintainedProbe::new(
+            name,
+            number,
+            placement,
+            return_sites.transpose()?,
+            followed.as_ref(),
+        );
+        self.probes.push(maintained);
         Ok(followed)
+    }
+
+    /// If both ends of a function are probed, gives this event's part in identifying its calls, and
+    /// the return probe that they are tracked under. The probe that is placed last runs first.
+    fn tracking(&self, event: &PlannedEvent, number: u16) -> Option<(Tracking, u16)> {
+        let (function, is_return) = call_boundary(event)?;
+        let last = |is_return| {
+            let is_there = |other| call_boundary(other) == Some((function, is_return));
+            self.events.iter().rposition(is_there).map(|position| position as u16)
+        };
+        let (entry, exit) = (last(false)?, last(true)?);
+        let tracking = match is_return {
+            false if number == entry => Tracking::Entry,
+            true if number == exit => Tracking::Return,
+            _ => Tracking::Repeat,
+        };
+        Some((tracking, exit))
     }
 
     fn probe_program(
@@ -110,6 +158,10 @@ impl Capture {
         settings.probe = *site;
         if !site.role.reports() {
             return self.object.instance("tl_tail_call", &settings, None, None);
+        }
+        // A goroutine's stack is its own, and moves.
+        if let Some(tracking) = self.tracking(event, number).filter(|_| site.goroutine == 0) {
+            (settings.probe.tracking, settings.probe.return_event) = tracking;
         }
         heap::assign_roles(planned, &event.ty.name, &mut settings.probe);
         self.object.instance("tl_probe", &settings, event.filter.as_ref(), None)

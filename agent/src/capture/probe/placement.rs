@@ -25,20 +25,20 @@ const MAX_PASSES: usize = 16;
 const MAX_ACTIVE: u32 = 4096;
 
 /// The perf events of one probe.
-pub struct Placement {
+pub struct ProbePlacement {
     name: String,
     scope: Scope,
     /// Whether it is in every process that maps its file.
     is_everywhere: bool,
     definitions: Option<Definitions>,
-    /// What is open on tasks.
+    /// The requests that are open on single tasks.
     on_tasks: Vec<Request>,
     /// A kretprobe's name in tracefs.
     kretprobe: Option<String>,
     events: Vec<OwnedFd>,
 }
 
-impl Placement {
+impl ProbePlacement {
     pub fn new(name: &str, scope: &Scope) -> Self {
         Self {
             name: name.into(),
@@ -65,12 +65,7 @@ impl Placement {
         }
     }
 
-    /// Runs one program at all these sites.
-    pub fn place(&mut self, sites: &[Request], program: BorrowedFd) -> Result<(), Error> {
-        sites.iter().try_for_each(|site| self.place_site(site, program))
-    }
-
-    fn place_site(&mut self, site: &Request, program: BorrowedFd) -> Result<(), Error> {
+    pub fn place(&mut self, site: &Request, program: BorrowedFd) -> Result<(), Error> {
         if site.probed_file.is_some() && !self.is_everywhere {
             let Err(cause) = self.place_on_tasks(site, program) else { return Ok(()) };
             self.place_everywhere(site, program)?;
@@ -89,7 +84,7 @@ impl Placement {
         self.place_everywhere(site, program)
     }
 
-    /// Extends it to every process, and says why.
+    /// Extends the probe to every process, and says why.
     pub fn widen(&mut self, cause: &str) -> Result<(), Error> {
         self.is_everywhere = true;
         for request in std::mem::take(&mut self.on_tasks) {
@@ -107,7 +102,7 @@ impl Placement {
         self.definitions.as_ref()?.missed(self.kretprobe.as_ref()?)
     }
 
-    /// Through the probe PMUs, which also give the reason for a refusal.
+    /// Opens the site through a probe PMU, which also gives the reason for a refusal.
     fn place_everywhere(&mut self, site: &Request, program: BorrowedFd) -> Result<(), Error> {
         let event = perf::open(&everywhere(site.clone())?)?;
         let attached = event.set_bpf(program);
@@ -115,7 +110,7 @@ impl Placement {
         attached.map_err(|source| Error::Attach { event: self.name.clone(), source })
     }
 
-    /// Fails with the reason why it has to be everywhere.
+    /// Confines the site to the scope, or fails with the reason why it has to be in every process.
     fn place_on_tasks(&mut self, site: &Request, program: BorrowedFd) -> Result<(), String> {
         let scope = &self.scope;
         if scope.is_per_cpu() || scope.unit.is_some() {
@@ -145,7 +140,7 @@ impl Placement {
         let defined = definitions(&mut self.definitions, "uprobe_events")
             .and_then(|it| it.define(kind, &uprobe_site(site), open));
         let (request, events) =
-            defined.map_err(|it| format!("it cannot be defined in tracefs: {it}"))?;
+            defined.map_err(|cause| format!("cause cannot be defined in tracefs: {cause}"))?;
         self.on_tasks.extend(Some(request).filter(|_| !events.is_empty()));
         self.events.extend(events.into_iter().map(OwnedFd::from));
         Ok(())
@@ -166,9 +161,12 @@ impl Placement {
     }
 }
 
-impl Drop for Placement {
+impl Drop for ProbePlacement {
     fn drop(&mut self) {
-        let removals = self.definitions.take().map(|it| (it.file.into(), it.removals));
+        let removals = self
+            .definitions
+            .take()
+            .map(|definitions| (definitions.file.into(), definitions.removals));
         closer::close_then_write(std::mem::take(&mut self.events), removals);
     }
 }

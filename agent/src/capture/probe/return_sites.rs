@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, Weak};
 
-use tripline_common::probe::{Landings as Table, PAGE_OFFSETS, WANTED_LANDINGS};
+use tripline_common::probe::{PAGE_OFFSETS, ReturnSiteTable, WANTED_SITES};
 
-use super::placement::Placement;
+use super::placement::ProbePlacement;
 use crate::capture::{Capture, Error};
 use crate::perf::Request;
 use crate::plan::resolve::probe::planned;
@@ -20,50 +20,52 @@ const MAX_EXAMINED: usize = 1024;
 
 /// One event's entry in the table.
 #[derive(Clone)]
-struct Entry {
+struct EventEntry {
     table: Arc<SharedMemory>,
     start: usize,
 }
 
-impl Entry {
+impl EventEntry {
     fn mark_placed(&self, site: &Request) {
-        let offset = offset_of!(Table, placed) + site.attr.config2 as usize % PAGE_OFFSETS;
+        let offset =
+            offset_of!(ReturnSiteTable, placed) + site.attr.config2 as usize % PAGE_OFFSETS;
         self.table.byte(self.start + offset).store(1, SeqCst);
     }
 }
 
-pub struct Landings {
-    entry: Entry,
-    /// Each a process and an address.
+pub struct ReturnSites {
+    entry: EventEntry,
+    /// The processes and return addresses that have been passed on already.
     asked: HashSet<(u32, u64)>,
     finder: Sender<(u32, u64)>,
 }
 
-impl Landings {
-    /// `sites` are those that have been placed already.
+impl ReturnSites {
+    /// `sites` have been placed already. `programs` serve a call, and the instruction after it.
     pub fn new(
         capture: &Capture,
         number: u16,
-        source: &planned::Landings,
-        sites: &[Request],
-        program: OwnedFd,
-        placement: Weak<Mutex<Placement>>,
+        source: &planned::LaterReturnSites,
+        sites: impl Iterator<Item = Request>,
+        programs: [OwnedFd; 2],
+        placement: Weak<Mutex<ProbePlacement>>,
     ) -> Result<Self, Error> {
-        let table = capture.object.mmap::<Table>("LANDINGS", capture.settings.session.events)?;
-        let entry =
-            Entry { table: Arc::new(table), start: usize::from(number) * size_of::<Table>() };
-        sites.iter().for_each(|it| entry.mark_placed(it));
+        let events = capture.settings.session.events;
+        let table = Arc::new(capture.object.mmap::<ReturnSiteTable>("RETURN_SITES", events)?);
+        let entry = EventEntry { table, start: usize::from(number) * size_of::<ReturnSiteTable>() };
+        sites.for_each(|site| entry.mark_placed(&site));
         let (finder, wanted) = channel();
         let (source, marks) = (source.clone(), entry.clone());
         // Reading a program's file can take long, or for ever, so the collector does not.
         std::thread::Builder::new().name("tripline-probe".into()).spawn(move || {
             for (pid, address) in wanted {
-                let Some(site) = (source.find)(&source.like, pid, address) else { continue };
+                let Some(sites) = (source.find)(&source.like, pid, address) else { continue };
                 let Some(placement) = placement.upgrade() else { return };
                 let Ok(mut placement) = placement.lock() else { return };
                 placement.include(pid);
-                match placement.place(std::slice::from_ref(&site), program.as_fd()) {
-                    Ok(()) => marks.mark_placed(&site),
+                let mut each = sites.iter().zip(&programs);
+                match each.try_for_each(|(site, program)| placement.place(site, program.as_fd())) {
+                    Ok(()) => marks.mark_placed(&sites[1]),
                     Err(error) => {
                         log::debug!("cannot probe the return address {address:#x}: {error}")
                     }
@@ -73,10 +75,12 @@ impl Landings {
         Ok(Self { entry, asked: HashSet::new(), finder })
     }
 
-    /// Passes on what the programs have asked for.
-    pub fn tend(&mut self) {
-        for slot in 0..WANTED_LANDINGS {
-            let at = self.entry.start + offset_of!(Table, wanted) + slot * size_of::<[u64; 2]>();
+    /// Passes the return addresses that the programs have asked for to the thread that probes them.
+    pub fn poll(&mut self) {
+        for slot in 0..WANTED_SITES {
+            let at = self.entry.start
+                + offset_of!(ReturnSiteTable, wanted)
+                + slot * size_of::<[u64; 2]>();
             let [address, pid] = [at, at + 8].map(|it| self.entry.table.word(it));
             let wanted = (address.swap(0, SeqCst), pid.load(SeqCst) as u32);
             if let (address @ 1.., pid) = wanted

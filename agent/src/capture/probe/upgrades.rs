@@ -14,37 +14,37 @@ use std::{io, thread};
 use tripline_common::probe::Probe as Settings;
 use zerocopy::IntoBytes;
 
-use super::placement::Placement;
+use super::placement::ProbePlacement;
 use crate::capture::Clock;
 use crate::host::{mapped, threads};
 use crate::plan::resolve::probe::planned::{PlannedProbe, Versions};
 use crate::spec::scope::{Scope, Tasks};
 
 const POLL: Duration = Duration::from_millis(250);
-/// How long the end of a capture waits for the last look.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long the end of a capture waits for the last check of the files.
+const LAST_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the thread tells the collector of one probe.
 #[derive(Default)]
-pub struct Sight {
+pub struct UpgradeStatus {
     /// The start of a blind interval that has yet to be marked.
-    pub blind_since: Option<u64>,
-    /// The interval is not over.
-    pub is_blind: bool,
-    /// It cannot be, unless the file changes again or the capture is armed anew.
+    pub missed_since: Option<u64>,
+    /// Whether that interval is still going on.
+    pub is_missing_hits: bool,
+    /// Whether it will go on until the file changes again or the capture is armed anew.
     pub has_failed: bool,
-    /// It failed after the capture was armed, so a new capture may do better.
+    /// Whether the failure came after the capture was armed, so that a new capture may do better.
     pub is_outdated: bool,
 }
 
 /// Tells one state of a file from another.
 #[derive(Clone, Copy, PartialEq)]
-struct Stamp {
+struct FileStamp {
     inode: (u64, u64),
     contents: (u64, i64, i64),
 }
 
-impl Stamp {
+impl FileStamp {
     fn of(file: &File) -> Option<Self> {
         let it = file.metadata().ok()?;
         Some(Self {
@@ -55,21 +55,21 @@ impl Stamp {
 }
 
 /// One file that has the probe. It is held open, so no other gets its inode's number.
-struct Version {
-    stamp: Stamp,
+struct ProbedVersion {
+    stamp: FileStamp,
     probe: PlannedProbe,
-    placement: Weak<Mutex<Placement>>,
-    /// The first version's belongs to the capture.
-    _owned: Option<Arc<Mutex<Placement>>>,
+    placement: Weak<Mutex<ProbePlacement>>,
+    /// Keeps the placement alive. The first version's belongs to the capture instead.
+    _owned: Option<Arc<Mutex<ProbePlacement>>>,
 }
 
 fn is_removed(probe: &PlannedProbe) -> bool {
-    probe.file.as_ref().is_some_and(|it| it.metadata().is_ok_and(|it| it.nlink() == 0))
+    probe.file.as_ref().is_some_and(|file| file.metadata().is_ok_and(|it| it.nlink() == 0))
 }
 
-impl Version {
+impl ProbedVersion {
     /// Whether no process runs it, and none can.
-    fn is_spent(&self) -> bool {
+    fn is_unused(&self) -> bool {
         let maps_it = |pid| {
             let mappings = mapped::mappings(threads::live(pid)).unwrap_or_default();
             mappings.iter().any(|it| it.inode == self.stamp.inode.1)
@@ -88,32 +88,32 @@ impl Version {
     }
 }
 
-pub struct Followed {
+pub struct FollowedFile {
     name: String,
     source: Arc<dyn Versions>,
-    /// That of the later versions. The tasks in scope by then are known only to the programs.
+    /// The scope of later versions. Only the programs know which tasks are in scope by then.
     scope: Scope,
-    /// Each serves the sites that have its settings.
+    /// Each program serves the sites that have its settings.
     programs: Vec<(Settings, OwnedFd)>,
-    versions: Vec<Version>,
+    versions: Vec<ProbedVersion>,
     /// The file that it could not be extended to.
-    refused: Option<Stamp>,
-    /// When it was last seen to be in the current file.
-    looked: u64,
-    pub sight: Arc<Mutex<Sight>>,
+    refused: Option<FileStamp>,
+    /// When the file was last checked.
+    checked: u64,
+    pub status: Arc<Mutex<UpgradeStatus>>,
 }
 
-impl Followed {
-    /// `None` for a probe in the kernel.
+impl FollowedFile {
+    /// Returns `None` for a probe in the kernel.
     pub fn new(
         name: &str,
         probe: &PlannedProbe,
         scope: &Scope,
         programs: Vec<(Settings, OwnedFd)>,
-        placement: &Arc<Mutex<Placement>>,
+        placement: &Arc<Mutex<ProbePlacement>>,
     ) -> Option<Self> {
-        let (source, probed) = (probe.versions.clone()?, Stamp::of(probe.file.as_ref()?)?);
-        let current = source.current().as_ref().and_then(Stamp::of);
+        let (source, probed) = (probe.versions.clone()?, FileStamp::of(probe.file.as_ref()?)?);
+        let current = source.current().as_ref().and_then(FileStamp::of);
         // An overlay shows a file under other numbers than a process's mapping of it does.
         let same = current.filter(|it| it.contents == probed.contents && !is_removed(probe));
         let (stamp, placement) = (same.unwrap_or(probed), Arc::downgrade(placement));
@@ -122,25 +122,28 @@ impl Followed {
             source,
             scope: Scope { tasks: Tasks::All, unit: None, ..scope.clone() },
             programs,
-            versions: vec![Version { stamp, probe: probe.clone(), placement, _owned: None }],
+            versions: vec![ProbedVersion { stamp, probe: probe.clone(), placement, _owned: None }],
             refused: None,
-            looked: 0,
-            sight: Arc::default(),
+            checked: 0,
+            status: Arc::default(),
         };
         // A process may run a file that was replaced long ago. Nothing has been missed yet.
         let now = Clock::new().now();
-        this.look(current, now, false);
-        this.tell(|it| (it.blind_since, it.is_outdated) = (it.is_blind.then_some(now), false));
+        this.check(current, now, false);
+        this.update_status(|status| {
+            (status.missed_since, status.is_outdated) =
+                (status.is_missing_hits.then_some(now), false)
+        });
         Some(this)
     }
 
-    fn tell(&self, change: impl FnOnce(&mut Sight)) {
-        change(&mut self.sight.lock().expect("nothing panics while it holds this"));
+    fn update_status(&self, change: impl FnOnce(&mut UpgradeStatus)) {
+        change(&mut self.status.lock().expect("nothing panics while it holds this"));
     }
 
     /// `current` is the file that was there at the time `now`, or just after.
-    fn look(&mut self, current: Option<Stamp>, now: u64, is_last: bool) {
-        let looked = std::mem::replace(&mut self.looked, now);
+    fn check(&mut self, current: Option<FileStamp>, now: u64, is_last: bool) {
+        let checked = std::mem::replace(&mut self.checked, now);
         let Some(stamp) = current.filter(|&stamp| self.versions.iter().all(|it| it.stamp != stamp))
         else {
             // What was started from a refused file may still be running.
@@ -149,7 +152,10 @@ impl Followed {
         if self.refused == Some(stamp) {
             return;
         }
-        self.tell(|it| (it.blind_since, it.is_blind) = (it.blind_since.or(Some(looked)), true));
+        self.update_status(|status| {
+            (status.missed_since, status.is_missing_hits) =
+                (status.missed_since.or(Some(checked)), true)
+        });
         let (name, path) = (self.name.clone(), self.source.path().display().to_string());
         if is_last {
             return log::warn!("{name}: {path} was replaced just before the end");
@@ -157,7 +163,9 @@ impl Followed {
         match self.extend(stamp) {
             Ok(true) => {
                 log::info!("{name}: {path} has been replaced, and the new one is probed too");
-                self.tell(|it| (it.is_blind, it.has_failed) = (false, false));
+                self.update_status(|status| {
+                    (status.is_missing_hits, status.has_failed) = (false, false)
+                });
             }
             Ok(false) => {}
             Err(cause) => {
@@ -165,13 +173,13 @@ impl Followed {
                     "{name}: {path} has been replaced, and the new one has no hits: {cause}"
                 );
                 self.refused = Some(stamp);
-                self.tell(|it| (it.has_failed, it.is_outdated) = (true, true));
+                self.update_status(|status| (status.has_failed, status.is_outdated) = (true, true));
             }
         }
     }
 
     /// Returns false if it has to be called again.
-    fn extend(&mut self, stamp: Stamp) -> Result<bool, String> {
+    fn extend(&mut self, stamp: FileStamp) -> Result<bool, String> {
         let resolved = self.source.resolve();
         if let Some(at) = self.versions.iter().position(|it| it.stamp.inode == stamp.inode) {
             if resolved.is_ok_and(|it| self.versions[at].has_sites_of(&it)) {
@@ -181,57 +189,59 @@ impl Followed {
             // It was overwritten in place, so the old sites may be inside instructions now.
             let placement = self.versions.remove(at).placement.upgrade();
             if let Some(mut placement) = placement.as_ref().and_then(|it| it.lock().ok()) {
-                *placement = Placement::new(&self.name, &self.scope);
+                *placement = ProbePlacement::new(&self.name, &self.scope);
             }
             return Ok(false);
         }
         let probe = resolved?;
-        if probe.file.as_deref().and_then(Stamp::of) != Some(stamp) {
+        if probe.file.as_deref().and_then(FileStamp::of) != Some(stamp) {
             return Ok(false);
-        } else if probe.landings.is_some() {
+        } else if probe.return_sites.is_some() {
             return Err("its function has tail calls, which only a new capture can follow".into());
         }
-        let mut placement = Placement::new(&self.name, &self.scope);
+        let mut placement = ProbePlacement::new(&self.name, &self.scope);
         for (site, settings) in &probe.sites {
             let program = self.programs.iter().find(|it| it.0.as_bytes() == settings.as_bytes());
             let (_, program) = program.ok_or("only a new capture can read its values there")?;
-            let placed = placement.place(std::slice::from_ref(site), program.as_fd());
+            let placed = placement.place(site, program.as_fd());
             placed.map_err(|error| error.to_string())?;
         }
-        self.tell(|it| it.is_blind = false);
-        self.versions.retain(|it| !it.is_spent());
+        self.update_status(|it| it.is_missing_hits = false);
+        self.versions.retain(|it| !it.is_unused());
         let owned = Arc::new(Mutex::new(placement));
         let placement = Arc::downgrade(&owned);
-        self.versions.push(Version { stamp, probe, placement, _owned: Some(owned) });
+        self.versions.push(ProbedVersion { stamp, probe, placement, _owned: Some(owned) });
         Ok(true)
     }
 }
 
-/// The thread, which ends when this is dropped.
+/// A handle to the thread that follows upgrades, which ends when this is dropped.
 pub struct Upgrades {
-    last_look: Sender<Sender<()>>,
+    last_check: Sender<Sender<()>>,
     finished: Once,
 }
 
 impl Upgrades {
-    /// It extends the probes in their order.
-    pub fn follow(probes: Vec<Followed>) -> io::Result<Self> {
-        let (last_look, asked) = channel();
-        thread::Builder::new().name("tripline-files".into()).spawn(move || watch(probes, asked))?;
-        Ok(Self { last_look, finished: Once::new() })
+    /// Starts the thread, which extends the probes in their order.
+    pub fn follow(probes: Vec<FollowedFile>) -> io::Result<Self> {
+        let (last_check, asked) = channel();
+        thread::Builder::new()
+            .name("tripline-files".into())
+            .spawn(move || poll_files(probes, asked))?;
+        Ok(Self { last_check, finished: Once::new() })
     }
 
-    /// Has it look once more.
+    /// Has the thread check the files once more.
     pub fn finish(&self) {
         self.finished.call_once(|| {
             let (done, answer) = channel();
-            let _ = self.last_look.send(done);
-            let _ = answer.recv_timeout(PATIENCE);
+            let _ = self.last_check.send(done);
+            let _ = answer.recv_timeout(LAST_CHECK_TIMEOUT);
         });
     }
 }
 
-fn watch(mut probes: Vec<Followed>, asked: Receiver<Sender<()>>) {
+fn poll_files(mut probes: Vec<FollowedFile>, asked: Receiver<Sender<()>>) {
     let clock = Clock::new();
     loop {
         let asker = match asked.recv_timeout(POLL) {
@@ -240,9 +250,9 @@ fn watch(mut probes: Vec<Followed>, asked: Receiver<Sender<()>>) {
         };
         let (now, mut files) = (clock.now(), HashMap::new());
         for probe in &mut probes {
-            let current = || probe.source.current().as_ref().and_then(Stamp::of);
+            let current = || probe.source.current().as_ref().and_then(FileStamp::of);
             let current = *files.entry(probe.source.path().to_owned()).or_insert_with(current);
-            probe.look(current, now, asker.is_some());
+            probe.check(current, now, asker.is_some());
         }
     }
 }

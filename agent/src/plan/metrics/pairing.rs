@@ -55,6 +55,7 @@ fn add_steps(
         Selecting::Start => step_flag::UNFILTERED_END,
         Selecting::Hits => step_flag::CHOSEN_HITS,
     } | if rule.subject.is_some() { step_flag::OF_SUBJECT } else { 0 };
+    flags |= if rule.kind == Kind::Function { step_flag::OF_CALL } else { 0 };
     if start.span.is_held && flags & step_flag::UNKEYED == 0 {
         let len = if start.span.is_large { MAX_HELD_LEN } else { PLAIN_HELD_LEN };
         (flags, all.held_len) = (flags | step_flag::HELD, all.held_len.max(len));

@@ -1,6 +1,7 @@
 //! Looks a typed event up on the host, for tracing and counting alike. Each kind of source has one
 //! module: [`tracepoint`], [`watchpoint`], [`probe`] and [`counter`].
 
+mod abi;
 pub mod counter;
 pub mod probe;
 pub mod route;
@@ -32,7 +33,7 @@ pub enum Resolved<'a> {
     Synthetic(Synthetic),
     /// A watchpoint is located later, since its variable may be in a command that has yet to start.
     Watchpoint(&'a WatchpointSpec),
-    Probe(Box<probe::Probe>),
+    Probe(Box<probe::ResolvedProbe>),
     /// One counter for each PMU that serves the event.
     Counters(Vec<Counter>),
 }

@@ -5,9 +5,8 @@ use tripline_common::probe::MAX_ARGUMENTS;
 use tripline_stream::model::catalog::Type;
 
 use super::Error;
-use super::operand::{Arch, Operand};
+use crate::plan::resolve::abi::{Arch, ArgumentPlace, Passing, Returned, ValueSource};
 use crate::plan::resolve::route::ValueLayout;
-use crate::plan::resolve::variable::{Location, Passing, Returned};
 use crate::spec::event::{EventSpec, EventTerm};
 
 const RESULT: &str = "retval";
@@ -15,19 +14,19 @@ pub const TYPES: &str = "u8, u16, u32, u64, s8, s16, s32, s64, bool, ptr and str
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Argument {
-    /// Its number among the function's or the marker's; `None` for a result.
+    /// Its position among the function's or the marker's arguments. A result has none.
     pub number: Option<usize>,
-    /// `None` when it is where a program cannot read it.
-    pub operand: Option<Operand>,
-    /// The bytes of the operand that count.
+    /// This is `None` if the value is where a kernel program cannot read it.
+    pub operand: Option<ValueSource>,
+    /// How many of the operand's bytes belong to the value.
     pub size: u8,
     /// `Text` is the string that the operand points at.
     pub ty: Type,
 }
 
 impl Argument {
-    fn new(number: Option<usize>, operand: Operand, value: Option<&ValueLayout>) -> Self {
-        let typed = value.and_then(|it| Some((it.size as u8, it.ty.clone()?)));
+    fn new(number: Option<usize>, operand: ValueSource, value: Option<&ValueLayout>) -> Self {
+        let typed = value.and_then(|value| Some((value.size as u8, value.ty.clone()?)));
         let (size, ty) = typed.unwrap_or((8, Type::Int { signed: true }));
         Self { number, operand: Some(operand), size, ty }
     }
@@ -37,7 +36,7 @@ impl Argument {
     }
 }
 
-/// For where registers need not hold what the calling convention says: only a term reads one.
+/// Describes a place where registers need not follow the convention, so only a term reads one.
 pub fn only_on_request() -> Passing {
     Passing {
         arguments: vec![],
@@ -54,7 +53,8 @@ pub fn of_function(
     is_go: bool,
     passing: &Passing,
 ) -> Vec<Argument> {
-    let is_requested = |it: &Argument| spec.terms.iter().any(|term| term.key == it.name());
+    let is_requested =
+        |argument: &Argument| spec.terms.iter().any(|term| term.key == argument.name());
     if is_return {
         let result = |value| Argument::new(None, Arch::HOST.result(), value);
         return Vec::from_iter(match &passing.result {
@@ -69,9 +69,11 @@ pub fn of_function(
         Some(known) => {
             let (location, value) = known.as_ref()?;
             let operand = match *location {
-                Location::Register(position) => register(position.into())?,
-                Location::Stack(offset) => Arch::HOST.on_stack(offset),
-                Location::Constant(constant) => Operand { constant, ..Operand::default() },
+                ArgumentPlace::Register(position) => register(position.into())?,
+                ArgumentPlace::Stack(offset) => Arch::HOST.on_stack(offset),
+                ArgumentPlace::Constant(constant) => {
+                    ValueSource { constant, ..ValueSource::default() }
+                }
             };
             Some(Argument::new(Some(number), operand, Some(value)))
         }

@@ -7,11 +7,11 @@ use object::{LittleEndian as LE, pod};
 use tripline_stream::model::record::until_nul;
 
 use super::code::Code;
-use super::instruction::{Flow, Instruction, Target};
-use super::operand::Arch;
+use super::instruction::{BranchTarget, Flow, Instruction};
 use crate::host::elf::Elf;
+use crate::plan::resolve::abi::Arch;
 
-/// Of a file's code, no more is searched: it would delay the start by seconds.
+/// No more of a file's code is searched, since that would delay the start by seconds.
 const MAX_SEARCHED: u64 = 32 << 20;
 
 /// The slots in which the dynamic linker stores the addresses of functions with a fitting name.
@@ -19,8 +19,8 @@ pub fn slots(elf: &Elf, fits: impl Fn(&[u8]) -> bool) -> Vec<u64> {
     let [symbols, names, lazy, eager] =
         [".dynsym", ".dynstr", ".rela.plt", ".rela.dyn"].map(|it| elf.read(it).unwrap_or_default());
     let symbols: &[Sym64<LE>] = pod::slice_from_all_bytes(&symbols).unwrap_or_default();
-    let is_wanted = |it: &&Rela64<LE>| {
-        let symbol = symbols.get(it.r_sym(LE, false) as usize);
+    let is_wanted = |relocation: &&Rela64<LE>| {
+        let symbol = symbols.get(relocation.r_sym(LE, false) as usize);
         symbol
             .and_then(|it| names.get(it.st_name(LE) as usize..))
             .is_some_and(|it| fits(until_nul(it)))
@@ -29,32 +29,36 @@ pub fn slots(elf: &Elf, fits: impl Fn(&[u8]) -> bool) -> Vec<u64> {
     tables.into_iter().flatten().filter(is_wanted).map(|it| it.r_offset(LE)).collect()
 }
 
-/// The return addresses of the calls of `targets`, and of the functions that tail-call them.
-pub fn return_addresses(code: &Code, mut targets: Vec<Target>) -> Vec<u64> {
+/// The addresses of a call and of the instruction after it.
+pub type CallSite = [u64; 2];
+
+/// The calls of `targets`, and of the functions that tail-call them.
+pub fn call_sites(code: &Code, mut targets: Vec<BranchTarget>) -> Vec<CallSite> {
     let calls = Calls::new(code);
     let (mut seen, mut found) = (HashSet::default(), vec![]);
     while let Some(target) = targets.pop() {
         if seen.insert(target) {
-            found.extend(calls.return_addresses.get(&target).into_iter().flatten());
+            found.extend(calls.sites.get(&target).into_iter().flatten());
             targets.extend(calls.tail_callers.get(&target).into_iter().flatten());
         }
     }
     found
 }
 
-/// Whether a probe at this address shows the return of the call before it.
-pub fn follows_a_call(code: &Code, address: u64) -> bool {
-    let body = code.extent(address).and_then(|it| code.instructions(&it).ok()).unwrap_or_default();
-    Calls::empty(code).landings(&body).any(|(_, it)| it == address)
+/// The call before this address, if a probe at the address shows its return.
+pub fn call_before(code: &Code, address: u64) -> Option<CallSite> {
+    let body = code.instructions(&code.extent(address)?).ok()?;
+    let calls = Calls::empty(code);
+    calls.sites_in(&body).map(|(_, site)| site).find(|&[_, after]| after == address)
 }
 
 struct Calls<'a> {
     code: &'a Code<'a>,
-    /// From an address in the procedure linkage table to its slot.
+    /// Maps an address in the procedure linkage table to the slot that its stub jumps through.
     stubs: HashMap<u64, u64>,
     setjmp_slots: Vec<u64>,
-    return_addresses: HashMap<Target, Vec<u64>>,
-    tail_callers: HashMap<Target, Vec<Target>>,
+    sites: HashMap<BranchTarget, Vec<CallSite>>,
+    tail_callers: HashMap<BranchTarget, Vec<BranchTarget>>,
 }
 
 impl<'a> Calls<'a> {
@@ -63,7 +67,7 @@ impl<'a> Calls<'a> {
             code,
             stubs: code.all_stubs().into_iter().collect(),
             setjmp_slots: slots(code.elf, is_setjmp),
-            return_addresses: HashMap::default(),
+            sites: HashMap::default(),
             tail_callers: HashMap::default(),
         }
     }
@@ -76,47 +80,54 @@ impl<'a> Calls<'a> {
                 break;
             }
             let body = code.instructions(&function).unwrap_or_default();
-            for (target, address) in calls.landings(&body).collect::<Vec<_>>() {
-                calls.return_addresses.entry(target).or_default().push(address);
+            for (target, site) in calls.sites_in(&body).collect::<Vec<_>>() {
+                calls.sites.entry(target).or_default().push(site);
             }
-            for it in &body {
-                let target = match it.flow {
-                    Flow::Jump(target @ Target::Slot(_)) => target,
-                    _ => match it.destination().filter(|it| !function.contains(it)) {
-                        Some(to) => calls.through_stub(Target::Address(to)),
+            for instruction in &body {
+                let target = match instruction.flow {
+                    Flow::Jump(target @ BranchTarget::Slot(_)) => target,
+                    _ => match instruction.destination().filter(|to| !function.contains(to)) {
+                        Some(to) => calls.through_stub(BranchTarget::Address(to)),
                         None => continue,
                     },
                 };
-                calls.tail_callers.entry(target).or_default().push(Target::Address(function.start));
+                calls
+                    .tail_callers
+                    .entry(target)
+                    .or_default()
+                    .push(BranchTarget::Address(function.start));
             }
         }
         calls
     }
 
-    fn through_stub(&self, target: Target) -> Target {
-        let Target::Address(address) = target else { return target };
-        self.stubs.get(&address).map_or(target, |&slot| Target::Slot(slot))
+    fn through_stub(&self, target: BranchTarget) -> BranchTarget {
+        let BranchTarget::Address(address) = target else { return target };
+        self.stubs.get(&address).map_or(target, |&slot| BranchTarget::Slot(slot))
     }
 
-    /// Each call's target, and the instruction after it if that can be probed.
-    fn landings(&self, body: &[Instruction]) -> impl Iterator<Item = (Target, u64)> {
+    /// Each call that can be probed along with the instruction after it, and its target.
+    fn sites_in(&self, body: &[Instruction]) -> impl Iterator<Item = (BranchTarget, CallSite)> {
         let calls = body.windows(2).filter_map(|pair| match pair[0].flow {
-            Flow::Call(target) => Some((self.through_stub(target), pair[1])),
+            Flow::Call(target) => Some((self.through_stub(target), pair)),
             _ => None,
         });
         // On x86 the stack after a `longjmp` looks as it does after a return, so a jump to a
         // return address would be taken for one.
         let calls_setjmp = Arch::HOST == Arch::X86_64
             && calls.clone().any(|(target, _)| match target {
-                Target::Slot(slot) => self.setjmp_slots.contains(&slot),
-                Target::Address(address) => self.code.name(address).is_some_and(is_setjmp),
+                BranchTarget::Slot(slot) => self.setjmp_slots.contains(&slot),
+                BranchTarget::Address(address) => self.code.name(address).is_some_and(is_setjmp),
                 _ => false,
             });
         let jumps = body.iter().filter(|_| calls_setjmp);
-        let labels: HashSet<_> = jumps.filter_map(Instruction::destination).collect();
-        let fit =
-            calls.filter(move |(_, next)| next.can_be_probed && !labels.contains(&next.address));
-        fit.map(|(target, next)| (target, next.address))
+        // Data can follow a call that never returns.
+        let data = body.iter().filter_map(|instruction| instruction.reference);
+        let unfit: HashSet<_> = jumps.filter_map(Instruction::destination).chain(data).collect();
+        let fit = calls.filter(move |(_, pair)| {
+            pair.iter().all(|it| it.can_be_probed) && !unfit.contains(&pair[1].address)
+        });
+        fit.map(|(target, pair)| (target, [pair[0].address, pair[1].address]))
     }
 }
 

@@ -5,17 +5,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gimli::{BaseAddresses, CfaRule, CieOrFde, EhFrame, UnwindContext, UnwindSection};
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian,
+    Pointer, Reader as _, UnwindContext, UnwindSection,
+};
 use object::elf::{R_AARCH64_RELATIVE, R_X86_64_RELATIVE, Rela64};
 use object::read::elf::Rela;
 use object::{LittleEndian as LE, pod};
 
 use super::Error;
-use super::instruction::{Flow, Instruction, Target, decode};
-use super::operand::Arch;
+use super::instruction::{BranchTarget, Flow, Instruction, decode};
 use crate::host::elf::Elf;
 use crate::host::elf::dwarf::{Meter, Reader};
 use crate::host::elf::symbols::{Kind, Symbol, Symbols};
+use crate::plan::resolve::abi::Arch;
 
 const MAX_FUNCTION_LEN: u64 = 8 << 20;
 const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
@@ -23,22 +26,22 @@ const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
 pub struct Code<'a> {
     pub elf: &'a Elf,
     pub symbols: &'a Symbols,
-    /// By address.
+    /// The functions that have symbols, by address.
     named: Vec<Symbol>,
-    /// By address, each with the offset of its entry in `frames`.
+    /// The functions in `frames`, by address, each with the offset of its entry there.
     described: OnceCell<Vec<(Range<u64>, usize)>>,
     frames: EhFrame<Reader>,
     bases: BaseAddresses,
     meter: Arc<Meter>,
-    /// The slots of the global offset table that always hold an address in this file.
-    fixed_slots: HashMap<u64, u64>,
+    /// The words in which the dynamic linker stores an address in this file.
+    relocated: HashMap<u64, u64>,
 }
 
 impl<'a> Code<'a> {
     pub fn new(elf: &'a Elf, symbols: &'a Symbols) -> Result<Self, Error> {
-        let is_code = |it: &Symbol| matches!(it.kind, Kind::Function | Kind::Resolver);
+        let is_code = |symbol: &Symbol| matches!(symbol.kind, Kind::Function | Kind::Resolver);
         let mut named: Vec<_> = symbols.all.iter().copied().filter(is_code).collect();
-        named.sort_by_key(|it| (it.address, it.size));
+        named.sort_by_key(|symbol| (symbol.address, symbol.size));
 
         let meter = Arc::<Meter>::default();
         let mut frames = EhFrame::from(meter.reader(elf.read(".eh_frame")?));
@@ -47,8 +50,8 @@ impl<'a> Code<'a> {
         }
         let start = elf.section(".eh_frame").map_or(0, |it| it.address);
         let bases = BaseAddresses::default().set_eh_frame(start);
-        let (described, fixed_slots) = (OnceCell::new(), fixed_slots(elf)?);
-        Ok(Self { elf, symbols, named, described, frames, bases, meter, fixed_slots })
+        let (described, relocated) = (OnceCell::new(), relative_relocations(elf)?);
+        Ok(Self { elf, symbols, named, described, frames, bases, meter, relocated })
     }
 
     fn described(&self) -> &[(Range<u64>, usize)] {
@@ -74,12 +77,12 @@ impl<'a> Code<'a> {
         named.or_else(|| Some(self.description(address)?.0.clone()))
     }
 
-    /// Every function, by address.
+    /// Lists every function's extent, in order of address.
     pub fn extents(&self) -> Vec<Range<u64>> {
         let unnamed = self.described().iter().filter(|it| self.symbol(it.0.start).is_none());
         let mut all: Vec<_> =
             self.named.iter().map(extent_of).chain(unnamed.map(|it| it.0.clone())).collect();
-        all.retain(|it| !it.is_empty() && self.stubs(it.start).is_none());
+        all.retain(|extent| !extent.is_empty() && self.stubs(extent.start).is_none());
         all.sort_by_key(|it| it.start);
         all.dedup_by(|next, kept| next.start < kept.end);
         all
@@ -102,24 +105,48 @@ impl<'a> Code<'a> {
     /// The unlikely paths that GCC moved out of a function, if only one part has that name.
     pub fn cold_part(&self, function: u64) -> Option<Range<u64>> {
         let name = [self.name(function)?, b".cold"].concat();
-        let mut parts = self.named.iter().filter(|it| !it.global && self.symbols.name(it) == name);
+        let mut parts =
+            self.named.iter().filter(|symbol| !symbol.global && self.symbols.name(symbol) == name);
         let part = parts.next().filter(|_| parts.next().is_none())?;
-        let is_namesake = |it: &Symbol| {
-            it.address != function && Some(self.symbols.name(it)) == name.strip_suffix(b".cold")
+        let is_namesake = |symbol: &Symbol| {
+            symbol.address != function
+                && Some(self.symbols.name(symbol)) == name.strip_suffix(b".cold")
         };
         (!self.named.iter().any(is_namesake)).then(|| extent_of(part))
+    }
+
+    pub fn is_cold(&self, address: u64) -> bool {
+        self.name(address).is_some_and(|name| memchr::memmem::find(name, b".cold").is_some())
+    }
+
+    fn unwind_entry(&self, address: u64) -> Option<FrameDescriptionEntry<Reader>> {
+        let offset = self.description(address)?.1;
+        self.meter.refuel();
+        self.frames.fde_from_offset(&self.bases, offset.into(), EhFrame::cie_from_offset).ok()
+    }
+
+    /// Where the unwinder resumes the function at this address, to catch or to clean up.
+    pub fn landing_pads(&self, function: u64) -> Vec<u64> {
+        let pads = || {
+            let entry = self.unwind_entry(function)?;
+            let Pointer::Direct(table) = entry.lsda()? else { return None };
+            let section = self.elf.section(".gcc_except_table")?;
+            let end = section.address.saturating_add(section.len);
+            // A call site takes fewer than 16 bytes for each byte of its code.
+            let most = table.saturating_add(entry.len().saturating_add(2).saturating_mul(16));
+            let offsets = landing_pad_offsets(&self.read(&(table..end.min(most))).ok()?)?;
+            Some(offsets.into_iter().map(|it| entry.initial_address().wrapping_add(it)).collect())
+        };
+        pads().unwrap_or_default()
     }
 
     /// Whether the stack is known to be deeper here than at the function's entry.
     pub fn has_frame(&self, address: u64) -> bool {
         let rule = || {
-            self.meter.refuel();
-            let (frames, bases, offset) = (&self.frames, &self.bases, self.description(address)?.1);
-            let entry =
-                frames.fde_from_offset(bases, offset.into(), EhFrame::cie_from_offset).ok()?;
-            let mut context = UnwindContext::new();
-            let row = entry.unwind_info_for_address(frames, bases, &mut context, address).ok()?;
-            Some(row.cfa().clone())
+            let (entry, mut context) = (self.unwind_entry(address)?, UnwindContext::new());
+            let row =
+                entry.unwind_info_for_address(&self.frames, &self.bases, &mut context, address);
+            Some(row.ok()?.cfa().clone())
         };
         let register = match Arch::HOST {
             Arch::X86_64 => gimli::X86_64::RSP,
@@ -136,19 +163,28 @@ impl<'a> Code<'a> {
     }
 
     pub fn word(&self, address: u64) -> Option<u64> {
+        if let Some(&relocated) = self.relocated.get(&address) {
+            return Some(relocated);
+        }
         let bytes = self.read(&(address..address.checked_add(8)?)).ok()?;
         Some(u64::from_le_bytes(bytes.try_into().ok()?))
     }
 
-    /// As many as can be decoded, from the first.
+    /// Decodes a range from its start, up to the first bytes that are no instruction.
     pub fn instructions(&self, range: &Range<u64>) -> Result<Vec<Instruction>, Error> {
         let mut all = decode(Arch::HOST, &self.read(range)?, range.start);
-        for it in &mut all {
-            if let Flow::Call(target) | Flow::Jump(target) = &mut it.flow
-                && let Target::Slot(slot) = target
-                && let Some(&address) = self.fixed_slots.get(slot)
+        // Rust calls its own functions through slots of the global offset table, which never change.
+        let fixed = self
+            .elf
+            .section(".got")
+            .map(|section| section.address..section.address.saturating_add(section.len));
+        for instruction in &mut all {
+            if let Flow::Call(target) | Flow::Jump(target) = &mut instruction.flow
+                && let BranchTarget::Slot(slot) = target
+                && fixed.as_ref().is_some_and(|table| table.contains(slot))
+                && let Some(&address) = self.relocated.get(slot)
             {
-                *target = Target::Address(address);
+                *target = BranchTarget::Address(address);
             }
         }
         Ok(all)
@@ -157,7 +193,8 @@ impl<'a> Code<'a> {
     /// The section of a procedure linkage table that an address is in.
     fn stubs(&self, address: u64) -> Option<Range<u64>> {
         let sections = STUB_SECTIONS.iter().filter_map(|it| self.elf.section(it));
-        let mut ranges = sections.map(|it| it.address..it.address.saturating_add(it.len));
+        let mut ranges =
+            sections.map(|section| section.address..section.address.saturating_add(section.len));
         ranges.find(|it| it.contains(&address))
     }
 
@@ -169,34 +206,59 @@ impl<'a> Code<'a> {
         instructions.into_iter().find(|it| matches!(it.flow, Flow::Jump(_)))
     }
 
-    /// For each stub, the addresses by which it can be entered and the slot that it jumps through.
+    /// Lists each address by which a stub can be entered, with the slot that the stub jumps through.
     pub fn all_stubs(&self) -> Vec<(u64, u64)> {
         let sections =
             STUB_SECTIONS.iter().filter_map(|it| self.stubs(self.elf.section(it)?.address));
         let (mut stubs, mut slot) = (vec![], None);
-        for it in sections.flat_map(|it| self.instructions(&it).unwrap_or_default()).rev() {
-            match it.flow {
-                Flow::Jump(Target::Slot(at)) => slot = Some(at),
+        for instruction in sections.flat_map(|it| self.instructions(&it).unwrap_or_default()).rev()
+        {
+            match instruction.flow {
+                Flow::Jump(BranchTarget::Slot(at)) => slot = Some(at),
                 Flow::Jump(_) => slot = None,
                 _ => {}
             }
-            stubs.extend(slot.map(|slot| (it.address, slot)));
+            stubs.extend(slot.map(|slot| (instruction.address, slot)));
         }
         stubs
     }
 }
 
-/// Rust calls its own functions through such slots.
-fn fixed_slots(elf: &Elf) -> Result<HashMap<u64, u64>, Error> {
-    let table =
-        elf.section(".got").map_or(0..0, |it| it.address..it.address.saturating_add(it.len));
+fn relative_relocations(elf: &Elf) -> Result<HashMap<u64, u64>, Error> {
     let relocations = elf.read(".rela.dyn")?;
     let relocations: &[Rela64<LE>] = pod::slice_from_all_bytes(&relocations).unwrap_or_default();
-    let fixed = relocations.iter().filter(|it| {
-        matches!(it.r_type(LE, false), R_X86_64_RELATIVE | R_AARCH64_RELATIVE)
-            && table.contains(&it.r_offset(LE))
+    let relative = relocations.iter().filter(|relocation| {
+        matches!(relocation.r_type(LE, false), R_X86_64_RELATIVE | R_AARCH64_RELATIVE)
     });
-    Ok(fixed.map(|it| (it.r_offset(LE), it.r_addend(LE) as u64)).collect())
+    Ok(relative
+        .map(|relocation| (relocation.r_offset(LE), relocation.r_addend(LE) as u64))
+        .collect())
+}
+
+/// Reads the call sites of a language-specific data area, as GCC and LLVM lay it out. Each landing
+/// pad is given by its distance from the function's start.
+fn landing_pad_offsets(area: &[u8]) -> Option<Vec<u64>> {
+    let mut area = EndianSlice::new(area, LittleEndian);
+    let [has_own_base, has_types] =
+        [area.read_u8().ok()?, area.read_u8().ok()?].map(|it| it != gimli::DW_EH_PE_omit.0);
+    if has_own_base {
+        return None;
+    } else if has_types {
+        area.read_uleb128().ok()?;
+    }
+    let (encoding, len) = (gimli::DwEhPe(area.read_u8().ok()?), area.read_uleb128().ok()?);
+    let (mut sites, mut pads) = (area.split(len as usize).ok()?, vec![]);
+    while !sites.is_empty() {
+        let mut number = || match encoding {
+            gimli::DW_EH_PE_uleb128 => sites.read_uleb128().ok(),
+            gimli::DW_EH_PE_udata4 | gimli::DW_EH_PE_sdata4 => sites.read_u32().ok().map(u64::from),
+            _ => None,
+        };
+        let [_start, _len, pad] = [number()?, number()?, number()?];
+        let _action = sites.read_uleb128().ok()?;
+        pads.extend(Some(pad).filter(|&pad| pad != 0));
+    }
+    Some(pads)
 }
 
 fn extent_of(symbol: &Symbol) -> Range<u64> {

@@ -3,7 +3,7 @@
 use iced_x86::{Decoder, DecoderOptions, EncodingKind, FlowControl, Mnemonic, OpKind, Register};
 use tripline_common::arm64;
 
-use super::operand::Arch;
+use crate::plan::resolve::abi::Arch;
 
 /// How many instructions before a computed jump are searched for the one that made its target.
 const LOOK_BACK: usize = 8;
@@ -13,6 +13,8 @@ pub struct Instruction {
     pub address: u64,
     pub len: u8,
     pub flow: Flow,
+    /// An address that it reads, writes or computes, other than by jumping there.
+    pub reference: Option<u64>,
     /// Whether the kernel both accepts a uprobe on it and then runs it correctly.
     pub can_be_probed: bool,
 }
@@ -23,20 +25,20 @@ pub enum Flow {
     Nop,
     Trap,
     Return,
-    Call(Target),
-    Jump(Target),
+    Call(BranchTarget),
+    Jump(BranchTarget),
     /// A conditional jump.
     Branch(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Target {
+pub enum BranchTarget {
     Address(u64),
-    /// The address that is stored at this one.
+    /// The target is the address that is stored at this one.
     Slot(u64),
-    /// One of the addresses that are stored from this one on.
+    /// The target is one of the addresses in the table that starts here.
     Table(u64),
-    /// A case of a `switch`, whose table holds distances.
+    /// The target is a case of a `switch` whose table holds distances.
     Case,
     Computed,
 }
@@ -49,13 +51,13 @@ impl Instruction {
     /// Where it jumps, if it names the place.
     pub fn destination(&self) -> Option<u64> {
         match self.flow {
-            Flow::Jump(Target::Address(to)) | Flow::Branch(to) => Some(to),
+            Flow::Jump(BranchTarget::Address(to)) | Flow::Branch(to) => Some(to),
             _ => None,
         }
     }
 }
 
-/// Stops at the first bytes that are no instruction.
+/// Decodes bytes that are at `address`, and stops at the first that are no instruction.
 pub fn decode(arch: Arch, bytes: &[u8], address: u64) -> Vec<Instruction> {
     match arch {
         Arch::X86_64 => x86(bytes, address),
@@ -66,27 +68,48 @@ pub fn decode(arch: Arch, bytes: &[u8], address: u64) -> Vec<Instruction> {
 fn x86(bytes: &[u8], start: u64) -> Vec<Instruction> {
     let decoder = Decoder::with_ip(64, bytes, start, DecoderOptions::NONE);
     let all: Vec<_> = decoder.into_iter().take_while(|it| !it.is_invalid()).collect();
-    let describe = |(index, it): (usize, &iced_x86::Instruction)| {
-        let target = || x86_target(it, &all[index.saturating_sub(LOOK_BACK)..index]);
-        let flow = match it.flow_control() {
-            _ if it.mnemonic() == Mnemonic::Nop => Flow::Nop,
-            _ if matches!(it.mnemonic(), Mnemonic::Hlt | Mnemonic::Int3) => Flow::Trap,
-            _ if it.mnemonic() == Mnemonic::Syscall => Flow::Next,
+    let describe = |(index, instruction): (usize, &iced_x86::Instruction)| {
+        let target = || x86_target(instruction, &all[index.saturating_sub(LOOK_BACK)..index]);
+        let flow = match instruction.flow_control() {
+            _ if instruction.mnemonic() == Mnemonic::Nop => Flow::Nop,
+            _ if matches!(instruction.mnemonic(), Mnemonic::Hlt | Mnemonic::Int3) => Flow::Trap,
+            _ if instruction.mnemonic() == Mnemonic::Syscall => Flow::Next,
             FlowControl::Exception => Flow::Trap,
             FlowControl::Return => Flow::Return,
             FlowControl::Call | FlowControl::IndirectCall => Flow::Call(target()),
             FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => Flow::Jump(target()),
-            FlowControl::ConditionalBranch => Flow::Branch(it.near_branch_target()),
+            FlowControl::ConditionalBranch => Flow::Branch(instruction.near_branch_target()),
             _ => Flow::Next,
         };
-        let own = &bytes[it.ip().wrapping_sub(start) as usize..][..it.len()];
-        let can_be_probed = x86_can_be_probed(it, own);
-        Instruction { address: it.ip(), len: it.len() as u8, flow, can_be_probed }
+        let own = &bytes[instruction.ip().wrapping_sub(start) as usize..][..instruction.len()];
+        let can_be_probed = x86_can_be_probed(instruction, own);
+        let reference = x86_reference(instruction);
+        Instruction {
+            address: instruction.ip(),
+            len: instruction.len() as u8,
+            flow,
+            reference,
+            can_be_probed,
+        }
     };
     all.iter().enumerate().map(describe).collect()
 }
 
-fn x86_target(it: &iced_x86::Instruction, before: &[iced_x86::Instruction]) -> Target {
+/// Code that is not position-independent has addresses as displacements and immediates.
+fn x86_reference(instruction: &iced_x86::Instruction) -> Option<u64> {
+    /// Linux maps nothing below this address (`vm.mmap_min_addr`).
+    const MIN_ABSOLUTE: u64 = 1 << 16;
+    if instruction.is_ip_rel_memory_operand() {
+        return Some(instruction.ip_rel_memory_address());
+    }
+    let is_move = instruction.mnemonic() == Mnemonic::Mov;
+    let immediate = instruction.try_immediate(1).ok().filter(|_| is_move);
+    let displacement = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
+    let absolute = displacement.then(|| instruction.memory_displacement64()).or(immediate);
+    absolute.filter(|&address| address >= MIN_ABSOLUTE)
+}
+
+fn x86_target(it: &iced_x86::Instruction, before: &[iced_x86::Instruction]) -> BranchTarget {
     let is_sum = || {
         let writes = |other: &&iced_x86::Instruction| other.op0_register() == it.op0_register();
         before.iter().rfind(writes).is_some_and(|writer| match writer.mnemonic() {
@@ -96,13 +119,15 @@ fn x86_target(it: &iced_x86::Instruction, before: &[iced_x86::Instruction]) -> T
         })
     };
     match it.op0_kind() {
-        OpKind::NearBranch64 => Target::Address(it.near_branch_target()),
-        OpKind::Register if is_sum() => Target::Case,
-        OpKind::Memory if it.is_ip_rel_memory_operand() => Target::Slot(it.ip_rel_memory_address()),
-        OpKind::Memory if it.memory_base() == Register::None && it.memory_index_scale() == 8 => {
-            Target::Table(it.memory_displacement64())
+        OpKind::NearBranch64 => BranchTarget::Address(it.near_branch_target()),
+        OpKind::Register if is_sum() => BranchTarget::Case,
+        OpKind::Memory if it.is_ip_rel_memory_operand() => {
+            BranchTarget::Slot(it.ip_rel_memory_address())
         }
-        _ => Target::Computed,
+        OpKind::Memory if it.memory_base() == Register::None && it.memory_index_scale() == 8 => {
+            BranchTarget::Table(it.memory_displacement64())
+        }
+        _ => BranchTarget::Computed,
     }
 }
 
@@ -110,8 +135,10 @@ fn x86_target(it: &iced_x86::Instruction, before: &[iced_x86::Instruction]) -> T
 /// `branch_setup_xol_ops` take a vector instruction's opcode for a one-byte one, so they refuse
 /// `vpxor` as `out`, and run `vzeroupper` as `ja`.
 fn x86_can_be_probed(it: &iced_x86::Instruction, bytes: &[u8]) -> bool {
-    let is_ordinary = |it: &iced_x86::Instruction| {
-        !it.is_invalid() && !it.is_privileged() && it.flow_control() != FlowControl::Interrupt
+    let is_ordinary = |instruction: &iced_x86::Instruction| {
+        !instruction.is_invalid()
+            && !instruction.is_privileged()
+            && instruction.flow_control() != FlowControl::Interrupt
     };
     if it.encoding() == EncodingKind::Legacy {
         let segments = [Register::ES, Register::CS, Register::DS, Register::SS];
@@ -140,8 +167,8 @@ fn arm(bytes: &[u8], start: u64) -> Vec<Instruction> {
         let is_through_register = word & 0xfe00_0000 == 0xd600_0000;
         let is_exception = word >> 24 == 0xd4;
         let flow = match word >> 26 {
-            0b000101 => Flow::Jump(Target::Address(relative(0, 26))),
-            0b100101 => Flow::Call(Target::Address(relative(0, 26))),
+            0b000101 => Flow::Jump(BranchTarget::Address(relative(0, 26))),
+            0b100101 => Flow::Call(BranchTarget::Address(relative(0, 26))),
             _ if word >> 24 == 0x54 || word >> 25 & 0x3f == 0x1a => Flow::Branch(relative(5, 19)),
             _ if word >> 25 & 0x3f == 0x1b => Flow::Branch(relative(5, 14)),
             _ if is_through_register => match word >> 21 & 7 {
@@ -156,13 +183,18 @@ fn arm(bytes: &[u8], start: u64) -> Vec<Instruction> {
         // The kernel's `arm_probe_decode_insn` can neither step nor simulate these.
         let authenticates = is_through_register && word & 1 << 11 != 0;
         let can_be_probed = !(authenticates || is_exception || arm64::is_exclusive(word));
-        Instruction { address, len: 4, flow, can_be_probed }
+        let is_literal_load = word & 0x3b00_0000 == 0x1800_0000;
+        // An `adr` just before a `br` is the base of a jump table's distances.
+        let is_br = |later: &u32| later & 0xffff_fc1f == 0xd61f_0000;
+        let is_adr = word & 0x9f00_0000 == 0x1000_0000 && !words[index..].iter().take(5).any(is_br);
+        let reference = (is_literal_load || is_adr).then(|| relative(5, 19));
+        Instruction { address, len: 4, flow, reference, can_be_probed }
     };
     words.iter().enumerate().map(describe).collect()
 }
 
 /// `before` holds the instructions that end at `address`.
-fn arm_target(jump: u32, before: &[u32], address: u64) -> Target {
+fn arm_target(jump: u32, before: &[u32], address: u64) -> BranchTarget {
     let writer =
         |reader: u32, end| before[..end].iter().rposition(|it| it & 31 == reader >> 5 & 31);
     let slot = |at: usize| {
@@ -171,12 +203,12 @@ fn arm_target(jump: u32, before: &[u32], address: u64) -> Target {
         let pages = signed(before[at], 5, 19) << 2 | i64::from(before[at] >> 29 & 3);
         let page = address.wrapping_sub((before.len() - at) as u64 * 4) & !0xfff;
         let offset = u64::from(load >> 10 & 0xfff) * 8;
-        Some(Target::Slot(page.wrapping_add_signed(pages << 12).wrapping_add(offset)))
+        Some(BranchTarget::Slot(page.wrapping_add_signed(pages << 12).wrapping_add(offset)))
     };
     match writer(jump, before.len()) {
-        // An `add` of two registers.
-        Some(at) if before[at] >> 24 == 0x8b => Target::Case,
-        at => at.and_then(slot).unwrap_or(Target::Computed),
+        // This is an `add` of two registers.
+        Some(at) if before[at] >> 24 == 0x8b => BranchTarget::Case,
+        at => at.and_then(slot).unwrap_or(BranchTarget::Computed),
     }
 }
 
@@ -193,8 +225,8 @@ mod tests {
 
     #[test]
     fn decodes_what_the_x86_assembler_encodes() {
+        use BranchTarget::*;
         use Flow::*;
-        use Target::*;
         for (source, bytes, flow, can_be_probed) in [
             ("rep ret", &b"\xf3\xc3"[..], Return, true),
             ("jne .+18", b"\x75\x10", Branch(0x1012), true),
@@ -214,8 +246,8 @@ mod tests {
 
     #[test]
     fn decodes_what_the_arm_assembler_encodes() {
+        use BranchTarget::*;
         use Flow::*;
-        use Target::*;
         let stub = [0xb000_0010, 0xf940_0611, 0x9100_2210, 0xd61f_0220];
         for (source, words, flow, can_be_probed) in [
             ("ret", &[0xd65f_03c0u32][..], Return, true),
@@ -243,8 +275,8 @@ mod tests {
         fn instructions_follow_one_another_within_the_bytes(bytes: Vec<u8>, start: u64) {
             for arch in [Arch::X86_64, Arch::Aarch64] {
                 let mut next = start;
-                for it in decode(arch, &bytes, start) {
-                    prop_assert_eq!(std::mem::replace(&mut next, it.end()), it.address);
+                for instruction in decode(arch, &bytes, start) {
+                    prop_assert_eq!(std::mem::replace(&mut next, instruction.end()), instruction.address);
                 }
                 prop_assert!(next.wrapping_sub(start) <= bytes.len() as u64);
             }

@@ -11,10 +11,10 @@ use crate::host::mapped::{MappedFile, Root};
 use crate::host::{mapped, threads};
 use crate::spec::scope::{Scope, Tasks};
 
-pub struct Located {
+pub struct LocatedFile {
     pub file: File,
     pub path: PathBuf,
-    /// That of the process in which it was found.
+    /// The root directory of the process in which the file was found.
     pub root: Option<Root>,
     /// Why the probe may have fewer hits than its user expects.
     pub warning: Option<String>,
@@ -22,7 +22,7 @@ pub struct Located {
 
 /// `typed` is a path, as the scope's processes see it or else as the agent does, or a bare name: of
 /// a file that they have loaded, of a command, or of a system library.
-pub fn file(typed: &str, scope: Option<&Scope>) -> Result<Located, Error> {
+pub fn file(typed: &str, scope: Option<&Scope>) -> Result<LocatedFile, Error> {
     let running = scope.map(running).unwrap_or_default();
     if let Some(found) = loaded(typed, &running)? {
         return Ok(found);
@@ -40,16 +40,16 @@ pub fn file(typed: &str, scope: Option<&Scope>) -> Result<Located, Error> {
             instead.unwrap_or_default()
         )
     });
-    Ok(Located { file, path, root, warning })
+    Ok(LocatedFile { file, path, root, warning })
 }
 
-/// That of the first process in scope, if it is running already.
+/// Opens the root directory of the first process in scope, if that is running already.
 pub fn root(scope: &Scope) -> Option<Root> {
     let first = scope.ids().first().filter(|_| !matches!(scope.tasks, Tasks::Command(_)))?;
     Root::of(threads::live(*first)).ok()
 }
 
-/// The file that a program would load if it started now.
+/// Opens the file that a program would load if it started now.
 pub fn unloaded(
     typed: &str,
     root: Option<&Root>,
@@ -64,7 +64,7 @@ pub fn unloaded(
     Ok((mapped::open_regular(&path).map_err(cannot_open)?, path))
 }
 
-/// A thread of each process in scope that is running already, with the files that it has as code.
+/// Lists a thread of each running process in scope, with the files that it has mapped as code.
 pub fn running(scope: &Scope) -> Vec<(u32, Vec<Mapping>)> {
     let ids = if matches!(scope.tasks, Tasks::Command(_)) { &[] } else { scope.ids() };
     ids.iter().map(|&id| threads::live(id)).map(|tid| (tid, code_of(tid))).collect()
@@ -72,22 +72,24 @@ pub fn running(scope: &Scope) -> Vec<(u32, Vec<Mapping>)> {
 
 pub fn code_of(tid: u32) -> Vec<Mapping> {
     let mut all = mapped::mappings(tid).unwrap_or_default();
-    all.retain(|it| it.executable && it.inode != 0);
+    all.retain(|mapping| mapping.executable && mapping.inode != 0);
     all
 }
 
-/// The file that a process runs is the one meant, even if another has replaced it since.
-fn loaded(typed: &str, running: &[(u32, Vec<Mapping>)]) -> Result<Option<Located>, Error> {
+/// Finds the file among those that the processes run, even if another has replaced it since.
+fn loaded(typed: &str, running: &[(u32, Vec<Mapping>)]) -> Result<Option<LocatedFile>, Error> {
     // A file that was removed has no canonical path.
     let absolute = std::path::absolute(typed).ok().filter(|_| typed.contains('/'));
-    let fits =
-        |it: &&Mapping| mapped::answers_to(&it.path, typed) || absolute.as_ref() == Some(&it.path);
+    let fits = |mapping: &&Mapping| {
+        mapped::answers_to(&mapping.path, typed) || absolute.as_ref() == Some(&mapping.path)
+    };
     let mut found = running.iter().filter_map(|(tid, all)| Some((*tid, all.iter().find(fits)?)));
     let Some((tid, mapping)) = found.next() else { return Ok(None) };
     let (root, path) = (Root::of(tid).ok(), mapping.path.clone());
     let file = mapping.open(tid, root.as_ref());
     let file = file.map_err(|cause| Error::CannotOpen { path: typed.into(), cause })?;
-    let other = found.find(|(_, it)| (it.device, it.inode) != (mapping.device, mapping.inode));
+    let other =
+        found.find(|(_, other)| (other.device, other.inode) != (mapping.device, mapping.inode));
     let warning = match other {
         Some((other, it)) => Some(format!(
             "process {other} has no hits: its {} is another file than the one of process {tid}",
@@ -100,14 +102,16 @@ fn loaded(typed: &str, running: &[(u32, Vec<Mapping>)]) -> Result<Option<Located
             )
         }),
     };
-    Ok(Some(Located { file, path, root, warning }))
+    Ok(Some(LocatedFile { file, path, root, warning }))
 }
 
 fn on_host(typed: &str, launched: Option<&Path>) -> Result<PathBuf, Error> {
     if typed.contains('/') {
         return Ok(typed.into());
     }
-    if let Some(program) = launched.filter(|it| it.file_name().is_some_and(|it| it == typed)) {
+    if let Some(program) =
+        launched.filter(|program| program.file_name().is_some_and(|it| it == typed))
+    {
         return Ok(program.into());
     }
     let commands = std::env::var_os("PATH").unwrap_or_default();
@@ -130,7 +134,7 @@ fn is_elf(path: &Path) -> bool {
     read.is_ok() && magic == object::elf::ELFMAG
 }
 
-/// The agent's own copy shows where this system keeps it. Of several names, the longest is the
+/// Finds a system library, by the agent's own copy if it has one. The longest name is that of the
 /// library itself: `libc.so` is a linker script.
 fn library(name: &str) -> Option<PathBuf> {
     let mut own = code_of(std::process::id()).into_iter().map(|it| it.path);

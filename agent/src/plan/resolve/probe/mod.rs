@@ -3,16 +3,17 @@
 mod arguments;
 mod callers;
 mod code;
+mod flow;
 mod function;
 mod instruction;
 mod locate;
-mod notices;
-pub mod operand;
+mod operand;
 pub mod planned;
 mod returns;
 mod usdt;
 mod user;
 mod versions;
+mod warnings;
 
 use std::ffi::CString;
 use std::path::PathBuf;
@@ -23,13 +24,13 @@ use tripline_stream::model::catalog::{EventKind, Field, Place, Type};
 use zerocopy::FromZeros;
 
 use self::arguments::{Argument, TYPES};
-use self::operand::Arch;
 use self::planned::KERNEL_RETURN;
 use self::user::Probed;
+use super::abi::{Arch, Signature};
 use super::route::Route;
 use super::symbol::Listed;
 use super::variable;
-use super::variable::{DebugInfo, Signature, Wanted};
+use super::variable::{DebugInfo, Wanted};
 use crate::host::elf;
 use crate::host::elf::symbols::Symbol;
 use crate::host::kallsyms::Kallsyms;
@@ -56,6 +57,8 @@ pub enum Error {
     NoSuchReturn,
     #[error("the offset is inside an instruction: one starts at +{start}, and the next at +{next}")]
     InsideInstruction { start: u64, next: u64 },
+    #[error("no known path through the function leads to the offset, so it may be data")]
+    Unreached,
     #[error("the kernel cannot probe the instruction there; the next is at +{next}")]
     Unprobeable { next: u64 },
     #[error("the kernel cannot probe the instruction at {0:#x}, by which calls end; {BY_KERNEL}")]
@@ -102,30 +105,32 @@ struct Site {
 }
 
 #[derive(Default)]
-pub struct Probe {
-    /// The same for an entry probe and its return probe.
+pub struct ResolvedProbe {
+    /// The function's name, which is the same for an entry probe and its return probe.
     function: String,
     is_return: bool,
     /// Whether it is at a function's entry or return.
     has_frame: bool,
     is_go: bool,
     sites: Vec<Site>,
-    /// Each field, with the widest type that any site gives it.
+    /// The event's fields, each with the widest type that any site gives it.
     arguments: Vec<Argument>,
-    /// What a site that is found while it runs is like.
-    landing: Option<Site>,
+    /// The models for a call site and a return site that are found while the capture runs.
+    later_sites: Vec<Site>,
+    /// Whether the calling convention has callee-saved registers.
+    preserves_registers: bool,
     has_conditional_tail_call: bool,
     loops_to_entry: bool,
     /// Whether its fields are whatever the registers hold.
     is_untyped: bool,
     kernel_clones: Vec<String>,
-    /// A user-space probe's file, and its function there.
+    /// A user-space probe has its file, and its function's symbol and signature there.
     probed: Option<Probed>,
     symbol: Option<Symbol>,
     signature: Option<Signature<DebugInfo>>,
 }
 
-impl Probe {
+impl ResolvedProbe {
     fn new(function: String, is_return: bool) -> Self {
         Self { function, is_return, ..Self::default() }
     }
@@ -165,18 +170,19 @@ impl Probe {
         signature.route(self.arguments.get(field).and_then(|it| it.number), wanted)
     }
 
-    /// What a capture attaches.
+    /// Returns the sites in the form that a capture attaches.
     pub fn source(&self) -> planned::PlannedProbe {
         let site = |site: &Site| (site.request.clone(), self.settings(site));
-        let landings = self.landing.as_ref().map(site).map(|(like, settings)| planned::Landings {
-            like,
-            settings,
-            find: function::landing_at,
+        let later = <&[Site; 2]>::try_from(&self.later_sites[..]).ok();
+        let return_sites = later.map(|sites| planned::LaterReturnSites {
+            like: sites[0].request.clone(),
+            settings: sites.each_ref().map(|site| self.settings(site)),
+            find: function::return_site_at,
         });
         let file = self.probed.as_ref().map(|it| it.file.clone());
         planned::PlannedProbe {
             sites: self.sites.iter().map(site).collect(),
-            landings,
+            return_sites,
             file,
             versions: None,
         }
@@ -185,8 +191,9 @@ impl Probe {
     /// Events whose counts add up to its hits. With no program to follow it, a tail call counts
     /// when it is made.
     pub fn counters(&self) -> Result<Vec<Request>, Error> {
-        let ends_a_call =
-            |it: &&Site| matches!(it.role, Role::Hit | Role::Return | Role::Jump | Role::Escape);
+        let ends_a_call = |site: &&Site| {
+            matches!(site.role, Role::Hit | Role::Return | Role::Jump | Role::UnknownJump)
+        };
         let requests =
             Vec::from_iter(self.sites.iter().filter(ends_a_call).map(|it| it.request.clone()));
         if self.has_conditional_tail_call || requests.is_empty() {
@@ -198,9 +205,13 @@ impl Probe {
     fn settings(&self, site: &Site) -> shared::Probe {
         let mut settings = shared::Probe::new_zeroed();
         settings.role = site.role;
-        if site.role == Role::Landing || site.request.attr.config & KERNEL_RETURN != 0 {
-            settings.popped = Arch::HOST.return_address_len().into();
+        let pushed = i16::from(Arch::HOST.return_address_len());
+        if matches!(site.role, Role::CallSite | Role::ReturnSite)
+            || site.request.attr.config & KERNEL_RETURN != 0
+        {
+            settings.to_entry = -pushed;
         }
+        settings.preserves_registers = self.preserves_registers.into();
         if self.is_go {
             settings.goroutine = u16::from(Arch::HOST.goroutine()) + 1;
         }
@@ -216,7 +227,7 @@ impl Probe {
                 let known = if names.is_empty() { "none".into() } else { names.join(", ") };
                 return Err(Error::NoSuchField(term.key.clone(), known));
             }
-            let sites = self.sites.iter_mut().chain(&mut self.landing);
+            let sites = self.sites.iter_mut().chain(&mut self.later_sites);
             let mut lists = sites.map(|it| &mut it.arguments).chain([&mut self.arguments]);
             lists.try_for_each(|it| arguments::retype(term, it))?;
         }
@@ -224,8 +235,8 @@ impl Probe {
     }
 }
 
-/// `None` when the event is not a probe. Paths are looked up as the scope's processes see them.
-pub fn resolve(spec: &EventSpec, scope: Option<&Scope>) -> Result<Option<Probe>, Error> {
+/// Returns `None` if the event is no probe. Paths are looked up as the scope's processes see them.
+pub fn resolve(spec: &EventSpec, scope: Option<&Scope>) -> Result<Option<ResolvedProbe>, Error> {
     resolve_in(spec, scope, |path| Probed::open(path, scope))
 }
 
@@ -233,7 +244,7 @@ fn resolve_in(
     spec: &EventSpec,
     scope: Option<&Scope>,
     open: impl Fn(&str) -> Result<Probed, Error>,
-) -> Result<Option<Probe>, Error> {
+) -> Result<Option<ResolvedProbe>, Error> {
     let mut probe = match &spec.source {
         SourceSpec::Uprobe { function, is_return: true, .. }
         | SourceSpec::Kprobe { function, is_return: true }
@@ -252,21 +263,26 @@ fn resolve_in(
     Ok(Some(probe))
 }
 
-fn marker(spec: &EventSpec, probed: Probed, provider: &str, name: &str) -> Result<Probe, Error> {
+fn marker(
+    spec: &EventSpec,
+    probed: Probed,
+    provider: &str,
+    name: &str,
+) -> Result<ResolvedProbe, Error> {
     let sites = probed.usdt_sites(spec, provider, name)?;
     let widest = |position: usize| {
         sites.iter().filter_map(|it| it.arguments.get(position)).max_by_key(|it| it.size).cloned()
     };
     let arguments = (0..).map_while(widest).collect();
-    Ok(Probe {
+    Ok(ResolvedProbe {
         sites,
         arguments,
         probed: Some(probed),
-        ..Probe::new(format!("{provider}:{name}"), false)
+        ..ResolvedProbe::new(format!("{provider}:{name}"), false)
     })
 }
 
-fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<Probe, Error> {
+fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<ResolvedProbe, Error> {
     let Function { symbol, offset } = function;
     let request = request(spec, "kprobe", u64::from(is_return) * KERNEL_RETURN)?;
     let request = Request {
@@ -278,21 +294,21 @@ fn kprobe(spec: &EventSpec, function: &Function, is_return: bool) -> Result<Prob
         let hint = "it may have been inlined, or be in a module that is not loaded";
         return Err(Error::NoSuchFunction(symbol.clone(), Listed(vec![hint.into()])));
     }
-    let passing = match *offset > 0 || function::is_clone(symbol.as_bytes()) {
+    let passing = match *offset > 0 || user::is_clone(symbol.as_bytes()) {
         true => arguments::only_on_request(),
         false => Signature::in_kernel(symbol).map(|it| it.passing).unwrap_or_default(),
     };
     let arguments = arguments::of_function(spec, is_return, false, &passing);
-    Ok(Probe {
+    Ok(ResolvedProbe {
         has_frame: *offset == 0,
         sites: vec![Site { request, role: Role::Hit, arguments: arguments.clone() }],
         arguments,
         is_untyped: !passing.is_known,
-        kernel_clones: notices::clones_among(
+        kernel_clones: warnings::clones_among(
             symbol.as_bytes(),
             table.starting_with(symbol).map(|it| it.name.as_bytes()),
         ),
-        ..Probe::new(symbol.clone(), is_return)
+        ..ResolvedProbe::new(symbol.clone(), is_return)
     })
 }
 

@@ -17,11 +17,11 @@ pub const SEMAPHORE_SHIFT: u32 = 32;
 
 #[derive(Clone, Debug)]
 pub struct PlannedProbe {
-    /// In the order in which they are placed.
+    /// The instructions to probe, in the order in which they are placed.
     pub sites: Vec<(Request, ProbeSettings)>,
-    /// For a function whose tail calls can be seen to return only in its callers.
-    pub landings: Option<Landings>,
-    /// `None` in the kernel.
+    /// This is set for a function whose tail calls can be seen to return only in its callers.
+    pub return_sites: Option<LaterReturnSites>,
+    /// This is `None` for a probe in the kernel.
     pub file: Option<Arc<File>>,
     pub versions: Option<Arc<dyn Versions>>,
 }
@@ -30,19 +30,20 @@ pub struct PlannedProbe {
 pub trait Versions: std::fmt::Debug + Send + Sync {
     fn path(&self) -> &std::path::Path;
 
-    /// The one that a program would load if it started now.
+    /// Opens the file that a program would load if it started now.
     fn current(&self) -> Option<File>;
 
-    /// The probe in that one, if it has the same fields there.
+    /// Resolves the probe in the current file, and fails unless it has the same fields there.
     fn resolve(&self) -> Result<PlannedProbe, String>;
 }
 
 #[derive(Clone, Debug)]
-pub struct Landings {
+pub struct LaterReturnSites {
     pub like: Request,
-    pub settings: ProbeSettings,
-    /// Makes a request like that one for a return address in a process.
-    pub find: fn(&Request, u32, u64) -> Option<Request>,
+    /// The settings for a call, and for the instruction after it.
+    pub settings: [ProbeSettings; 2],
+    /// Makes those two requests, like that one, for a return address in a process.
+    pub find: fn(&Request, u32, u64) -> Option<[Request; 2]>,
 }
 
 impl PlannedProbe {
@@ -51,7 +52,7 @@ impl PlannedProbe {
     }
 }
 
-impl super::Probe {
+impl super::ResolvedProbe {
     /// Plans the probe for a capture of these selections.
     pub fn plan(
         &self,

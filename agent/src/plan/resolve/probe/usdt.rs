@@ -5,12 +5,12 @@ use tripline_stream::model::catalog::Type;
 
 use super::Error;
 use super::arguments::Argument;
-use super::operand::{Arch, Operand};
 use crate::host::elf::Elf;
 use crate::host::elf::symbols::Symbols;
+use crate::plan::resolve::abi::{Arch, ValueSource};
 use crate::plan::resolve::symbol::Listed;
 
-/// Each needs a program of its own.
+/// The most places that one marker can be in, since each needs a program of its own.
 const MAX_SITES: usize = 256;
 
 /// One of the places where a probe's macro was expanded.
@@ -58,7 +58,8 @@ impl Note {
             };
             let size =
                 size.trim_matches(['-', 'f']).parse().ok().filter(|it| [1, 2, 4, 8].contains(it));
-            let operand: Option<Operand> = size.and(Arch::HOST.parse(operand, distance));
+            let operand: Option<ValueSource> =
+                size.and(super::operand::parse(Arch::HOST, operand, distance));
             Argument { number: Some(number), operand, size: size.unwrap_or(8), ty }
         };
         texts.iter().take(MAX_ARGUMENTS).enumerate().map(argument).collect()
@@ -96,7 +97,7 @@ mod tests {
             let body = [&head[..], b"p\0n\0", arguments.as_bytes()].concat();
             let arguments = Note::parse(&body, Some(7)).unwrap().arguments(&Symbols::default());
             prop_assert!(arguments.len() <= MAX_ARGUMENTS);
-            prop_assert!(arguments.iter().all(|it| it.size.is_power_of_two() && it.size <= 8));
+            prop_assert!(arguments.iter().all(|argument| argument.size.is_power_of_two() && argument.size <= 8));
         }
     }
 }

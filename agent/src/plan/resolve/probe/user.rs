@@ -8,8 +8,7 @@ use std::sync::Arc;
 
 use tripline_common::probe::Role;
 
-use super::function::is_clone;
-use super::locate::Located;
+use super::locate::LocatedFile;
 use super::planned::SEMAPHORE_SHIFT;
 use super::{Error, Site, locate, request, usdt};
 use crate::host::elf::Elf;
@@ -17,12 +16,24 @@ use crate::host::elf::debug::Binary;
 use crate::host::elf::symbols::{Kind, Symbol, Symbols};
 use crate::host::mapped::Root;
 use crate::perf::request::Request;
+use crate::plan::resolve::abi::Signature;
 use crate::plan::resolve::symbol;
 use crate::plan::resolve::symbol::Listed;
-use crate::plan::resolve::variable::{DebugInfo, Signature};
+use crate::plan::resolve::variable::DebugInfo;
 use crate::spec::event::{EventSpec, Function};
 use crate::spec::scope::Scope;
 
+/// What compilers add to the name of a copy of a function that takes other arguments.
+const CLONE_MARKS: [&str; 7] =
+    ["constprop", "isra", "part", "cold", "specialized", "argprom", "abi0"];
+
+pub fn is_clone(name: &[u8]) -> bool {
+    let name = String::from_utf8_lossy(name);
+    let mut parts = name.split('.').skip(1);
+    parts.any(|part| CLONE_MARKS.contains(&part))
+}
+
+/// An executable or a library that is to be probed.
 pub struct Probed {
     pub file: Arc<File>,
     pub path: PathBuf,
@@ -38,9 +49,9 @@ impl Probed {
         Self::new(located, root.as_ref())
     }
 
-    /// `root` is where its separate debug file may be.
+    /// `root` is the directory tree in which to look for a separate debug file.
     pub fn new(
-        Located { file, path, warning, .. }: Located,
+        LocatedFile { file, path, warning, .. }: LocatedFile,
         root: Option<&Root>,
     ) -> Result<Self, Error> {
         let file = Arc::new(file);
@@ -61,7 +72,7 @@ impl Probed {
         let fits = |kind| matches!(kind, Kind::Function | Kind::Resolver);
         let mut found = symbol::find(&self.symbols, &name, fits);
         // Demangled, a C++ function's clones and its cold part have its name.
-        let is_original = |it: &Symbol| !is_clone(self.symbols.name(it));
+        let is_original = |symbol: &Symbol| !is_clone(self.symbols.name(symbol));
         if found.iter().any(is_original) {
             found.retain(is_original);
         }
@@ -115,7 +126,7 @@ impl Probed {
     }
 }
 
-/// A request like another, for this address of a file.
+/// Makes a request like another, but for this address in a file.
 pub fn site_request(
     like: &Request,
     file: &Arc<File>,
@@ -123,7 +134,7 @@ pub fn site_request(
     address: u64,
 ) -> Result<Request, Error> {
     let offset = elf.segments.offset_of_address(address).ok_or(Error::NotInFile(address))?;
-    // By descriptor, so that the kernel probes the very file that was read.
+    // The path names the descriptor, so that the kernel probes the very file that was read.
     let probe_text = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
     let request = Request { probe_text, probed_file: Some(file.clone()), ..like.clone() };
     Ok(request.with(|it| it.config2 = offset))

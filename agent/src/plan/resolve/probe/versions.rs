@@ -6,25 +6,25 @@ use std::sync::Arc;
 
 use tripline_stream::model::catalog::Field;
 
-use super::locate::Located;
+use super::locate::LocatedFile;
 use super::user::Probed;
-use super::{Error, Probe, locate, planned, resolve_in};
+use super::{Error, ResolvedProbe, locate, planned, resolve_in};
 use crate::host::mapped::Root;
 use crate::spec::event::{EventSpec, SourceSpec};
 use crate::spec::scope::Scope;
 
 #[derive(Debug)]
-struct Versions {
+struct FileVersions {
     spec: EventSpec,
     typed: String,
-    /// As it was typed, since a link on the way may change; or else where a bare name was found.
+    /// The path as it was typed, since a link on the way may change, or where a bare name was found.
     path: PathBuf,
     root: Option<Arc<Root>>,
     fields: Vec<Field>,
 }
 
-impl Probe {
-    /// `None` in the kernel.
+impl ResolvedProbe {
+    /// This is `None` for a probe in the kernel.
     pub fn versions(&self, spec: &EventSpec, scope: &Scope) -> Option<Arc<dyn planned::Versions>> {
         let (SourceSpec::Uprobe { path: typed, .. } | SourceSpec::Usdt { path: typed, .. }) =
             &spec.source
@@ -32,7 +32,7 @@ impl Probe {
             return None;
         };
         let given = std::path::absolute(typed).ok().filter(|_| typed.contains('/'));
-        Some(Arc::new(Versions {
+        Some(Arc::new(FileVersions {
             spec: spec.clone(),
             typed: typed.clone(),
             path: given.unwrap_or(self.probed.as_ref()?.path.clone()),
@@ -42,7 +42,7 @@ impl Probe {
     }
 }
 
-impl Versions {
+impl FileVersions {
     fn locate(&self, typed: &str) -> Result<(File, PathBuf), Error> {
         let root = self.root.as_deref();
         let at_path = locate::unloaded(&self.path.to_string_lossy(), root, None);
@@ -51,7 +51,7 @@ impl Versions {
     }
 }
 
-impl planned::Versions for Versions {
+impl planned::Versions for FileVersions {
     fn path(&self) -> &Path {
         &self.path
     }
@@ -63,7 +63,7 @@ impl planned::Versions for Versions {
     fn resolve(&self) -> Result<planned::PlannedProbe, String> {
         let open = |typed: &str| {
             let (file, path) = self.locate(typed)?;
-            Probed::new(Located { file, path, root: None, warning: None }, self.root.as_deref())
+            Probed::new(LocatedFile { file, path, root: None, warning: None }, self.root.as_deref())
         };
         match resolve_in(&self.spec, None, open).map_err(|error| error.to_string())? {
             Some(probe) if probe.fields() == self.fields => Ok(probe.source()),

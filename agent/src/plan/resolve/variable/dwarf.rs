@@ -12,14 +12,14 @@ use super::route::MAX_DEPTH;
 use crate::host::elf::debug::Binary;
 use crate::host::elf::dwarf::{Loading, Meter, Reader};
 
-pub type Entry = gimli::DebuggingInformationEntry<Reader>;
-type Unit = gimli::Unit<Reader>;
+pub type DwarfEntry = gimli::DebuggingInformationEntry<Reader>;
+type DwarfUnit = gimli::Unit<Reader>;
 
-/// An entry: its unit's index, and its offset there.
+/// Refers to an entry by its unit's index and its offset there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ref(usize, UnitOffset);
 
-struct Header {
+struct UnitHeader {
     header: gimli::UnitHeader<Reader>,
     is_shared: bool,
 }
@@ -27,9 +27,9 @@ struct Header {
 pub struct DebugInfo {
     dwarf: gimli::Dwarf<Reader>,
     meter: Arc<Meter>,
-    headers: Vec<Header>,
-    units: RefCell<HashMap<usize, Rc<Unit>>>,
-    /// Types by qualified name, since each search reads every unit.
+    headers: Vec<UnitHeader>,
+    units: RefCell<HashMap<usize, Rc<DwarfUnit>>>,
+    /// Caches types by qualified name, since each search reads every unit.
     pub named: RefCell<HashMap<String, Ref>>,
 }
 
@@ -41,7 +41,7 @@ impl DebugInfo {
         for (file, is_shared) in [(Some(&dwarf), false), (dwarf.sup(), true)] {
             let Some(file) = file else { continue };
             for header in file.units().chain(file.type_units()) {
-                headers.push(Header { header: header?, is_shared });
+                headers.push(UnitHeader { header: header?, is_shared });
             }
         }
         Ok(Some(Self {
@@ -123,7 +123,7 @@ impl DebugInfo {
             entries.skip_attributes(layout.attributes())?;
         }
         let names = path.into_iter().skip(1).chain([at]);
-        let names = names.filter_map(|it| self.name(it, &self.entry(it).ok()?));
+        let names = names.filter_map(|scope| self.name(scope, &self.entry(scope).ok()?));
         Ok(names.collect::<Vec<_>>().join("::"))
     }
 
@@ -140,7 +140,7 @@ impl DebugInfo {
         &self,
         index: usize,
         wanted: impl Fn(DwTag) -> bool,
-        mut visit: impl FnMut(&Unit, &Entry),
+        mut visit: impl FnMut(&DwarfUnit, &DwarfEntry),
     ) -> Result<(), Error> {
         let unit = self.file(index).unit(self.headers[index].header.clone())?;
         let mut entries = unit.entries_raw(None)?;
@@ -150,7 +150,7 @@ impl DebugInfo {
             let Some(layout) = entries.read_abbreviation()? else { continue };
             if wanted(layout.tag()) {
                 entries.read_attributes(layout.attributes(), &mut attributes)?;
-                visit(&unit, &Entry::new(layout.tag(), false, attributes.clone(), offset));
+                visit(&unit, &DwarfEntry::new(layout.tag(), false, attributes.clone(), offset));
             } else {
                 entries.skip_attributes(layout.attributes())?;
             }
@@ -158,7 +158,7 @@ impl DebugInfo {
         Ok(())
     }
 
-    fn address(&self, index: usize, unit: &Unit, entry: &Entry) -> Option<u64> {
+    fn address(&self, index: usize, unit: &DwarfUnit, entry: &DwarfEntry) -> Option<u64> {
         let file = self.file(index);
         if entry.tag() == gimli::DW_TAG_subprogram {
             return Some(file.die_ranges(unit, entry).ok()?.next().ok()??.begin);
@@ -176,7 +176,7 @@ impl DebugInfo {
         self.dwarf.sup().filter(|_| self.headers[index].is_shared).unwrap_or(&self.dwarf)
     }
 
-    fn unit(&self, index: usize) -> Result<Rc<Unit>, Error> {
+    fn unit(&self, index: usize) -> Result<Rc<DwarfUnit>, Error> {
         if let Some(unit) = self.units.borrow().get(&index) {
             return Ok(unit.clone());
         }
@@ -185,7 +185,7 @@ impl DebugInfo {
         Ok(unit)
     }
 
-    pub fn file_and_unit(&self, at: Ref) -> Result<(&gimli::Dwarf<Reader>, Rc<Unit>), Error> {
+    pub fn file_and_unit(&self, at: Ref) -> Result<(&gimli::Dwarf<Reader>, Rc<DwarfUnit>), Error> {
         Ok((self.file(at.0), self.unit(at.0)?))
     }
 
@@ -206,14 +206,14 @@ impl DebugInfo {
         // A search of the whole file would otherwise keep every unit.
         self.units.borrow_mut().clear();
         let mut found = vec![];
-        let visit = |_: &Unit, entry: &Entry| {
+        let visit = |_: &DwarfUnit, entry: &DwarfEntry| {
             found.extend(self.reference(Ref(index, entry.offset()), entry, name).ok().flatten());
         };
         self.scan(index, |it| it == tag, visit)?;
         Ok(found)
     }
 
-    pub fn entry(&self, Ref(index, offset): Ref) -> Result<Entry, Error> {
+    pub fn entry(&self, Ref(index, offset): Ref) -> Result<DwarfEntry, Error> {
         Ok(self.unit(index)?.entry(offset)?)
     }
 
@@ -221,7 +221,7 @@ impl DebugInfo {
         self.headers[index].header.address_size().into()
     }
 
-    pub fn children(&self, Ref(index, offset): Ref) -> Result<Vec<(Ref, Entry)>, Error> {
+    pub fn children(&self, Ref(index, offset): Ref) -> Result<Vec<(Ref, DwarfEntry)>, Error> {
         let unit = self.unit(index)?;
         let mut tree = unit.entries_tree(Some(offset))?;
         let (mut nodes, mut children) = (tree.root()?.children(), vec![]);
@@ -231,11 +231,11 @@ impl DebugInfo {
         Ok(children)
     }
 
-    pub fn name(&self, at: Ref, entry: &Entry) -> Option<String> {
+    pub fn name(&self, at: Ref, entry: &DwarfEntry) -> Option<String> {
         self.text(at, entry, gimli::DW_AT_name)
     }
 
-    pub fn text(&self, Ref(index, _): Ref, entry: &Entry, attribute: DwAt) -> Option<String> {
+    pub fn text(&self, Ref(index, _): Ref, entry: &DwarfEntry, attribute: DwAt) -> Option<String> {
         let name = entry.attr_value(attribute)?;
         let name = self.file(index).attr_string(&*self.unit(index).ok()?, name).ok()?;
         Some(gimli::Reader::to_string_lossy(&name).ok()?.into_owned())
@@ -257,7 +257,12 @@ impl DebugInfo {
         Ok(None)
     }
 
-    pub fn reference(&self, from: Ref, entry: &Entry, name: DwAt) -> Result<Option<Ref>, Error> {
+    pub fn reference(
+        &self,
+        from: Ref,
+        entry: &DwarfEntry,
+        name: DwAt,
+    ) -> Result<Option<Ref>, Error> {
         let Some(value) = entry.attr_value(name) else { return Ok(None) };
         let found = match value {
             Attribute::UnitRef(offset) => Some(Ref(from.0, offset)),
@@ -266,11 +271,13 @@ impl DebugInfo {
             }
             Attribute::DebugInfoRefSup(offset) => self.at_offset(true, offset),
             Attribute::DebugTypesRef(wanted) => {
-                self.headers.iter().enumerate().find_map(|(index, it)| match it.header.type_() {
-                    gimli::UnitType::Type { type_signature, type_offset } => {
-                        (type_signature == wanted).then_some(Ref(index, type_offset))
+                self.headers.iter().enumerate().find_map(|(index, unit)| {
+                    match unit.header.type_() {
+                        gimli::UnitType::Type { type_signature, type_offset } => {
+                            (type_signature == wanted).then_some(Ref(index, type_offset))
+                        }
+                        _ => None,
                     }
-                    _ => None,
                 })
             }
             _ => None,
@@ -279,9 +286,11 @@ impl DebugInfo {
     }
 
     fn at_offset(&self, is_shared: bool, offset: gimli::DebugInfoOffset) -> Option<Ref> {
-        let start = |it: &Header| it.header.debug_info_offset().map_or(usize::MAX, |it| it.0);
-        let after =
-            self.headers.partition_point(|it| (it.is_shared, start(it)) <= (is_shared, offset.0));
+        let start =
+            |unit: &UnitHeader| unit.header.debug_info_offset().map_or(usize::MAX, |it| it.0);
+        let after = self
+            .headers
+            .partition_point(|unit| (unit.is_shared, start(unit)) <= (is_shared, offset.0));
         let index = after.checked_sub(1).filter(|&it| self.headers[it].is_shared == is_shared)?;
         Some(Ref(index, offset.to_unit_offset(&self.headers[index].header)?))
     }

@@ -4,10 +4,11 @@ use gimli::constants::*;
 use tripline_stream::model::catalog::Type;
 
 use super::Error;
-use super::dwarf::{DebugInfo, Entry, Ref};
-use super::route::{MAX_DEPTH, Member, Shape, Types};
+use super::dwarf::{DebugInfo, DwarfEntry, Ref};
+use super::route::{MAX_DEPTH, TypeMember, TypeShape, Types};
 
-/// A type, less this many leading dimensions if it is an array.
+/// A type, less this many leading dimensions if it is an array. A pointer to a method counts as an
+/// array of two words.
 #[derive(Clone, Copy)]
 pub struct Id(pub Ref, usize);
 
@@ -17,14 +18,14 @@ impl From<Ref> for Id {
     }
 }
 
-fn number(entry: &Entry, name: DwAt) -> Option<u64> {
+fn number(entry: &DwarfEntry, name: DwAt) -> Option<u64> {
     entry.attr(name)?.udata_value()
 }
 
 impl Types for DebugInfo {
     type Id = Id;
 
-    fn shape(&self, Id(at, dimension): Id) -> Result<Shape<Id>, Error> {
+    fn shape(&self, Id(at, dimension): Id) -> Result<TypeShape<Id>, Error> {
         let (at, entry) = self.complete(at)?;
         let size = number(&entry, DW_AT_byte_size);
         let inner = self.reference(at, &entry, DW_AT_type)?;
@@ -32,14 +33,28 @@ impl Types for DebugInfo {
         Ok(match entry.tag() {
             DW_TAG_base_type => {
                 let size = size.unwrap_or(0);
-                Shape::Scalar { size, ty: base_type(&entry, size) }
+                TypeShape::Scalar { size, ty: base_type(&entry, size) }
             }
             DW_TAG_pointer_type | DW_TAG_reference_type | DW_TAG_rvalue_reference_type => {
                 let target = inner.filter(|&it| !matches!(self.bare(it), Ok(None)));
-                Shape::Pointer { size: self.address_size(at), target: target.map(Id::from) }
+                TypeShape::Pointer { size: self.address_size(at), target: target.map(Id::from) }
             }
+            DW_TAG_unspecified_type if self.is_nullptr(at, &entry) => {
+                TypeShape::Pointer { size: self.address_size(at), target: None }
+            }
+            // The Itanium C++ ABI makes it an offset, or for a method an address and an adjustment.
+            DW_TAG_ptr_to_member_type => match inner.map(|it| self.bare(it)).transpose()?.flatten()
+            {
+                Some((_, member)) if member.tag() == DW_TAG_subroutine_type && dimension == 0 => {
+                    TypeShape::Array { element: Id(at, 1), len: Some(2) }
+                }
+                _ => TypeShape::Scalar {
+                    size: self.address_size(at),
+                    ty: Type::Int { signed: true },
+                },
+            },
             DW_TAG_enumeration_type => {
-                Shape::Scalar { size: size.unwrap_or(0), ty: self.enumeration(at, inner)? }
+                TypeShape::Scalar { size: size.unwrap_or(0), ty: self.enumeration(at, inner)? }
             }
             DW_TAG_array_type => {
                 let ranges = self.children(at)?;
@@ -51,9 +66,9 @@ impl Types for DebugInfo {
                     true => Id(at, dimension + 1),
                     false => inner.ok_or(Error::DanglingType)?.into(),
                 };
-                Shape::Array { element, len }
+                TypeShape::Array { element, len }
             }
-            _ => Shape::Record { size: size.unwrap_or(0), members: self.members(at)? },
+            _ => TypeShape::Record { size: size.unwrap_or(0), members: self.members(at)? },
         })
     }
 }
@@ -72,8 +87,9 @@ impl DebugInfo {
                 found.extend(self.bare(at)?.filter(|(_, it)| !it.has_attr(DW_AT_declaration)));
             }
         }
-        let layout = |(at, entry): &(Ref, Entry)| {
-            let members = self.members(*at)?.into_iter().map(|it| (it.name, it.bit_offset));
+        let layout = |(at, entry): &(Ref, DwarfEntry)| {
+            let members =
+                self.members(*at)?.into_iter().map(|member| (member.name, member.bit_offset));
             Ok::<_, Error>((number(entry, DW_AT_byte_size), members.collect::<Vec<_>>()))
         };
         let name = qualified.replace(char::is_control, "?");
@@ -88,8 +104,12 @@ impl DebugInfo {
         Ok(first.0)
     }
 
+    pub fn is_nullptr(&self, at: Ref, entry: &DwarfEntry) -> bool {
+        self.name(at, entry).is_some_and(|name| name == "decltype(nullptr)")
+    }
+
     /// A type without its typedefs and qualifiers; `None` for `void`.
-    pub fn bare(&self, mut at: Ref) -> Result<Option<(Ref, Entry)>, Error> {
+    pub fn bare(&self, mut at: Ref) -> Result<Option<(Ref, DwarfEntry)>, Error> {
         const TRANSPARENT: [DwTag; 5] = [
             DW_TAG_typedef,
             DW_TAG_const_type,
@@ -110,8 +130,8 @@ impl DebugInfo {
         Err(Error::Overflow)
     }
 
-    /// The same, and defined: a source file may know only a structure's name.
-    pub fn complete(&self, at: Ref) -> Result<(Ref, Entry), Error> {
+    /// Like [`Self::bare`], but finds the definition, since a source file may know only the name.
+    pub fn complete(&self, at: Ref) -> Result<(Ref, DwarfEntry), Error> {
         let (at, entry) = self.bare(at)?.ok_or(Error::DanglingType)?;
         if !entry.has_attr(DW_AT_declaration) {
             return Ok((at, entry));
@@ -120,7 +140,7 @@ impl DebugInfo {
         Ok((at, self.entry(at)?))
     }
 
-    fn members(&self, record: Ref) -> Result<Vec<Member<Id>>, Error> {
+    fn members(&self, record: Ref) -> Result<Vec<TypeMember<Id>>, Error> {
         let mut members = vec![];
         for (at, entry) in self.children(record)? {
             let is_stored = [DW_TAG_member, DW_TAG_inheritance].contains(&entry.tag())
@@ -128,7 +148,7 @@ impl DebugInfo {
             let Some(bit_offset) = bit_offset(&entry).filter(|_| is_stored) else { continue };
             let Some(ty) = self.reference(at, &entry, DW_AT_type)? else { continue };
             let (name, bit_width) = (self.name(at, &entry), number(&entry, DW_AT_bit_size));
-            members.push(Member { name, ty: ty.into(), bit_offset, bit_width });
+            members.push(TypeMember { name, ty: ty.into(), bit_offset, bit_width });
         }
         Ok(members)
     }
@@ -138,8 +158,9 @@ impl DebugInfo {
         for (at, entry) in self.children(at)? {
             let value = entry.attr(DW_AT_const_value);
             // Compilers give a negative value the signed form, and any other an unsigned one.
-            let value =
-                value.and_then(|it| it.udata_value().map(|it| it as i64).or(it.sdata_value()));
+            let value = value.and_then(|constant| {
+                constant.udata_value().map(|it| it as i64).or(constant.sdata_value())
+            });
             variants.extend(value.zip(self.name(at, &entry)));
         }
         let signed = match underlying.map(|it| self.bare(it)).transpose()?.flatten() {
@@ -150,8 +171,8 @@ impl DebugInfo {
     }
 }
 
-/// `None` for a virtual base class, whose place depends on the object.
-fn bit_offset(member: &Entry) -> Option<u64> {
+/// Returns `None` for a virtual base class, whose place depends on the object.
+fn bit_offset(member: &DwarfEntry) -> Option<u64> {
     if let Some(bits) = number(member, DW_AT_data_bit_offset) {
         return Some(bits);
     }
@@ -168,7 +189,7 @@ fn bit_offset(member: &Entry) -> Option<u64> {
     bytes.checked_mul(8)?.checked_add(within)
 }
 
-fn base_type(entry: &Entry, size: u64) -> Type {
+fn base_type(entry: &DwarfEntry, size: u64) -> Type {
     let Some(gimli::AttributeValue::Encoding(encoding)) = entry.attr_value(DW_AT_encoding) else {
         return Type::Int { signed: false };
     };

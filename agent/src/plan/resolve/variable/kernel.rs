@@ -42,14 +42,15 @@ pub fn locate(wanted: &Wanted) -> Result<Located, Error> {
 fn only<'a>(table: &'a Kallsyms, name: &'a str, is_code: bool) -> Result<KernelSymbol<'a>, Error> {
     // The linker script defines a few variables, such as `jiffies`, and they pass for code.
     let text_end = table.named("_etext").next().map_or(u64::MAX, |it| it.address);
-    let could_be_data =
-        |it: &KernelSymbol| !it.is_code || it.module.is_none() && it.address > text_end;
-    let fits = |it: &KernelSymbol| if is_code { it.is_code } else { could_be_data(it) };
+    let could_be_data = |symbol: &KernelSymbol| {
+        !symbol.is_code || symbol.module.is_none() && symbol.address > text_end
+    };
+    let fits = |symbol: &KernelSymbol| if is_code { symbol.is_code } else { could_be_data(symbol) };
     let found: Vec<_> = table.named(name).filter(fits).collect();
     let cause = match found[..] {
         [symbol] => return Ok(symbol),
         [_, _, ..] => {
-            let place = |it: &KernelSymbol| format!("{:#x} (in {})", it.address, it.module.unwrap_or("the kernel"));
+            let place = |symbol: &KernelSymbol| format!("{:#x} (in {})", symbol.address, symbol.module.unwrap_or("the kernel"));
             let candidates = Listed(found.iter().map(place).collect());
             return Err(Error::Ambiguous { name: name.into(), candidates });
         }
@@ -71,7 +72,7 @@ fn typed(wanted: &Wanted, module: Option<&str>) -> Result<Option<Route>, Error> 
         Err(_) if cast.is_none() => return Ok(None),
         loaded => loaded.map_err(|error| Error::Kernel(error.to_string()))?,
     };
-    let is_type = |it: &Type| !matches!(it, Type::Var(_) | Type::Func(_) | Type::Fwd(_));
+    let is_type = |ty: &Type| !matches!(ty, Type::Var(_) | Type::Func(_) | Type::Fwd(_));
     let KernelTypes { btf, .. } = match (module.and_then(|it| types.with_module(it)), cast) {
         (Some(of_module), _) => of_module,
         (None, Some(name)) => types.or_module_with(name, is_type),

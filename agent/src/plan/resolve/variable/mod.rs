@@ -1,20 +1,15 @@
 //! From a name such as `server->conns[2].len` to an address and a type.
 
-mod abi;
 mod btf_types;
-mod dwarf;
-mod dwarf_functions;
-mod dwarf_types;
+pub(super) mod dwarf;
+pub(super) mod dwarf_types;
 mod kernel;
 mod process;
-mod route;
-mod signature;
+pub(super) mod route;
 
-pub use self::abi::Location;
 pub use self::dwarf::DebugInfo;
 pub use self::kernel::locate as locate_in_kernel;
 pub use self::process::Process;
-pub use self::signature::{Passing, Returned, Signature};
 use super::route::{Unreachable, ValueLayout};
 use super::symbol::Listed;
 use crate::host::elf;
@@ -74,7 +69,7 @@ impl From<gimli::Error> for Error {
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
     pub variable: &'a Variable,
-    /// The type to take it for, in place of its own.
+    /// The type to read the variable as, in place of its own.
     pub cast: Option<&'a str>,
     /// Whether it is a function.
     pub is_code: bool,

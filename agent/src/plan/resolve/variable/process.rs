@@ -15,18 +15,18 @@ use crate::plan::resolve::symbol;
 use crate::plan::resolve::symbol::Listed;
 
 /// A loaded ELF file.
-struct Module {
+struct LoadedModule {
     name: String,
     binary: Binary,
     symbols: Symbols,
-    /// What loading added to its addresses.
+    /// The load bias: what loading added to the file's addresses.
     bias: u64,
     is_executable: bool,
 }
 
 pub struct Process {
     pid: u32,
-    /// A thread of it that has not exited.
+    /// One of the process's threads that has not exited.
     tid: u32,
     memory: Memory,
     root: Option<Root>,
@@ -42,8 +42,8 @@ impl Process {
         let executable =
             tripline_stream::model::mapping::path_of(executable.as_os_str().as_encoded_bytes());
         let mut code = mapped::mappings(tid).map_err(denied)?;
-        code.retain(|it| it.executable && it.inode != 0);
-        code.dedup_by_key(|it| (it.device, it.inode));
+        code.retain(|mapping| mapping.executable && mapping.inode != 0);
+        code.dedup_by_key(|mapping| (mapping.device, mapping.inode));
         code.sort_by_key(|it| it.path != executable);
         Ok(Self { pid, tid, memory, root: Root::of(tid).ok(), code })
     }
@@ -60,7 +60,7 @@ impl Process {
     }
 
     /// The executable's own names hide its libraries'.
-    fn find(&self, wanted: &Wanted) -> Result<(Module, Symbol), Error> {
+    fn find(&self, wanted: &Wanted) -> Result<(LoadedModule, Symbol), Error> {
         let name = &wanted.variable.name;
         let fits = |kind| match kind {
             Kind::Function => wanted.is_code,
@@ -105,9 +105,9 @@ impl Process {
     fn only(
         &self,
         name: &str,
-        mut found: Vec<(Module, Vec<Symbol>)>,
+        mut found: Vec<(LoadedModule, Vec<Symbol>)>,
         hints: Vec<String>,
-    ) -> Result<(Module, Symbol), Error> {
+    ) -> Result<(LoadedModule, Symbol), Error> {
         let mut addresses = vec![];
         for (module, symbols) in &found {
             for symbol in symbols {
@@ -139,12 +139,12 @@ impl Process {
         Ok(found)
     }
 
-    fn load(&self, mapping: &Mapping) -> Result<Module, Error> {
+    fn load(&self, mapping: &Mapping) -> Result<LoadedModule, Error> {
         let file =
             mapping.open(self.tid, self.root.as_ref()).map_err(crate::host::elf::Error::Io)?;
         let binary = Binary::open(file.into(), &mapping.path, self.root.as_ref())?;
         let name = mapping.path.file_name().unwrap_or_default().to_string_lossy();
-        Ok(Module {
+        Ok(LoadedModule {
             name: name.replace(char::is_control, "?"),
             symbols: binary.symbols()?,
             bias: binary.elf.segments.bias(mapping)?,
@@ -155,7 +155,7 @@ impl Process {
 
     /// A library's exported variable is not where its symbol says when another file has it too:
     /// an executable takes a copy of each that it uses, and the original is never touched again.
-    fn bound_address(&self, module: &Module, symbol: &Symbol) -> Result<u64, Error> {
+    fn bound_address(&self, module: &LoadedModule, symbol: &Symbol) -> Result<u64, Error> {
         let own = module.bias.wrapping_add(symbol.address);
         if module.is_executable || !symbol.global || symbol.kind != Kind::Variable {
             return Ok(own);
@@ -174,7 +174,7 @@ impl Process {
     }
 }
 
-impl Module {
+impl LoadedModule {
     fn route(&self, symbol: &Symbol, wanted: &Wanted) -> Result<Route, Error> {
         let Wanted { variable, cast, is_code } = *wanted;
         let whole = Route::untyped(0, symbol.size);

@@ -16,10 +16,10 @@ pub trait Types {
     type Id: Copy;
 
     /// What a type is, under any typedefs and qualifiers.
-    fn shape(&self, id: Self::Id) -> Result<Shape<Self::Id>, Error>;
+    fn shape(&self, id: Self::Id) -> Result<TypeShape<Self::Id>, Error>;
 }
 
-pub enum Shape<Id> {
+pub enum TypeShape<Id> {
     Scalar {
         size: u64,
         ty: Type,
@@ -35,11 +35,11 @@ pub enum Shape<Id> {
     },
     Record {
         size: u64,
-        members: Vec<Member<Id>>,
+        members: Vec<TypeMember<Id>>,
     },
 }
 
-pub struct Member<Id> {
+pub struct TypeMember<Id> {
     /// `None` for a base class, or an anonymous structure or union.
     pub name: Option<String>,
     pub ty: Id,
@@ -50,9 +50,9 @@ pub struct Member<Id> {
 /// What a route's first address is the address of.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Start {
-    /// The thing named.
+    /// The address is that of the thing named.
     Object,
-    /// What the thing named points at.
+    /// The address is the one that the thing named points at.
     Pointee,
 }
 
@@ -72,17 +72,17 @@ pub fn route<T: Types>(
             _ => unwrapped(types, ty)?,
         };
         if position == 0 && start == Start::Pointee {
-            shape = Shape::Array { element: ty, len: None };
-        } else if let Shape::Pointer { size, target } = shape {
+            shape = TypeShape::Array { element: ty, len: None };
+        } else if let TypeShape::Pointer { size, target } = shape {
             hops.push(Hop { offset: bit_offset / 8, size, name: name.clone() });
             let element = target.ok_or_else(|| Error::VoidPointer(name.clone()))?;
-            (ty, bit_offset, shape) = (element, 0, Shape::Array { element, len: None });
+            (ty, bit_offset, shape) = (element, 0, TypeShape::Array { element, len: None });
         } else if let PathStep::Arrow(member) = step {
             return Err(Error::NotPointer { name, member: member.clone() });
         }
         let offset;
         (ty, offset, bit_width) = match (step, shape) {
-            (&PathStep::Index(index), Shape::Array { element, len }) => {
+            (&PathStep::Index(index), TypeShape::Array { element, len }) => {
                 if let Some(len) = len.filter(|&len| len > 0 && index >= len) {
                     return Err(Error::OutOfBounds { name, index, len });
                 }
@@ -115,12 +115,12 @@ fn member<T: Types>(
     ty: T::Id,
     owner: &str,
     wanted: &str,
-) -> Result<Member<T::Id>, Error> {
+) -> Result<TypeMember<T::Id>, Error> {
     let mut queue = std::collections::VecDeque::from([(ty, 0u64)]);
     let mut names = vec![];
     for _ in 0..MAX_SEARCHED {
         let Some((ty, base)) = queue.pop_front() else { break };
-        let Shape::Record { members, .. } = types.shape(ty)? else { continue };
+        let TypeShape::Record { members, .. } = types.shape(ty)? else { continue };
         let is_wrapper = members.len() == 1;
         for mut member in members {
             member.bit_offset = member.bit_offset.checked_add(base).ok_or(Error::Overflow)?;
@@ -149,14 +149,14 @@ fn member<T: Types>(
 }
 
 /// Sees through wrappers that add no bytes, such as atomics, cells and `unique_ptr`.
-fn unwrapped<T: Types>(types: &T, ty: T::Id) -> Result<Shape<T::Id>, Error> {
+fn unwrapped<T: Types>(types: &T, ty: T::Id) -> Result<TypeShape<T::Id>, Error> {
     let mut shape = types.shape(ty)?;
     for _ in 0..MAX_DEPTH {
-        let Shape::Record { size: whole, members } = &shape else { break };
-        let mut filling = members.iter().filter(|it| {
-            it.bit_offset == 0
-                && it.bit_width.is_none()
-                && size(types, it.ty).is_ok_and(|it| it == *whole)
+        let TypeShape::Record { size: whole, members } = &shape else { break };
+        let mut filling = members.iter().filter(|member| {
+            member.bit_offset == 0
+                && member.bit_width.is_none()
+                && size(types, member.ty).is_ok_and(|it| it == *whole)
         });
         let (Some(only), None) = (filling.next(), filling.next()) else { break };
         shape = types.shape(only.ty)?;
@@ -168,12 +168,12 @@ pub fn size<T: Types>(types: &T, mut ty: T::Id) -> Result<u64, Error> {
     let mut count = 1u64;
     for _ in 0..MAX_DEPTH {
         match types.shape(ty)? {
-            Shape::Scalar { size, .. }
-            | Shape::Pointer { size, .. }
-            | Shape::Record { size, .. } => {
+            TypeShape::Scalar { size, .. }
+            | TypeShape::Pointer { size, .. }
+            | TypeShape::Record { size, .. } => {
                 return count.checked_mul(size).ok_or(Error::Overflow);
             }
-            Shape::Array { element, len } => {
+            TypeShape::Array { element, len } => {
                 (ty, count) =
                     (element, count.checked_mul(len.unwrap_or(0)).ok_or(Error::Overflow)?);
             }
@@ -184,10 +184,10 @@ pub fn size<T: Types>(types: &T, mut ty: T::Id) -> Result<u64, Error> {
 
 pub fn value<T: Types>(types: &T, id: T::Id) -> Result<ValueLayout, Error> {
     let ty = match unwrapped(types, id)? {
-        Shape::Scalar { size: 1 | 2 | 4 | 8, ty } => Some(ty),
-        Shape::Pointer { .. } => Some(Type::Pointer),
-        Shape::Array { element, .. } => match types.shape(element)? {
-            Shape::Scalar { size: size @ (1 | 2 | 4 | 8), ty: Type::Int { signed } } => {
+        TypeShape::Scalar { size: 1 | 2 | 4 | 8, ty } => Some(ty),
+        TypeShape::Pointer { .. } => Some(Type::Pointer),
+        TypeShape::Array { element, .. } => match types.shape(element)? {
+            TypeShape::Scalar { size: size @ (1 | 2 | 4 | 8), ty: Type::Int { signed } } => {
                 Some(Type::Array { element_size: size as u8, signed })
             }
             _ => None,

@@ -9,7 +9,7 @@ use super::locate::{self, term};
 use super::slots::TooWide;
 use crate::host::threads;
 use crate::perf::Request;
-use crate::plan::resolve::probe::{self, Probe};
+use crate::plan::resolve::probe::{self, ResolvedProbe};
 use crate::plan::resolve::route::{Route, ValueLayout};
 use crate::plan::resolve::variable::Wanted;
 use crate::spec::event::{
@@ -177,7 +177,7 @@ fn arming_probe(
     selections: &[Selection],
     name: &str,
     field: Option<&str>,
-) -> Result<(ArmingProbe, Probe)> {
+) -> Result<(ArmingProbe, ResolvedProbe)> {
     let mut specs = selections.iter().flat_map(|selection| &selection.events);
     let named = specs.find(|spec| spec.label() == name);
     let probe = named.map(|spec| probe::resolve(spec, Some(scope)));

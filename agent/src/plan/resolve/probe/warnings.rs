@@ -1,11 +1,11 @@
-//! What a probe cannot see, to be said when it attaches.
+//! Warns of the calls that a probe cannot see, when it attaches.
 
-use super::Probe;
-use super::function::is_clone;
+use super::ResolvedProbe;
+use super::user::is_clone;
 use crate::host::elf::symbols::Kind;
 use crate::plan::resolve::symbol::Listed;
 
-impl Probe {
+impl ResolvedProbe {
     /// Warns of calls that have no hit, and of fields that may not be what they seem.
     pub fn announce(&self, label: &str) {
         for warning in self.unseen() {
@@ -43,10 +43,10 @@ impl Probe {
             return self.kernel_clones.clone();
         };
         let (symbols, name) = (&probed.symbols, probed.symbols.name(symbol));
-        let others = symbols.all.iter().filter(|it| {
-            it.kind == Kind::Function
-                && it.address != symbol.address
-                && (symbol.global || symbols.source(it) == symbols.source(symbol))
+        let others = symbols.all.iter().filter(|other| {
+            other.kind == Kind::Function
+                && other.address != symbol.address
+                && (symbol.global || symbols.source(other) == symbols.source(symbol))
                 && !self.is_go
         });
         clones_among(name, others.map(|it| symbols.name(it)))
@@ -56,10 +56,10 @@ impl Probe {
 /// A function's cold part is no clone of it, since only the function leads there.
 pub fn clones_among<'a>(function: &[u8], names: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
     let wanted = function.split(|&it| it == b'.').next().unwrap_or_default();
-    let clones = names.filter(|it| {
-        it.strip_prefix(wanted).is_some_and(|rest| rest.starts_with(b".") && is_clone(rest))
-            && !it.ends_with(b".cold")
-            && *it != function
+    let clones = names.filter(|name| {
+        name.strip_prefix(wanted).is_some_and(|rest| rest.starts_with(b".") && is_clone(rest))
+            && !name.ends_with(b".cold")
+            && *name != function
     });
     clones.map(|it| String::from_utf8_lossy(it).into_owned()).collect()
 }

@@ -4,14 +4,14 @@ use foldhash::HashMap;
 use gimli::constants::*;
 use gimli::{AttributeValue as Attribute, Operation};
 
-use super::Error;
-use super::abi::{Language, Location, Trait, Traits};
-use super::dwarf::{DebugInfo, Entry, Ref};
-use super::dwarf_types::Id;
-use super::route::MAX_DEPTH;
-use super::signature::{Declaration, Parameter, Tracked};
+use super::Arch;
+use super::convention::{ArgumentPlace, Language, TypeKind, TypeKinds};
+use super::signature::{DeclaredParameter, DwarfLocation, FunctionDeclaration};
 use crate::host::elf::dwarf::Reader;
-use crate::plan::resolve::probe::operand::Arch;
+use crate::plan::resolve::variable::Error;
+use crate::plan::resolve::variable::dwarf::{DebugInfo, DwarfEntry, Ref};
+use crate::plan::resolve::variable::dwarf_types::Id;
+use crate::plan::resolve::variable::route::MAX_DEPTH;
 
 /// In larger debug information, only a function's own unit is searched for its inlined copies.
 const MAX_SEARCHED: usize = 64 << 20;
@@ -24,21 +24,22 @@ impl DebugInfo {
         function: Ref,
         address: u64,
         is_clone: bool,
-    ) -> Result<Option<Declaration<Id>>, Error> {
+    ) -> Result<Option<FunctionDeclaration<Id>>, Error> {
         let original = *self.origins(function, DW_AT_abstract_origin)?.last().unwrap_or(&function);
         let language = self.language(original)?;
         let mut instances = vec![];
-        for it in self.parameters(function)? {
-            instances.push((self.origins(it, DW_AT_abstract_origin)?, it));
+        for parameter in self.parameters(function)? {
+            instances.push((self.origins(parameter, DW_AT_abstract_origin)?, parameter));
         }
         let is_described = !instances.is_empty()
             || self.type_of(function)?.is_some()
             || self.has_types(original)?;
         let convention = self.inherited(function, DW_AT_calling_convention)?;
-        let mut declaration = Declaration {
+        let mut declaration = FunctionDeclaration {
             language,
             is_altered: is_clone
                 || matches!(convention, Some(Attribute::CallingConvention(it)) if it != DW_CC_normal),
+            may_be_ms_abi: Arch::HOST == Arch::X86_64 && self.is_from_gcc(function)?,
             result: self.type_of(function)?.map(Id::from),
             parameters: vec![],
         };
@@ -51,12 +52,12 @@ impl DebugInfo {
                 declaration.result = declaration.result.or(ty);
                 continue;
             }
-            let tracked = match instances.iter().find(|(origins, _)| origins.contains(&at)) {
-                _ if language == Language::Go => Tracked::Elsewhere,
-                Some(&(_, instance)) => self.tracked(instance, address)?,
-                None => Tracked::Nowhere,
+            let described = match instances.iter().find(|(origins, _)| origins.contains(&at)) {
+                _ if language == Language::Go => DwarfLocation::Elsewhere,
+                Some(&(_, instance)) => self.described(instance, address)?,
+                None => DwarfLocation::Nowhere,
             };
-            declaration.parameters.push(Parameter { ty, tracked });
+            declaration.parameters.push(DeclaredParameter { ty, described });
         }
         Ok(is_described.then_some(declaration))
     }
@@ -67,6 +68,12 @@ impl DebugInfo {
         Ok(self.children(self.root(at)?)?.iter().any(|(_, it)| tags.contains(&it.tag())))
     }
 
+    fn is_from_gcc(&self, at: Ref) -> Result<bool, Error> {
+        let unit = self.root(at)?;
+        let producer = self.text(unit, &self.entry(unit)?, DW_AT_producer);
+        Ok(producer.is_some_and(|producer| producer.starts_with("GNU ")))
+    }
+
     fn language(&self, at: Ref) -> Result<Language, Error> {
         Ok(match self.entry(self.root(at)?)?.attr_value(DW_AT_language) {
             Some(Attribute::Language(it)) if it == DW_LANG_Rust => Language::Rust,
@@ -75,7 +82,7 @@ impl DebugInfo {
         })
     }
 
-    /// With the `...` of a variadic function, which has no type.
+    /// Lists the parameters, including the `...` of a variadic function, which has no type.
     fn parameters(&self, function: Ref) -> Result<Vec<Ref>, Error> {
         let mut all = vec![];
         for (at, entry) in self.children(function)? {
@@ -90,7 +97,7 @@ impl DebugInfo {
         Ok(all)
     }
 
-    /// An entry, and those that `link` leads to from it.
+    /// Lists an entry, and those that `link` leads to from it.
     fn origins(&self, mut at: Ref, link: DwAt) -> Result<Vec<Ref>, Error> {
         let mut all = vec![at];
         while let Some(next) =
@@ -102,8 +109,8 @@ impl DebugInfo {
         Ok(all)
     }
 
-    /// An entry, its abstract instance and its declaration.
-    fn lineage(&self, at: Ref) -> Result<Vec<Ref>, Error> {
+    /// Lists an entry, its abstract instance and its declaration.
+    fn ancestry(&self, at: Ref) -> Result<Vec<Ref>, Error> {
         let mut all = self.origins(at, DW_AT_abstract_origin)?;
         let last = all.pop().unwrap_or(at);
         all.extend(self.origins(last, DW_AT_specification)?);
@@ -111,45 +118,49 @@ impl DebugInfo {
     }
 
     fn inherited(&self, at: Ref, name: DwAt) -> Result<Option<Attribute<Reader>>, Error> {
-        Ok(self.lineage(at)?.into_iter().find_map(|it| self.entry(it).ok()?.attr_value(name)))
+        Ok(self.ancestry(at)?.into_iter().find_map(|it| self.entry(it).ok()?.attr_value(name)))
     }
 
-    fn tracked(&self, at: Ref, address: u64) -> Result<Tracked, Error> {
+    fn described(&self, at: Ref, address: u64) -> Result<DwarfLocation, Error> {
         let entry = self.entry(at)?;
         if let Some(value) = entry.attr(DW_AT_const_value) {
             let value = value.udata_value().map(|it| it as i64).or(value.sdata_value());
-            return Ok(Tracked::AtEntry(vec![value.map(Location::Constant)]));
+            return Ok(DwarfLocation::AtEntry(vec![value.map(ArgumentPlace::Constant)]));
         }
-        let Some(location) = entry.attr(DW_AT_location) else { return Ok(Tracked::Nowhere) };
+        let Some(location) = entry.attr(DW_AT_location) else { return Ok(DwarfLocation::Nowhere) };
         let (file, unit) = self.file_and_unit(at)?;
         if let Some(expression) = location.exprloc_value() {
-            return Ok(
-                words(expression, unit.encoding()).map_or(Tracked::Elsewhere, Tracked::InBody)
-            );
+            // GCC's frame base is the canonical frame address, where the stack's arguments start.
+            if let Ok(Some(Operation::FrameOffset { offset: offset @ 0.. })) =
+                expression.clone().operations(unit.encoding()).next()
+            {
+                return Ok(DwarfLocation::InCaller(offset as u64));
+            }
+            return Ok(words(expression, unit.encoding())
+                .map_or(DwarfLocation::Elsewhere, DwarfLocation::InBody));
         }
         let Some(mut list) = file.attr_locations(&unit, location.value())? else {
-            return Ok(Tracked::Elsewhere);
+            return Ok(DwarfLocation::Elsewhere);
         };
         while let Some(it) = list.next()? {
             // GCC gives the entry an empty range when the value is lost before the first instruction.
             if it.range.begin == address || (it.range.begin..it.range.end).contains(&address) {
-                return Ok(
-                    words(it.data, unit.encoding()).map_or(Tracked::Elsewhere, Tracked::AtEntry)
-                );
+                return Ok(words(it.data, unit.encoding())
+                    .map_or(DwarfLocation::Elsewhere, DwarfLocation::AtEntry));
             }
         }
-        Ok(Tracked::Nowhere)
+        Ok(DwarfLocation::Nowhere)
     }
 
-    /// In how many places the compiler put the function's body instead of a call.
+    /// Counts the places where the compiler put the function's body instead of a call.
     pub fn inlined_copies(&self, function: Ref) -> Result<usize, Error> {
         // Each unit describes a function that it inlines anew, so the linker's name identifies it.
         let identity = |at: Ref| {
-            let declared = *self.lineage(at).ok()?.last()?;
+            let declared = *self.ancestry(at).ok()?.last()?;
             let is_shared = |name| self.inherited(at, name).ok().flatten().is_some();
             let name = [DW_AT_linkage_name, DW_AT_name].into_iter().find_map(|name| {
-                let mut lineage = self.lineage(at).ok()?.into_iter().rev();
-                lineage.find_map(|it| self.text(it, &self.entry(it).ok()?, name))
+                let mut ancestry = self.ancestry(at).ok()?.into_iter().rev();
+                ancestry.find_map(|origin| self.text(origin, &self.entry(origin).ok()?, name))
             });
             let is_shared = is_shared(DW_AT_external) || is_shared(DW_AT_linkage_name);
             Some((name?, (!is_shared).then_some(declared)))
@@ -170,7 +181,7 @@ impl DebugInfo {
     }
 
     /// Whether the Itanium C++ ABI passes this class by reference for what it declares itself.
-    fn is_non_trivial(&self, class: Ref, entry: &Entry) -> Result<bool, Error> {
+    fn is_non_trivial(&self, class: Ref, entry: &DwarfEntry) -> Result<bool, Error> {
         if let Some(Attribute::CallingConvention(it)) = entry.attr_value(DW_AT_calling_convention) {
             return Ok(it == DW_CC_pass_by_reference);
         }
@@ -206,31 +217,31 @@ impl DebugInfo {
     }
 }
 
-impl Traits for DebugInfo {
-    fn trait_of(&self, id: Id) -> Trait {
-        let Ok((at, entry)) = self.complete(id.0) else { return Trait::Odd };
+impl TypeKinds for DebugInfo {
+    fn kind_of(&self, id: Id) -> TypeKind {
+        let Ok((at, entry)) = self.complete(id.0) else { return TypeKind::Unusual };
         let number = |name| entry.attr(name).and_then(|it| it.udata_value()).unwrap_or(0);
         let size = number(DW_AT_byte_size);
         #[allow(non_upper_case_globals)]
         match (entry.tag(), entry.attr_value(DW_AT_encoding)) {
             (DW_TAG_base_type, Some(Attribute::Encoding(encoding))) => match encoding {
-                DW_ATE_float if size == 4 || size == 8 => Trait::Plain,
+                DW_ATE_float if size == 4 || size == 8 => TypeKind::Plain,
                 DW_ATE_float | DW_ATE_complex_float | DW_ATE_decimal_float if size <= 16 => {
-                    Trait::OddFloat
+                    TypeKind::SpecialFloat
                 }
-                _ if size > 8 => Trait::Odd,
-                _ => Trait::Plain,
+                _ if size > 8 => TypeKind::Unusual,
+                _ => TypeKind::Plain,
             },
             (DW_TAG_structure_type | DW_TAG_class_type | DW_TAG_union_type, _) => {
                 match self.is_non_trivial(at, &entry) {
-                    Ok(true) => Trait::NonTrivial,
-                    Ok(false) if number(DW_AT_alignment) <= 8 => Trait::Plain,
-                    _ => Trait::Odd,
+                    Ok(true) => TypeKind::NonTrivial,
+                    Ok(false) if number(DW_AT_alignment) <= 8 => TypeKind::Plain,
+                    _ => TypeKind::Unusual,
                 }
             }
-            (DW_TAG_array_type, _) if entry.has_attr(DW_AT_GNU_vector) => Trait::Odd,
-            (DW_TAG_ptr_to_member_type | DW_TAG_unspecified_type, _) => Trait::Odd,
-            _ => Trait::Plain,
+            (DW_TAG_array_type, _) if entry.has_attr(DW_AT_GNU_vector) => TypeKind::Unusual,
+            (DW_TAG_unspecified_type, _) if !self.is_nullptr(at, &entry) => TypeKind::Unusual,
+            _ => TypeKind::Plain,
         }
     }
 }
@@ -239,8 +250,9 @@ impl Traits for DebugInfo {
 fn words(
     expression: gimli::Expression<Reader>,
     encoding: gimli::Encoding,
-) -> Option<Vec<Option<Location>>> {
-    let register = |it: gimli::Register| Arch::HOST.argument_in(it.0).map(Location::Register);
+) -> Option<Vec<Option<ArgumentPlace>>> {
+    let register =
+        |register: gimli::Register| Arch::HOST.argument_in(register.0).map(ArgumentPlace::Register);
     let (mut operations, mut pieces) = (expression.operations(encoding), vec![vec![]]);
     while let Some(operation) = operations.next().ok()? {
         match operation {
@@ -257,10 +269,10 @@ fn words(
             }
         }
         [Operation::UnsignedConstant { value }, Operation::StackValue] => {
-            Some(Location::Constant(*value as i64))
+            Some(ArgumentPlace::Constant(*value as i64))
         }
         [Operation::SignedConstant { value }, Operation::StackValue] => {
-            Some(Location::Constant(*value))
+            Some(ArgumentPlace::Constant(*value))
         }
         _ => None,
     };

@@ -1,14 +1,17 @@
 //! Probes on functions and USDT markers, in user space and in the kernel.
 
+mod call_id;
+mod frame;
+mod tail_call;
+
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use tripline_common::probe::{ARGUMENTS_OFFSET, MAX_ARGUMENTS};
 use tripline_common::watchpoint::MAX_HEAP_WATCHPOINTS;
 
-use super::tail_call;
 use super::watchpoint::heap;
 use crate::asm::opaque;
 use crate::cpu::now;
-use crate::map_ptr::{MapPtr, member, set};
+use crate::map_ptr::{MapPtr, member};
 use crate::memory::copy_from;
 use crate::record::draft::Draft;
 use crate::record::strings;
@@ -28,12 +31,18 @@ extern "C" fn tl_probe(context: BpfContext) -> u32 {
     if let Some(hit) = Hit::of_current_task()
         && tail_call::is_reported(context)
     {
-        writer::write(context, hit, setting!(event.number), setting!(event.filter), &Call(context));
+        writer::write(
+            context,
+            hit,
+            setting!(event.number),
+            setting!(event.filter),
+            &ProbeHit(context),
+        );
     }
     0
 }
 
-struct Call(BpfContext);
+struct ProbeHit(BpfContext);
 
 #[inline(always)]
 fn argument(draft: Draft, position: usize) -> MapPtr<u64> {
@@ -75,7 +84,7 @@ extern "C" fn add_probe_string(draft: u32, position: u32) -> u32 {
     add_text(draft.index, position, address, space)
 }
 
-/// Zero for one that could not be read.
+/// Returns zero for an argument that could not be read.
 #[inline(always)]
 fn known_argument(draft: Draft, position: usize) -> u64 {
     let is_known =
@@ -83,7 +92,7 @@ fn known_argument(draft: Draft, position: usize) -> u64 {
     if is_known { argument(draft, position).read() } else { 0 }
 }
 
-impl HitSource for Call {
+impl HitSource for ProbeHit {
     /// The payload ends before the first argument that cannot be read.
     #[inline(always)]
     fn describe(&self, draft: Draft) {
@@ -91,9 +100,9 @@ impl HitSource for Call {
             (member!(draft.buffer, excerpt), setting!(kernel.regs_ip) + REGISTERS_REACH);
         // SAFETY: the excerpt has room for the registers.
         unsafe { bpf_probe_read_kernel(excerpt.raw(), len, self.0) };
-        set(draft.payload().cast(), tail_call::frame(|offset| draft.excerpt_word(offset as usize)));
         let copied = |&position: &u32| copy_operand(draft.index, position) != 0;
         let count = (0..setting!(probe.readable)).take_while(copied).count();
+        call_id::write(draft, frame::registers_of(self.0));
         draft.set_payload_len(ARGUMENTS_OFFSET + count * size_of::<u64>());
         for position in 0..MAX_ARGUMENTS as u32 {
             if setting!(probe.strings) >> position & 1 != 0 {

@@ -2,36 +2,40 @@
 
 use btf_rs::{Btf, BtfType};
 
-use super::abi::{Allocator, Language, Layout, Location, Traits};
-use super::dwarf::{DebugInfo, Ref};
-use super::route::{Shape, Start, Types};
-use super::{Error, Wanted, route};
+use super::Arch;
+use super::convention::{Allocator, ArgumentPlace, Language, TypeKinds, TypeLayout};
 use crate::host::btf::KernelTypes;
 use crate::host::elf::debug::Binary;
-use crate::plan::resolve::probe::operand::Arch;
 use crate::plan::resolve::route::{Route, ValueLayout};
+use crate::plan::resolve::variable::dwarf::{DebugInfo, Ref};
+use crate::plan::resolve::variable::route::{Start, TypeShape, Types};
+use crate::plan::resolve::variable::{Error, Wanted, route};
 
 /// A function as debug information describes it.
-pub struct Declaration<Id> {
+pub struct FunctionDeclaration<Id> {
     pub language: Language,
     /// Whether the compiler has changed what it takes or returns.
     pub is_altered: bool,
+    /// Whether the compiler is GCC, which does not say when a function has another convention.
+    pub may_be_ms_abi: bool,
     pub result: Option<Id>,
-    pub parameters: Vec<Parameter<Id>>,
+    pub parameters: Vec<DeclaredParameter<Id>>,
 }
 
-pub struct Parameter<Id> {
+pub struct DeclaredParameter<Id> {
     /// `None` for the `...` of a variadic function.
     pub ty: Option<Id>,
-    pub tracked: Tracked,
+    pub described: DwarfLocation,
 }
 
 /// Where the compiler says that a parameter's words are.
-pub enum Tracked {
-    AtEntry(Vec<Option<Location>>),
-    /// For the whole function, which may not include its prologue.
-    InBody(Vec<Option<Location>>),
-    /// In memory, or it does not say.
+pub enum DwarfLocation {
+    AtEntry(Vec<Option<ArgumentPlace>>),
+    /// These places hold for the whole function, but perhaps not yet in its prologue.
+    InBody(Vec<Option<ArgumentPlace>>),
+    /// It is in the caller's frame, at this distance from the first argument on the stack.
+    InCaller(u64),
+    /// It is in memory, or the compiler does not say.
     Elsewhere,
     /// It is unused, and callers may leave anything in its register.
     Nowhere,
@@ -41,7 +45,7 @@ pub enum Tracked {
 #[derive(Clone, Default)]
 pub struct Passing {
     /// Each integer or pointer argument, or `None` if it cannot be read.
-    pub arguments: Vec<Option<(Location, ValueLayout)>>,
+    pub arguments: Vec<Option<(ArgumentPlace, ValueLayout)>>,
     pub is_known: bool,
     /// The register that a term for the argument after those reads, if there can be one.
     pub next_register: Option<u8>,
@@ -54,7 +58,7 @@ pub enum Returned {
     #[default]
     Undescribed,
     Integer(ValueLayout),
-    /// Part of a structure, or a result that the compiler may have removed.
+    /// It holds part of a structure, or a result that the compiler may have removed.
     Doubtful,
     /// The function returns nothing, or a float.
     Nothing,
@@ -63,14 +67,14 @@ pub enum Returned {
 pub struct Signature<T: Types> {
     types: T,
     function: Option<Ref>,
-    /// In the order of [`Passing::arguments`].
+    /// The arguments' types, in the order of [`Passing::arguments`].
     arguments: Vec<T::Id>,
     result: Option<T::Id>,
     pub passing: Passing,
 }
 
-impl<T: Traits> Signature<T> {
-    fn new(types: T, declaration: Option<Declaration<T::Id>>) -> Self {
+impl<T: TypeKinds> Signature<T> {
+    fn new(types: T, declaration: Option<FunctionDeclaration<T::Id>>) -> Self {
         let passing = Passing::default();
         let mut signature =
             Self { types, function: None, arguments: vec![], result: None, passing };
@@ -78,51 +82,100 @@ impl<T: Traits> Signature<T> {
             signature.passing.is_known = true;
             let mut allocator = Allocator::new(Arch::HOST, declaration.language);
             signature.place_result(&declaration, &mut allocator);
+            let is_ms_abi = signature.is_ms_abi(&declaration, allocator.clone());
+            let ms_abi = || signature.ms_abi_allocator(&declaration);
+            let mut allocator = is_ms_abi.then(ms_abi).unwrap_or(allocator);
             signature.place_arguments(&declaration, &mut allocator);
         }
         signature
     }
 
-    fn place_result(&mut self, declaration: &Declaration<T::Id>, allocator: &mut Allocator) {
+    fn ms_abi_allocator(&self, declaration: &FunctionDeclaration<T::Id>) -> Allocator {
+        Allocator::ms_abi(
+            declaration.result.and_then(|ty| TypeLayout::of(&self.types, ty)).as_ref(),
+        )
+    }
+
+    /// Whether the compiler puts a parameter where Microsoft's convention does and the usual one
+    /// does not, and none the other way round.
+    fn is_ms_abi(&self, declaration: &FunctionDeclaration<T::Id>, mut usual: Allocator) -> bool {
+        if !declaration.may_be_ms_abi || declaration.is_altered {
+            return false;
+        }
+        let (mut microsoft, mut has_evidence) = (self.ms_abi_allocator(declaration), false);
+        for DeclaredParameter { ty, described } in &declaration.parameters {
+            let layout = ty.and_then(|ty| TypeLayout::of(&self.types, ty));
+            // That convention gives each argument a stack slot, where the callee may store it.
+            let slot = microsoft.stack.map(ArgumentPlace::Stack);
+            let (theirs, ours) = (microsoft.take(layout.as_ref()), usual.take(layout.as_ref()));
+            let found = match described {
+                DwarfLocation::AtEntry(words) | DwarfLocation::InBody(words) => {
+                    words.first().copied().flatten()
+                }
+                DwarfLocation::InCaller(offset) => Some(ArgumentPlace::Stack(*offset)),
+                _ => None,
+            };
+            let fits_theirs = found == theirs || found == slot;
+            if found.is_some() && found == ours && !fits_theirs {
+                return false;
+            }
+            has_evidence |= found.is_some() && ours.is_some() && found != ours && fits_theirs;
+        }
+        has_evidence
+    }
+
+    fn place_result(
+        &mut self,
+        declaration: &FunctionDeclaration<T::Id>,
+        allocator: &mut Allocator,
+    ) {
         self.passing.result = Returned::Nothing;
         let Some(ty) = declaration.result else { return };
-        let layout = Layout::of(&self.types, ty);
+        let layout = TypeLayout::of(&self.types, ty);
         allocator.take_result(layout.as_ref());
         self.result =
             layout.as_ref().and_then(|it| it.arguments(declaration.language).first().copied());
         self.passing.result = match self.result.and_then(|it| route::value(&self.types, it).ok()) {
-            _ if layout.is_some_and(|it| it.is_float() || it.is_empty()) => Returned::Nothing,
+            _ if layout.is_some_and(|layout| layout.is_float() || layout.is_empty()) => {
+                Returned::Nothing
+            }
             Some(value) if !declaration.is_altered => Returned::Integer(value),
             _ => Returned::Doubtful,
         };
     }
 
-    fn place_arguments(&mut self, declaration: &Declaration<T::Id>, allocator: &mut Allocator) {
-        let &Declaration { language, is_altered, .. } = declaration;
+    fn place_arguments(
+        &mut self,
+        declaration: &FunctionDeclaration<T::Id>,
+        allocator: &mut Allocator,
+    ) {
+        let &FunctionDeclaration { language, is_altered, .. } = declaration;
         allocator.register.take_if(|_| is_altered);
-        for Parameter { ty, tracked } in &declaration.parameters {
+        for DeclaredParameter { ty, described } in &declaration.parameters {
             let Some(ty) = ty else {
-                self.passing.next_register = allocator.register;
+                self.passing.next_register = allocator.register.filter(|_| !allocator.is_ms_abi);
                 return;
             };
-            let layout = Layout::of(&self.types, *ty);
+            let layout = TypeLayout::of(&self.types, *ty);
             let first = allocator.take(layout.as_ref());
             // Go counts only what is in registers.
             let layout = layout.filter(|_| language != Language::Go || first.is_some());
             for (word, ty) in layout.iter().flat_map(|it| it.arguments(language)).enumerate() {
                 let by_convention = match first {
-                    Some(Location::Register(first)) => Some(Location::Register(first + word as u8)),
+                    Some(ArgumentPlace::Register(first)) => {
+                        Some(ArgumentPlace::Register(first + word as u8))
+                    }
                     other => other.filter(|_| word == 0),
                 };
-                let location = match tracked {
-                    Tracked::InBody(_) if language == Language::C && first.is_some() => {
+                let location = match described {
+                    DwarfLocation::InBody(_) if language == Language::C && first.is_some() => {
                         by_convention
                     }
-                    Tracked::AtEntry(words) | Tracked::InBody(words) => {
+                    DwarfLocation::AtEntry(words) | DwarfLocation::InBody(words) => {
                         words.get(word).copied().flatten()
                     }
-                    Tracked::Elsewhere => by_convention,
-                    Tracked::Nowhere => None,
+                    DwarfLocation::InCaller(_) | DwarfLocation::Elsewhere => by_convention,
+                    DwarfLocation::Nowhere => None,
                 };
                 self.passing.arguments.push(location.zip(route::value(&self.types, ty).ok()));
                 self.arguments.push(ty);
@@ -134,12 +187,12 @@ impl<T: Traits> Signature<T> {
     }
 }
 
-impl Traits for Btf {}
+impl TypeKinds for Btf {}
 
 impl Signature<Btf> {
-    /// `None` when BTF lacks it, or has several functions of that name.
+    /// Returns `None` if BTF lacks the function, or has several of that name.
     pub fn in_kernel(name: &str) -> Option<Self> {
-        let is_function = |it: &btf_rs::Type| matches!(it, btf_rs::Type::Func(_));
+        let is_function = |ty: &btf_rs::Type| matches!(ty, btf_rs::Type::Func(_));
         let btf = KernelTypes::load().ok()?.or_module_with(name, is_function).btf;
         let mut functions = btf.resolve_types_by_name(name).ok()?;
         functions.retain(is_function);
@@ -149,18 +202,21 @@ impl Signature<Btf> {
         };
         let unless_void = |id: u32| (id != 0).then_some(id);
         let types = it.parameters.iter().map(|it| unless_void(it.get_type_id()?));
-        let declaration = Declaration {
+        let declaration = FunctionDeclaration {
             language: Language::C,
             is_altered: false,
+            may_be_ms_abi: false,
             result: unless_void(it.return_type_id()),
-            parameters: types.map(|ty| Parameter { ty, tracked: Tracked::Elsewhere }).collect(),
+            parameters: types
+                .map(|ty| DeclaredParameter { ty, described: DwarfLocation::Elsewhere })
+                .collect(),
         };
         Some(Self::new(btf, Some(declaration)))
     }
 }
 
 impl Signature<DebugInfo> {
-    /// `None` when the file has no debug information.
+    /// Returns `None` if the file has no debug information.
     pub fn load(binary: &Binary, address: u64, is_clone: bool) -> Result<Option<Self>, Error> {
         let Some(info) = DebugInfo::load(binary)? else { return Ok(None) };
         let function = info.definition(gimli::DW_TAG_subprogram, address, b"")?;
@@ -179,7 +235,7 @@ impl Signature<DebugInfo> {
         let own = own.map(|it| self.types.shape(it)).transpose()?;
         let ty = match (wanted.cast, own) {
             (Some(cast), _) => self.types.type_named(cast)?.into(),
-            (None, Some(Shape::Pointer { target: Some(ty), .. })) => ty,
+            (None, Some(TypeShape::Pointer { target: Some(ty), .. })) => ty,
             _ => {
                 let lack = format!("what `{name}` points at is unknown: name it with `type=NAME`");
                 return Err(Error::Untyped(lack));
