@@ -38,7 +38,7 @@ pub struct Settings {
     /// The position of the last argument that a raw program needs. For a hook, that is the task.
     pub last_argument: u32,
     pub event: EventSettings,
-    pub tracepoint: TracepointLayout,
+    pub tracepoint: EntryLayout,
     pub field_mappings: [FieldMapping; MAX_FIELD_MAPPINGS],
     pub watchpoint: WatchpointSettings,
     pub probe: Probe,
@@ -142,7 +142,7 @@ pub mod compat {
 /// Offsets count from the start of the kernel's entry.
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-pub struct TracepointLayout {
+pub struct EntryLayout {
     pub fixed_end: u32,
     /// The thread id that the event is about, or zero.
     pub subject: u32,

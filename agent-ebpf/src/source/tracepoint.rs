@@ -34,7 +34,7 @@ extern "C" fn tl_tracepoint(context: BpfContext) -> u32 {
             hit,
             setting!(event.number),
             setting!(event.filter),
-            &TracepointEntry(context),
+            &PerfTracepointHit(context),
         );
     }
     SHARE
@@ -95,9 +95,9 @@ fn subject(context: BpfContext, offset: u32) -> u32 {
     at_one_of!(8 12 16 20 24 28 32 36 40 44 48 52 56 60 64)
 }
 
-struct TracepointEntry(BpfContext);
+struct PerfTracepointHit(BpfContext);
 
-impl TracepointEntry {
+impl PerfTracepointHit {
     /// A load past the entry's end would fail the attach. The verifier prunes those, since `end`
     /// is a constant to it.
     #[inline(always)]
@@ -128,7 +128,7 @@ impl TracepointEntry {
     }
 }
 
-impl HitSource for TracepointEntry {
+impl HitSource for PerfTracepointHit {
     #[inline(always)]
     fn elaborate(&self, draft: Draft) {
         crate::lookup::uring::add(draft);

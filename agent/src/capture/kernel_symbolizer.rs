@@ -12,23 +12,23 @@ use crate::sys::bpf;
 use crate::sys::mapping::SharedMemory;
 
 /// A capture's symbolizers share their memory, so one thread should have them all.
-pub struct KernelSymbolizer {
+pub struct BpfSymbolizer {
     program: OwnedFd,
     naming: SharedMemory,
 }
 
 impl Capture {
     /// A symbolizer, unless this kernel lacks `bpf_snprintf`.
-    pub fn kernel_symbolizer(&self) -> Result<Option<KernelSymbolizer>, Error> {
+    pub fn kernel_symbolizer(&self) -> Result<Option<BpfSymbolizer>, Error> {
         if !self.kernel.formats_text {
             return Ok(None);
         }
         let program = self.object.instance("tl_name_address", &self.settings, None, None)?;
-        Ok(Some(KernelSymbolizer { program, naming: self.object.mmap::<Naming>("NAMING", 1)? }))
+        Ok(Some(BpfSymbolizer { program, naming: self.object.mmap::<Naming>("NAMING", 1)? }))
     }
 }
 
-impl KernelSymbolizer {
+impl BpfSymbolizer {
     /// The address's name, as `%pS` prints it.
     pub fn name(&self, address: u64) -> Option<String> {
         self.naming.word(offset_of!(Naming, address)).store(address, SeqCst);

@@ -20,7 +20,7 @@ const PREFIX: u16 = TRACEPOINT_PREFIX as u16;
 pub fn describe(
     event: &EventType,
     fixed_len: u16,
-    layout: &mut settings::TracepointLayout,
+    layout: &mut settings::EntryLayout,
 ) -> Result<(), Error> {
     let refuse = |cause| Err(Error::Layout { event: event.name.clone(), cause });
     if usize::from(fixed_len) > MAX_PIECE {
@@ -116,7 +116,7 @@ mod tests {
             |&(name, place): &(&str, Place)| Field { name: name.into(), place, ty: Type::Text };
         let (kind, fields) =
             (EventKind::Tracepoint(tracepoint), fields.iter().map(field).collect());
-        let mut layout = settings::TracepointLayout::new_zeroed();
+        let mut layout = settings::EntryLayout::new_zeroed();
         describe(&EventType { name: name.into(), kind, fields }, fixed_len, &mut layout)
             .map(|()| (layout.subject, layout.dynamic[0].offset))
             .map_err(|error| error.to_string())
