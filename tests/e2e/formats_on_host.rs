@@ -1,7 +1,7 @@
 //! The formats in the running kernel's tracefs.
 
-use tripline::host::btf::KernelTypes;
-use tripline::host::tracefs::Tracefs;
+use tripline::host::kernel::btf::KernelTypes;
+use tripline::host::kernel::tracefs::Tracefs;
 use tripline::plan::resolve::tracepoint::{ResolvedTracepoint, define_constants, read, resolve};
 use tripline_common::lookup::form;
 use tripline_stream::decode::print::Print;

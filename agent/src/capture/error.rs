@@ -4,7 +4,7 @@ use std::io;
 
 use rustix::io::Errno;
 
-use crate::host::{btf, features};
+use crate::host::kernel::{btf, features};
 use crate::perf::OpenError;
 use crate::plan::resolve::route::Unreachable;
 use crate::plan::resolve::watchpoint::TooWide;
@@ -26,7 +26,7 @@ pub enum Error {
     #[error(transparent)]
     Types(#[from] btf::Error),
     #[error(transparent)]
-    Tracefs(#[from] crate::host::tracefs::Error),
+    Tracefs(#[from] crate::host::kernel::tracefs::Error),
     #[error(transparent)]
     Features(#[from] features::Error),
     #[error("cannot trace {event} on this kernel: {cause}")]

@@ -6,7 +6,7 @@ use super::sampler::maintenance::MaintainedSampler;
 use super::sampler::withheld::{CgroupCount, Reach};
 use super::sampler::{Sampler, SamplerScope};
 use super::{Capture, Error};
-use crate::host::setuid;
+use crate::host::process::setuid;
 use crate::perf::abi;
 use crate::plan::event::PlannedEvent;
 use crate::plan::resolve::counter::Sampled;

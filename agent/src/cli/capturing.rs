@@ -12,10 +12,10 @@ use tripline_stream::model::catalog::Catalog;
 use tripline_stream::model::stream::Sink;
 
 use super::exit;
-use super::output_file::{CANNOT_WRITE, Output};
+use super::output_file::{CANNOT_WRITE, OutputFile};
 use crate::capture::{KernelLog, Stopper};
-use crate::host::launch::{Child, Inherited};
-use crate::host::unit;
+use crate::host::cgroup::unit;
+use crate::host::process::launch::{Child, Inherited};
 use crate::options::CaptureArgs;
 use crate::session::{Session, Stream, orphans};
 use crate::sys::readiness::{or_never, readable};
@@ -48,7 +48,7 @@ pub struct Delivery {
 }
 
 /// A sink, and the output that it writes to unless it makes its own.
-pub type SinkAndOutput = (Box<dyn Sink>, Option<Output>);
+pub type SinkAndOutput = (Box<dyn Sink>, Option<OutputFile>);
 
 /// `make_sink` is called once everything is armed, before any command's own code has run.
 pub fn run(

@@ -13,7 +13,7 @@ use tripline_stream::model::stream::Sink;
 use tripline_stream::output::OutputFormat;
 
 use super::output_file;
-use super::output_file::{CANNOT_WRITE, Content, Output};
+use super::output_file::{CANNOT_WRITE, OutputContent, OutputFile};
 use crate::options::{AnalysisArgs, Usage};
 
 /// `--format`, for the commands that print a report rather than a stream.
@@ -32,7 +32,7 @@ fn format_parser() -> impl TypedValueParser<Value = OutputFormat> {
 }
 
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Output")]
+#[command(next_help_heading = "OutputFile")]
 pub struct OutputArgs {
     /// What to write
     #[arg(long, value_parser = format_parser(), default_value = "text")]
@@ -52,12 +52,12 @@ impl OutputArgs {
     }
 
     /// `command` is what the run will launch.
-    pub fn open(&self, command: &[OsString]) -> Result<Output> {
-        Output::open(self.file(), Content::Report, command)
+    pub fn open(&self, command: &[OsString]) -> Result<OutputFile> {
+        OutputFile::open(self.file(), OutputContent::Report, command)
     }
 
     /// Writes the stream's opening to the output.
-    pub fn sink(&self, catalog: &Catalog, output: &mut Output) -> Result<Box<dyn Sink>> {
+    pub fn sink(&self, catalog: &Catalog, output: &mut OutputFile) -> Result<Box<dyn Sink>> {
         let pairing = self.analysis.pairing(catalog, self.format.is_export())?;
         let sink = if self.format == OutputFormat::Summary {
             Box::new(self.analysis.summarizer(catalog)?.into_sink(output.writer()?))
@@ -72,7 +72,7 @@ impl OutputArgs {
         })
     }
 
-    fn stream(&self, catalog: &Catalog, output: &mut Output) -> Result<Box<dyn Sink>> {
+    fn stream(&self, catalog: &Catalog, output: &mut OutputFile) -> Result<Box<dyn Sink>> {
         let out = output.writer()?;
         if output.is_terminal() && self.format.is_binary() {
             bail!(Usage("that format is binary: give -o FILE, or a pipe".into()));

@@ -11,7 +11,7 @@ use super::capturing::Waiting;
 use super::exit;
 use super::output::AnswerFormat;
 use super::output_file::{CANNOT_WRITE, OutputContent, OutputFile};
-use crate::host::launch::Inherited;
+use crate::host::process::launch::Inherited;
 use crate::options::{EventArgs, ScopeArgs, values};
 use crate::stat;
 use crate::stat::print::CountFormat;

@@ -120,6 +120,3 @@ fn ring_above_limit(size: usize, policy: &Policy) -> Option<Finding> {
         format!("{smaller}{RAISE_MEMLOCK}, or grant CAP_IPC_LOCK"),
     ))
 }
-
-// Former names.
-pub use self::FailedStep as Step;

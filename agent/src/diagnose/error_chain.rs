@@ -1,8 +1,8 @@
 //! Hands the kernel's refusals to `diagnose`.
 
 use super::Explanation;
-use super::capture::Step;
-use crate::host::features;
+use super::capture::FailedStep;
+use crate::host::kernel::features;
 use crate::plan::resolve::probe;
 use crate::{capture, diagnose};
 
@@ -24,12 +24,14 @@ fn explain_capture(error: &capture::Error) -> Option<Explanation> {
     let (step, source) = match error {
         &capture::Error::Features(features::Error::Refused(errno)) => {
             let what = "cannot load an eBPF program";
-            return diagnose::capture::explain(what, Step::LoadProgram(""), &errno.into());
+            return diagnose::capture::explain(what, FailedStep::LoadProgram(""), &errno.into());
         }
-        capture::Error::Map { source, .. } => (Step::CreateMap, source),
-        capture::Error::Load { verifier, source, .. } => (Step::LoadProgram(verifier), source),
-        capture::Error::Attach { source, .. } => (Step::Attach, source),
-        capture::Error::Ring { size, source, .. } => (Step::MapRing(*size), source),
+        capture::Error::Map { source, .. } => (FailedStep::CreateMap, source),
+        capture::Error::Load { verifier, source, .. } => {
+            (FailedStep::LoadProgram(verifier), source)
+        }
+        capture::Error::Attach { source, .. } => (FailedStep::Attach, source),
+        capture::Error::Ring { size, source, .. } => (FailedStep::MapRing(*size), source),
         _ => return None,
     };
     diagnose::capture::explain(error.to_string().lines().next()?, step, source)

@@ -10,8 +10,8 @@ use tripline_stream::model::record::{Record, Section};
 use zerocopy::FromBytes;
 
 use super::unread_links::{Question, UnreadLinks};
-use crate::host::mounts::Mounts;
-use crate::host::path_pattern::PathPattern;
+use crate::host::files::mounts::Mounts;
+use crate::host::files::path_pattern::PathPattern;
 
 /// A file's times come from a clock that may be a tick behind, and a tick is at most 10 ms.
 const FILE_CLOCK_LAG: i64 = 20_000_000;

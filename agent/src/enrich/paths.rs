@@ -12,7 +12,7 @@ use tripline_stream::model::record::{Record, RecordWriter, Section};
 use tripline_stream::model::stream::{Block, Sink};
 
 use super::lookups::{Lookups, NamedFile, join};
-use crate::host::path_pattern::PathPattern;
+use crate::host::files::path_pattern::PathPattern;
 use crate::plan::event::{Origin, PlannedEvent};
 
 const CONTAINER_ID_LEN: usize = 64;

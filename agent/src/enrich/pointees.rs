@@ -8,8 +8,8 @@ use tripline_stream::model::catalog::{Catalog, EventType};
 use tripline_stream::model::record::{RecordWriter, Section};
 use tripline_stream::model::stream::Block;
 
-use crate::host::tracefs::Tracefs;
-use crate::stacks::KernelNames;
+use crate::host::kernel::tracefs::Tracefs;
+use crate::stacks::KernelSymbols;
 
 const MAX_CACHED_SYMBOLS: usize = 1 << 14;
 
@@ -22,7 +22,7 @@ struct Pointer {
 pub struct Pointees {
     /// The pointer fields of each event.
     pointers: Vec<Vec<Pointer>>,
-    pub kernel: KernelNames,
+    pub kernel: KernelSymbols,
     symbols: HashMap<u64, Option<String>>,
     strings: HashMap<u64, String>,
 }
@@ -36,7 +36,7 @@ impl Pointees {
         let strings = has_strings.then(constant_strings).flatten().unwrap_or_default();
         Some(Self {
             pointers,
-            kernel: KernelNames::Listed(None),
+            kernel: KernelSymbols::Listed(None),
             symbols: HashMap::default(),
             strings,
         })
@@ -91,7 +91,7 @@ fn pointers(event: &EventType) -> Vec<Pointer> {
     wanted.into_iter().filter_map(pointer).collect()
 }
 
-fn symbol(kernel: &mut KernelNames, address: u64) -> Option<String> {
+fn symbol(kernel: &mut KernelSymbols, address: u64) -> Option<String> {
     let frame = kernel.frame(address, 0);
     Some(format!("{}+{:#x}", frame.symbol?, frame.offset))
 }

@@ -5,7 +5,8 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 use std::time::Duration;
 
-use crate::host::links::{self, Followed};
+use crate::host::files::links;
+use crate::host::files::links::ResolvedPath;
 
 /// A filesystem that hangs holds the stream up only once, and for this long.
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
@@ -19,12 +20,12 @@ pub struct Question {
 #[derive(Default)]
 pub struct UnreadLinks {
     /// The channels to the worker thread, which starts at the first question.
-    worker: Option<(Sender<Question>, Receiver<Followed>)>,
+    worker: Option<(Sender<Question>, Receiver<ResolvedPath>)>,
     is_overdue: bool,
 }
 
 impl UnreadLinks {
-    pub fn follow(&mut self, question: Question) -> Option<Followed> {
+    pub fn follow(&mut self, question: Question) -> Option<ResolvedPath> {
         let (questions, answers) = self.worker.get_or_insert_with(start);
         if self.is_overdue {
             answers.try_recv().ok()?;
@@ -37,7 +38,7 @@ impl UnreadLinks {
 }
 
 /// If the thread cannot start, the channels are closed and every question fails.
-fn start() -> (Sender<Question>, Receiver<Followed>) {
+fn start() -> (Sender<Question>, Receiver<ResolvedPath>) {
     let ((ask, questions), (answer, answers)) = (channel::<Question>(), channel());
     let _ = thread::Builder::new().name("tripline-links".into()).spawn(move || {
         (questions.iter()).try_for_each(|question| {

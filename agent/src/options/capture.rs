@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::{EventArgs, ScopeArgs, Usage, values};
-use crate::host::launch::Child;
-use crate::host::path_pattern::PathPattern;
+use crate::host::files::path_pattern::PathPattern;
+use crate::host::process::launch::Child;
 use crate::plan::detail::Detail;
 use crate::plan::request::{CaptureRequest, DEFAULT_QUEUE_SIZE};
 use crate::spec;

@@ -7,8 +7,9 @@ use std::time::Duration;
 use clap::value_parser;
 
 use super::values;
-use crate::host::launch::{Child, Inherited};
-use crate::host::{cgroup_path, cpus, launch, threads};
+use crate::host::process::launch::{Child, Inherited};
+use crate::host::process::{launch, threads};
+use crate::host::{cgroup, cpus};
 use crate::spec::scope::{Scope, Tasks};
 
 /// This is an alias because clap would take a `Vec` for a repeated option.
@@ -47,7 +48,7 @@ pub struct ScopeArgs {
 fn cgroup(path: &str) -> std::io::Result<PathBuf> {
     match path {
         "" => Err(std::io::Error::other("expected a cgroup's path; / is the root")),
-        _ => cgroup_path::find(path.as_ref()),
+        _ => cgroup::find(path.as_ref()),
     }
 }
 

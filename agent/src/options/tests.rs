@@ -1,7 +1,7 @@
 use clap::Parser;
 
 use super::{EventArgs, ScopeArgs};
-use crate::host::launch::Child;
+use crate::host::process::launch::Child;
 use crate::spec::scope::Tasks;
 
 #[derive(Parser)]

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::{Request, abi};
-use crate::host::pmu::Pmus;
+use crate::host::kernel::pmu::Pmus;
 
 const RULE: &str = "------------------------------------------------------------";
 

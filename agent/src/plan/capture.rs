@@ -15,7 +15,7 @@ use super::{metrics, tracing};
 pub struct CapturePlan {
     pub events: Vec<PlannedEvent>,
     pub spans: Spans,
-    pub metrics: Option<Arc<metrics::Plan>>,
+    pub metrics: Option<Arc<metrics::MetricsPlan>>,
     /// Whether the kernel makes the metrics. If not, the agent makes them from the stream.
     pub has_metrics_in_kernel: bool,
     pub aggregation: Aggregation,
@@ -30,7 +30,8 @@ impl CapturePlan {
         request.details.extend(has_paths.then_some(Detail::Path));
         let mut events = tracing::plan(request)?;
         let spans = spans::plan(request, &mut events)?;
-        let plan_metrics = |wanted| metrics::Plan::new(wanted, &events, has_paths).map(Arc::new);
+        let plan_metrics =
+            |wanted| metrics::MetricsPlan::new(wanted, &events, has_paths).map(Arc::new);
         let metrics = request.metrics.as_ref().map(plan_metrics).transpose()?;
         let mut aggregation = metrics.as_ref().and_then(|metrics| metrics.for_kernel(&events));
         let has_metrics_in_kernel = aggregation.is_some();

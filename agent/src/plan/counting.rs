@@ -9,7 +9,7 @@ use tripline_stream::model::catalog::{EventKind, EventType};
 
 use super::resolve::counter::Counter;
 use super::resolve::{Resolved, Resolver, watchpoint};
-use crate::host::pmu::{Pmu, Pmus};
+use crate::host::kernel::pmu::{Pmu, Pmus};
 use crate::perf::Request;
 use crate::spec::Usage;
 use crate::spec::event::{EventSpec, SourceSpec};

@@ -10,7 +10,7 @@ use super::event::{Origin, PlannedEvent};
 use super::request::CaptureRequest;
 use super::resolve::tracepoint;
 use super::resolve::tracepoint::Syscall;
-use crate::host::tracefs::Tracefs;
+use crate::host::kernel::tracefs::Tracefs;
 
 /// Returns the events that `--path` traces without `-e`.
 pub fn default_events() -> &'static str {

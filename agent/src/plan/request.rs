@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::detail::Detail;
-use super::metrics::Wanted;
-use crate::host::path_pattern::PathPattern;
+use super::metrics::MetricsRequest;
+use crate::host::files::path_pattern::PathPattern;
 use crate::spec::event::{CallGraph, Rate, Selection};
 use crate::spec::scope::Scope;
 
@@ -40,5 +40,5 @@ pub struct CaptureRequest {
     pub heartbeat: Duration,
     /// For each event, the most hits a second that are recorded.
     pub rate_limit: Option<u32>,
-    pub metrics: Option<Wanted>,
+    pub metrics: Option<MetricsRequest>,
 }

@@ -12,7 +12,7 @@ use super::paths;
 use super::request::CaptureRequest;
 use super::resolve::tracepoint::ResolvedTracepoint;
 use super::resolve::{Resolved, Resolver, watchpoint};
-use crate::host::pmu::Pmus;
+use crate::host::kernel::pmu::Pmus;
 use crate::spec::event::{EventSpec, Rate, SourceSpec};
 
 /// Resolves a request's events and compiles their filters.

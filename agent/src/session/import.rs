@@ -14,9 +14,11 @@ use tripline_stream::recording::perf::{BatchEnd, MemoryChange, PerfFile, TaskNam
 use tripline_stream::recording::{Error, Faults, Input, Replay};
 
 use crate::enrich::pointees::Pointees;
-use crate::host::kallsyms::Kallsyms;
+use crate::host::kernel::kallsyms::Kallsyms;
 use crate::plan::resolve::tracepoint;
-use crate::stacks::{Change, History, KernelNames, Lookup, Origin, Stacks};
+use crate::stacks::{
+    History, KernelSymbols, MappingOrigin, SpaceChange, SpaceLookup, StackResolver,
+};
 
 pub struct Import {
     file: PerfFile,
@@ -24,7 +26,7 @@ pub struct Import {
     merger: Merger,
     merged: VecDeque<Bytes>,
     tasks: TaskNames,
-    stacks: Stacks<History>,
+    stacks: StackResolver<History>,
     /// Whether kernel addresses are from another boot, in which modules lay elsewhere.
     is_shifted: bool,
     pointees: Option<Pointees>,
@@ -80,14 +82,14 @@ impl Import {
         let records = self.tasks.apply(merged, |ts, pid, memory| {
             let history = &mut self.stacks.address_spaces;
             let change = match memory {
-                MemoryChange::Fork { parent } => Change::Fork { parent },
-                MemoryChange::Exec => Change::Exec,
-                MemoryChange::Exit => Change::Exit,
+                MemoryChange::Fork { parent } => SpaceChange::Fork { parent },
+                MemoryChange::Exec => SpaceChange::Exec,
+                MemoryChange::Exit => SpaceChange::Exit,
                 MemoryChange::Map { mapping, build_id } => {
-                    if !matches!(history.at(pid, u64::MAX), Lookup::Known(_)) {
-                        history.apply(ts, pid, Change::Exec);
+                    if !matches!(history.at(pid, u64::MAX), SpaceLookup::Known(_)) {
+                        history.apply(ts, pid, SpaceChange::Exec);
                     }
-                    Change::Map(mapping, Origin::Recorded { build_id })
+                    SpaceChange::Map(mapping, MappingOrigin::Recorded { build_id })
                 }
                 MemoryChange::Kernel { symbol, address, build_id } => {
                     let catalog = &self.file.catalog;
@@ -135,9 +137,14 @@ impl Import {
     }
 }
 
-fn stacks(file: &PerfFile, history: History, table: Kallsyms, shift: u64) -> Stacks<History> {
-    let kernel = KernelNames::Recorded { table, shift };
-    Stacks::new(history, kernel, file.fires_after(), file.copies_stacks())
+fn stacks(
+    file: &PerfFile,
+    history: History,
+    table: Kallsyms,
+    shift: u64,
+) -> StackResolver<History> {
+    let kernel = KernelSymbols::Recorded { table, shift };
+    StackResolver::new(history, kernel, file.fires_after(), file.copies_stacks())
 }
 
 /// The running kernel's symbols and how far it lies from the recorded one, if it is the same build.

@@ -12,8 +12,8 @@ use tripline_stream::spans::{Kind, Rule};
 use zerocopy::IntoBytes;
 
 use crate::capture::{Capture, Clock, OpenSpans};
-use crate::host::threads;
-use crate::host::threads::Sleeper;
+use crate::host::process::threads;
+use crate::host::process::threads::BlockedThread;
 use crate::plan::event::{Origin, PlannedEvent};
 use crate::plan::request::CaptureRequest;
 use crate::spec::scope::Tasks;
@@ -22,7 +22,7 @@ const UNKNOWN_CPU: u32 = u32::MAX;
 
 /// Each thread that was not running before the gate opened, with the records of its starts.
 #[derive(Default)]
-pub struct Blocked(Vec<(Sleeper, Vec<u8>)>);
+pub struct Blocked(Vec<(BlockedThread, Vec<u8>)>);
 
 impl Blocked {
     /// Lists the blocked threads. Call it before the gate opens.
@@ -46,7 +46,7 @@ impl Blocked {
             return Self::default();
         }
         let now = Clock::new().now();
-        let describe = |thread: Sleeper| {
+        let describe = |thread: BlockedThread| {
             let (call, mut records) = (thread.syscall(), Vec::new());
             let (tid, pid, uid, flags) = (thread.tid, thread.pid, thread.uid, flag::IN_PROGRESS);
             let mut header =
@@ -65,7 +65,7 @@ impl Blocked {
         Self(
             threads_in(&request.scope.tasks)
                 .into_iter()
-                .filter_map(Sleeper::read)
+                .filter_map(BlockedThread::read)
                 .map(describe)
                 .collect(),
         )
@@ -74,8 +74,8 @@ impl Blocked {
     /// Returns the records, once the gate has opened. A thread that has run meanwhile is left out,
     /// since it may have ended its call unseen.
     pub fn confirm(self) -> Vec<u8> {
-        let is_still = |(thread, records): &(Sleeper, Vec<u8>)| {
-            !records.is_empty() && Sleeper::read(thread.tid).as_ref() == Some(thread)
+        let is_still = |(thread, records): &(BlockedThread, Vec<u8>)| {
+            !records.is_empty() && BlockedThread::read(thread.tid).as_ref() == Some(thread)
         };
         self.0.into_iter().filter(is_still).flat_map(|(_, records)| records).collect()
     }
@@ -85,7 +85,7 @@ impl Blocked {
 fn start(
     header: Header,
     event: &PlannedEvent,
-    thread: &Sleeper,
+    thread: &BlockedThread,
     call: Option<(u32, [u64; 6])>,
 ) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();

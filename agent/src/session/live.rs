@@ -11,7 +11,7 @@ use tripline_stream::model::record::{Record, Records};
 use tripline_stream::model::span::SpanCounts;
 
 use crate::capture::{KernelSeries, OpenSpans};
-use crate::plan::metrics::{Plan, Row};
+use crate::plan::metrics::{MetricsPlan, SeriesRow};
 
 /// The merger's side, as of its last round.
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub struct MergerStatus {
 pub struct LiveState {
     pub merger: Arc<MergerStatus>,
     pub(super) kernel_series: KernelSeries,
-    pub plan: Option<Arc<Plan>>,
+    pub plan: Option<Arc<MetricsPlan>>,
     /// Whether the kernel makes the plan's series. If not, they need the stream.
     pub in_kernel: bool,
     pub open_spans: Option<OpenSpans>,
@@ -57,14 +57,14 @@ impl LiveState {
     }
 
     /// The series that the kernel makes. `number_of` finds an event in the catalog.
-    pub fn rows(&self, number_of: impl Fn(&str) -> Option<u16>) -> io::Result<Vec<Row>> {
+    pub fn rows(&self, number_of: impl Fn(&str) -> Option<u16>) -> io::Result<Vec<SeriesRow>> {
         let Some(plan) = self.plan.as_ref().filter(|_| self.in_kernel) else {
             return Ok(Vec::new());
         };
         let plain = plan.series.iter().enumerate().filter(|(_, planned)| planned.is_hit_count());
         let plain = plain.filter_map(|(series, planned)| {
             let words = vec![self.kernel_series.matched(number_of(&planned.name)?)];
-            Some(Row { series, labels: Some(Vec::new()), words })
+            Some(SeriesRow { series, labels: Some(Vec::new()), words })
         });
         Ok(plain
             .chain(self.kernel_series.cells()?.into_iter().map(|cell| plan.row_of(cell)))

@@ -26,7 +26,7 @@ use crate::enrich::paths::Paths;
 use crate::enrich::pointees::Pointees;
 use crate::enrich::rate_limit::Limiter;
 use crate::enrich::reread::Reread;
-use crate::host::launch::Child;
+use crate::host::process::launch::Child;
 use crate::plan::capture::CapturePlan;
 use crate::plan::detail::Detail;
 use crate::plan::event::{Origin, PlannedEvent};
@@ -36,7 +36,7 @@ use crate::plan::resolve::watchpoint::WatchedAddress;
 use crate::plan::tracing;
 use crate::spec::event::CallGraph;
 use crate::spec::scope::Tasks;
-use crate::stacks::{Sideband, Stacks};
+use crate::stacks::{Sideband, StackResolver};
 use crate::workload::entry::StoppedCommand;
 
 /// A capture whose gate is open. Its records wait in the kernel until it streams.
@@ -47,7 +47,7 @@ pub struct Session {
     pub live: Arc<LiveState>,
     /// The rate limit, if it is the agent that applies it.
     pub late_limit: Option<u32>,
-    stacks: Option<Stacks<Sideband>>,
+    stacks: Option<StackResolver<Sideband>>,
     pointees: Option<Pointees>,
     /// The starts of the spans that were under way before the gate opened.
     in_progress: Vec<u8>,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::capture::Capture;
-use crate::host::threads;
+use crate::host::process::threads;
 use crate::sys::readiness::is_readable;
 use crate::workload::ending::Orphan;
 

@@ -137,9 +137,3 @@ impl<L: AddressSpaces> StackResolver<L> {
         is_whole
     }
 }
-
-// Former names.
-pub use self::{
-    KernelSymbols as KernelNames, MappingOrigin as Origin, SpaceChange as Change,
-    SpaceLookup as Lookup, StackResolver as Stacks,
-};

@@ -15,7 +15,8 @@ use rustix::process::{Pid, Resource, getrlimit, test_kill_process};
 
 use super::counters::{Missed, OpenCounters};
 use crate::capture::Clock;
-use crate::host::{cpus, threads};
+use crate::host::cpus;
+use crate::host::process::threads;
 use crate::perf::task_records::{Notice, TaskChange, TaskRecords, Wake};
 use crate::spec::scope::Scope;
 

@@ -5,7 +5,8 @@ use std::os::fd::AsFd;
 use anyhow::Result;
 use rustix::io::Errno;
 
-use crate::host::{cpus, threads};
+use crate::host::cpus;
+use crate::host::process::threads;
 use crate::perf;
 use crate::perf::{Event, Request, Target};
 use crate::spec::scope::Scope;

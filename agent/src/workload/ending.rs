@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::signals::{Signals, StopSignal};
 use super::targets::{Targets, process_ended};
-use crate::host::launch::{Child, Exit};
+use crate::host::process::launch::{Child, Exit};
 use crate::sys::readiness::{or_never, readable};
 
 /// A process may have sent its interrupt to the whole group, which nothing shows. A second one

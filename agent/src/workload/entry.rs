@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::host::launch::Child;
-use crate::host::setuid;
+use crate::host::process::launch::Child;
+use crate::host::process::setuid;
 use crate::sys::ptrace::Tracee;
 
 /// A command under `ptrace`. Dropping it kills the command, none of whose own code has run.

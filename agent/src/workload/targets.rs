@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 
-use crate::host::threads;
+use crate::host::process::threads;
 use crate::sys::readiness::{is_readable, readable};
 
 /// A thread has no pidfd before Linux 6.9.

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 use tempfile::TempDir;
-use tripline::host::tracefs::Tracefs;
+use tripline::host::kernel::tracefs::Tracefs;
 use tripline_tests::guest::{self, Kernel};
 use tripline_tests::service::{Service, Target};
 use tripline_tests::{Run, fixture, tripline, wait_until};

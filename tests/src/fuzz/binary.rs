@@ -7,7 +7,7 @@ use tripline::plan::resolve::probe;
 use tripline::plan::resolve::variable::Wanted;
 use tripline::spec;
 use tripline::spec::event::{Location, SourceSpec};
-use tripline::stacks::{Change, History, KernelNames, Origin, Stacks};
+use tripline::stacks::{History, KernelSymbols, MappingOrigin, SpaceChange, StackResolver};
 use tripline_common::record::{Header, section};
 use tripline_stream::model::catalog::{Catalog, EventKind, EventType};
 use tripline_stream::model::mapping::Mapping;
@@ -46,10 +46,14 @@ pub fn elf(input: &[u8]) -> bool {
         path: file.path().into(),
     };
     let mut history = History::new(true);
-    history.apply(0, 1, Change::Exec);
-    history.apply(0, 1, Change::Map(mapping, Origin::Recorded { build_id: Vec::new() }));
-    let kernel = KernelNames::Recorded { table: Default::default(), shift: 0 };
-    let block = Stacks::new(history, kernel, Vec::new(), true).apply(hits());
+    history.apply(0, 1, SpaceChange::Exec);
+    history.apply(
+        0,
+        1,
+        SpaceChange::Map(mapping, MappingOrigin::Recorded { build_id: Vec::new() }),
+    );
+    let kernel = KernelSymbols::Recorded { table: Default::default(), shift: 0 };
+    let block = StackResolver::new(history, kernel, Vec::new(), true).apply(hits());
     let is_named = block.frames.iter().any(|frame| frame.line.is_some());
     let event = EventType { name: "hit".into(), kind: EventKind::Sampled, fields: Vec::new() };
     outputs::check_lines(&Catalog { events: vec![event], ..Catalog::default() }, &[block]);

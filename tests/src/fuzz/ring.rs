@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Sender};
 
 use tripline::enrich::paths::Paths;
 use tripline::enrich::reread::Reread;
-use tripline::stacks::{History, KernelNames, Stacks};
+use tripline::stacks::{History, KernelSymbols, StackResolver};
 use tripline_common::record::{Header, meta, section};
 use tripline_stream::decode::scrub::Scrubber;
 use tripline_stream::loss::{LossAccount, Summary};
@@ -73,8 +73,8 @@ fn cleaned(record: Record) -> Vec<u8> {
 fn outputs_of(records: &[u8]) -> Vec<Vec<u8>> {
     let ((end, blocks), catalog) = (mpsc::channel(), &SAMPLE.0);
     let account = || Arc::new(LossAccount::new(catalog.events.len(), |_| Default::default()));
-    let kernel = KernelNames::Recorded { table: Default::default(), shift: 0 };
-    let mut stacks = Stacks::new(History::new(true), kernel, Vec::new(), true);
+    let kernel = KernelSymbols::Recorded { table: Default::default(), shift: 0 };
+    let mut stacks = StackResolver::new(History::new(true), kernel, Vec::new(), true);
     let next =
         Box::new(Mapped { change: move |block| stacks.apply(block), next: Box::new(End(end)) });
     let next = Box::new(Paths::new(&[], Default::default(), account(), next));

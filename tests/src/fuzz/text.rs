@@ -1,6 +1,6 @@
 //! What users type, and the kernel's `format` files.
 
-use tripline::host::tracefs::Tracefs;
+use tripline::host::kernel::tracefs::Tracefs;
 use tripline::options::values;
 use tripline::plan::resolve::tracepoint;
 use tripline::{host, spec};

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::rings::OpenRing;
 use crate::capture::shared::SharedMaps;
-use crate::host::hotplug::Life;
+use crate::host::cpus::hotplug::OnlinePeriod;
 use crate::perf::{Event, abi};
 use crate::sys::bpf;
 use crate::sys::ring::Ring;
@@ -50,7 +50,7 @@ pub struct CpuReader {
     /// An offline CPU has no ring.
     pub ring: Option<Ring>,
     /// The ring's perf event, and the period online of the CPU that it belongs to.
-    event: Option<(Event, Life)>,
+    event: Option<(Event, OnlinePeriod)>,
 }
 
 impl CpuReader {
@@ -66,7 +66,7 @@ impl CpuReader {
 
     /// Whether it has a ring that was opened since the CPU last came online.
     pub fn has_live_ring(&self) -> bool {
-        self.event.as_ref().is_some_and(|(_, life)| *life == Life::of(self.number))
+        self.event.as_ref().is_some_and(|(_, life)| *life == OnlinePeriod::of(self.number))
     }
 
     fn head(&self) -> u64 {

@@ -27,7 +27,7 @@ use super::loss::LossMonitor;
 use super::maintenance::Maintenance;
 use super::{Capture, Error};
 use crate::host::cpus;
-use crate::host::hotplug::Arrivals;
+use crate::host::cpus::hotplug::HotplugMonitor;
 use crate::sys::task;
 
 /// The most bytes that one turn reads from a ring. It is small enough that the records are still in
@@ -47,7 +47,7 @@ pub struct Collector {
     doorbell: RingBuf<MapData>,
     /// An epoll instance with everything that ends a wait.
     wakeups: OwnedFd,
-    arrivals: Arrivals,
+    arrivals: HotplugMonitor,
     /// Whether the last wait ended at a uevent, which may be that of a CPU.
     has_announcement: bool,
     /// Since when nothing was armed, if an earlier capture is continued. The first round marks it.
@@ -62,7 +62,7 @@ impl Capture {
         queue_size: usize,
     ) -> Result<Collector, Error> {
         self.kernel.forget_types();
-        let arrivals = Arrivals::listen();
+        let arrivals = HotplugMonitor::listen();
         let (possible, online) = (cpus::possible()?, cpus::online()?);
         let chosen = self.scope.cpus.as_ref().unwrap_or(&possible);
         if let Some(&cpu) = chosen.iter().find(|cpu| !possible.contains(cpu)) {

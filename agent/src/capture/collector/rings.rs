@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use crate::capture::Error;
 use crate::host::available;
-use crate::host::hotplug::Life;
+use crate::host::cpus::hotplug::OnlinePeriod;
 use crate::perf;
 use crate::perf::{Event, Request, Target, abi};
 use crate::spec::event::Rate;
@@ -23,7 +23,7 @@ pub struct OpenRing {
     pub ring: Ring,
     /// This becomes readable when the ring is an eighth full.
     pub event: Event,
-    pub life: Life,
+    pub life: OnlinePeriod,
 }
 
 pub struct Rings {
@@ -74,7 +74,7 @@ impl Rings {
 
     /// Gives the programs on a CPU a new ring.
     pub fn open(&self, cpu: u32) -> Result<OpenRing, Error> {
-        let (size, life) = (self.size, Life::of(cpu));
+        let (size, life) = (self.size, OnlinePeriod::of(cpu));
         let request =
             Request::software(format!("the ring of CPU {cpu}"), abi::PERF_COUNT_SW_BPF_OUTPUT)
                 .on(Target::Everything, Some(cpu))

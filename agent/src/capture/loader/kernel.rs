@@ -7,9 +7,9 @@ use tripline_common::settings;
 use tripline_common::settings::SYSCALL_ARGS;
 
 use crate::capture::Error;
-use crate::host::btf;
-use crate::host::btf::KernelTypes;
-use crate::host::features::Features;
+use crate::host::kernel::btf;
+use crate::host::kernel::btf::KernelTypes;
+use crate::host::kernel::features::Features;
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 

@@ -2,7 +2,7 @@
 
 use tripline_common::span::SpanLayout;
 
-use crate::host::btf::{Error, KernelTypes};
+use crate::host::kernel::btf::{Error, KernelTypes};
 
 /// `HARDIRQ_MASK | NMI_MASK`, which moved when `local_interrupt_disable` got bits of its own.
 const HARDIRQ_MASK: u32 = 0x00ff_0000;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use aya_obj::btf::BtfFeatures;
 
 use crate::capture::Error;
-use crate::host::btf::KernelTypes;
+use crate::host::kernel::btf::KernelTypes;
 use crate::sys::bpf;
 
 static ELF: &[u8] = aya::include_bytes_aligned!("../../../../agent-ebpf/tripline.bpf.o");

@@ -10,9 +10,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 
 use crate::capture::Error;
-use crate::host::threads::Lineage;
-use crate::host::tracefs::dynamic::Definitions;
-use crate::host::{cpus, setuid};
+use crate::host::cpus;
+use crate::host::kernel::tracefs::dynamic::Definitions;
+use crate::host::process::setuid;
+use crate::host::process::threads::Lineage;
 use crate::perf;
 use crate::perf::{Request, Target, abi};
 use crate::plan::resolve::probe::planned::{KERNEL_RETURN, SEMAPHORE_SHIFT};

@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 
 use super::placement::ProbePlacement;
 use crate::capture::Clock;
-use crate::host::{mapped, threads};
+use crate::host::process::{mapped, threads};
 use crate::plan::resolve::probe::planned::{PlannedProbe, Versions};
 use crate::spec::scope::{Scope, Tasks};
 

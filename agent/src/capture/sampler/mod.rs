@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 
 use super::Error;
-use crate::host::threads::Lineage;
+use crate::host::process::threads::Lineage;
 use crate::perf;
 use crate::perf::placement::{EventPlacement, Opener, Placed, online_cpus};
 use crate::perf::{Event, OpenError, Request, Target};

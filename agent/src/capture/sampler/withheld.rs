@@ -8,7 +8,8 @@ use tripline_stream::loss::Cause;
 
 use super::Sampler;
 use crate::capture::shared::SharedMaps;
-use crate::host::{cgroup_path, cpus, unit};
+use crate::host::cgroup::unit;
+use crate::host::{cgroup, cpus};
 use crate::perf;
 use crate::perf::{Event, Request, Target};
 use crate::spec::scope::{Scope, Tasks};
@@ -123,7 +124,7 @@ impl CgroupCount {
 
     fn reopen(&mut self, runs: impl Fn() -> u64) {
         let directory = self.directory();
-        self.cgroup = directory.as_deref().and_then(cgroup_path::id);
+        self.cgroup = directory.as_deref().and_then(cgroup::id);
         self.events = directory.zip(cpus::online().ok()).and_then(|(directory, mut cpus)| {
             cpus.retain(|cpu| self.scope.cpus.as_ref().is_none_or(|chosen| chosen.contains(cpu)));
             let places = cpus.into_iter().map(|cpu| (Target::Cgroup(directory.clone()), Some(cpu)));
@@ -140,7 +141,7 @@ impl CgroupCount {
     /// How many hits in scope are newly known to be among those withheld from anyone, of which
     /// there are `more`. `None` if it cannot tell.
     fn share_of(&mut self, more: u64, runs: impl Fn() -> u64, is_closed: bool) -> Option<u64> {
-        if self.directory().as_deref().and_then(cgroup_path::id) != self.cgroup {
+        if self.directory().as_deref().and_then(cgroup::id) != self.cgroup {
             self.reopen(runs);
             return None;
         }

@@ -9,7 +9,7 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use tripline_common::shared::{Translation, task};
 
 use crate::capture::Error;
-use crate::host::threads;
+use crate::host::process::threads;
 use crate::sys::mapping::SharedMemory;
 
 /// Finds the id that the initial PID namespace has for one of ours.

@@ -13,7 +13,8 @@ use tripline_common::shared::{Translation, task};
 use self::marks::{Marks, Translator};
 use self::shared_marks::{MarksKey, SharedMarks};
 use super::{Capture, Error};
-use crate::host::{cgroup_path, consumers, threads};
+use crate::host::cgroup;
+use crate::host::process::{consumers, threads};
 use crate::plan::event::PlannedEvent;
 use crate::spec::scope::Tasks;
 
@@ -60,7 +61,7 @@ impl Capture {
             }
             Tasks::All => scope::ALL,
             Tasks::Cgroup(path) => {
-                let (root, names) = cgroup_path::split(path)?;
+                let (root, names) = cgroup::split(path)?;
                 (session.cgroup_root, session.cgroup_depth) = (root, names.len() as u64);
                 let bytes =
                     names.iter().flat_map(|name| name.as_encoded_bytes().iter().chain(&[0]));

@@ -9,8 +9,8 @@ use tripline_common::lookup::{KernelHashTable, LookupLayout, TableSample, Uring}
 use zerocopy::FromBytes;
 
 use crate::capture::{Capture, Error};
-use crate::host::btf;
-use crate::host::btf::KernelTypes;
+use crate::host::kernel::btf;
+use crate::host::kernel::btf::KernelTypes;
 use crate::sys::bpf;
 
 /// The root comes first. Between them, they have several mounts, and several names of under

@@ -15,7 +15,7 @@ use zerocopy::FromZeros;
 
 use super::loss::SkipSource;
 use super::{Capture, Error, stack_features};
-use crate::host::tracefs::Tracefs;
+use crate::host::kernel::tracefs::Tracefs;
 use crate::perf::Request;
 use crate::plan::event::PlannedEvent;
 use crate::plan::resolve::tracepoint::Syscall;

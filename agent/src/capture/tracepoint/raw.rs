@@ -12,7 +12,7 @@ use zerocopy::FromZeros;
 
 use crate::capture::loss::SkipSource;
 use crate::capture::{Capture, Error, tracepoint};
-use crate::host::btf::{KernelTypes, Parameter};
+use crate::host::kernel::btf::{KernelTypes, TracepointParameter};
 use crate::plan::event::PlannedEvent;
 
 /// How many of a tracepoint's arguments the programs can read.
@@ -77,7 +77,7 @@ fn source(system: &str, name: &str, field: &str) -> Option<FieldSource> {
 fn field_mapping(
     field: &Field,
     source: FieldSource,
-    parameters: &[Parameter],
+    parameters: &[TracepointParameter],
 ) -> Option<FieldMapping> {
     let (offset, size, is_string) = match field.place {
         Place::Fixed { offset, size } => (offset, size, false),
@@ -87,7 +87,7 @@ fn field_mapping(
     let parameter = |position: u8| parameters.iter().take(MAX_ARGUMENTS).nth(position.into());
     // A field that is wider than its member would take in the next one.
     let member = |position, paths: &[&str]| match parameter(position)? {
-        Parameter::Structure(body) => {
+        TracepointParameter::Structure(body) => {
             paths.iter().find_map(|path| body.offset_if_as_long(path, size.into()))
         }
         _ => None,
@@ -102,9 +102,11 @@ fn field_mapping(
         FieldSource::Member(at, paths) => (field_mapping::MEMBER, at, member(at, paths)?),
         _ if is_string || ![1, 4, 8].contains(&size) => return None,
         FieldSource::Argument(at) => match (parameter(at)?, &field.ty) {
-            (Parameter::Value, _) | (_, Type::Pointer) => (field_mapping::ARGUMENT, at, 0),
-            (Parameter::Pointer, _) => (field_mapping::MEMBER, at, 0),
-            (Parameter::Structure(_), _) => return None,
+            (TracepointParameter::Value, _) | (_, Type::Pointer) => {
+                (field_mapping::ARGUMENT, at, 0)
+            }
+            (TracepointParameter::Pointer, _) => (field_mapping::MEMBER, at, 0),
+            (TracepointParameter::Structure(_), _) => return None,
         },
         FieldSource::Jiffies => (field_mapping::JIFFIES, 0, 0),
         FieldSource::One => (field_mapping::ONE, 0, 0),

@@ -10,7 +10,7 @@ use crate::capture::loader::object::MapSize;
 use crate::capture::loader::span_layout;
 use crate::capture::loss::SkipSource;
 use crate::capture::{Capture, Error};
-use crate::host::btf;
+use crate::host::kernel::btf;
 use crate::plan::event::{Origin, PlannedEvent};
 
 /// How many bios and requests are remembered. The least recently used gives way to a new one.

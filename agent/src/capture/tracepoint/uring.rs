@@ -3,8 +3,8 @@
 use tripline_common::lookup::Uring;
 use tripline_stream::model::catalog::{EventType, Place};
 
-use crate::host::btf;
-use crate::host::btf::KernelTypes;
+use crate::host::kernel::btf;
+use crate::host::kernel::btf::KernelTypes;
 
 /// `event` is the tracepoint at which requests are submitted.
 pub fn layout(types: &KernelTypes, event: &EventType) -> Result<Uring, btf::Error> {

@@ -9,8 +9,8 @@ use tripline_common::watchpoint::{HeapObject, MAX_HEAP_WATCHPOINTS};
 use super::variables::Variables;
 use crate::capture::sampler::Sampler;
 use crate::capture::{Capture, Error};
-use crate::host::memory::Memory;
-use crate::host::threads::Lineage;
+use crate::host::process::memory::ProcessMemory;
+use crate::host::process::threads::Lineage;
 use crate::perf;
 use crate::perf::{Event, Request, abi};
 use crate::plan::event::{Origin, PlannedEvent};
@@ -101,12 +101,12 @@ impl HeapWatchpoint {
     }
 
     fn arm(&mut self, sampler: &mut Sampler, pid: u32, object: u64) -> bool {
-        let armed = Memory::of(pid).map_err(Error::from).and_then(|memory| {
+        let armed = ProcessMemory::of(pid).map_err(Error::from).and_then(|memory| {
             let address = self.route.follow(object, |at, bytes| memory.read(at, bytes))?;
             self.variables.arm(sampler, &self.request, Lineage::alone(pid), address, self.serial)
         });
         if let Err(error) = &armed
-            && Memory::of(pid).is_ok()
+            && ProcessMemory::of(pid).is_ok()
             && !std::mem::replace(&mut self.has_warned, true)
         {
             let cause = std::error::Error::source(error).unwrap_or(error);

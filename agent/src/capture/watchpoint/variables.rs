@@ -9,8 +9,8 @@ use zerocopy::{IntoBytes, transmute};
 use crate::capture::loader::object::MapSize;
 use crate::capture::sampler::{Sampler, SamplerScope};
 use crate::capture::{Capture, Error};
-use crate::host::memory::Memory;
-use crate::host::threads::Lineage;
+use crate::host::process::memory::ProcessMemory;
+use crate::host::process::threads::Lineage;
 use crate::perf::Request;
 use crate::plan::resolve::watchpoint::{PlannedWatchpoint, slots};
 use crate::spec::event::Access;
@@ -90,7 +90,7 @@ pub fn value_len(request: &Request) -> usize {
 fn read(request: &Request, pid: u32, address: u64) -> Result<WatchedVariable, Error> {
     let mut variable = WatchedVariable { address, known: 1, ..WatchedVariable::default() };
     let value = &mut variable.value.as_mut_bytes()[..value_len(request)];
-    (Memory::of(pid).and_then(|memory| memory.read(address, value)))
+    (ProcessMemory::of(pid).and_then(|memory| memory.read(address, value)))
         .map_err(|source| Error::Unreadable { event: request.event.clone(), address, source })?;
     Ok(variable)
 }

@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::Check;
 use crate::capture::Capture;
-use crate::host::features::Features;
-use crate::host::kallsyms::Kallsyms;
-use crate::host::launch::Child;
-use crate::host::pmu::Pmus;
-use crate::host::{cgroup_path, cpus};
+use crate::host::kernel::features::Features;
+use crate::host::kernel::kallsyms::Kallsyms;
+use crate::host::kernel::pmu::Pmus;
+use crate::host::process::launch::Child;
+use crate::host::{cgroup, cpus};
 use crate::options::EventArgs;
 use crate::perf::Request;
 use crate::plan::request::DEFAULT_QUEUE_SIZE;
@@ -114,7 +114,7 @@ fn ebpf() -> Result<()> {
 }
 
 fn cgroups() -> Result<()> {
-    let root = cgroup_path::find("/".as_ref()).ok();
+    let root = cgroup::find("/".as_ref()).ok();
     let root =
         root.context("cgroup2 is not mounted\n  fix: `mount -t cgroup2 none /sys/fs/cgroup`")?;
     opens("cpu-clock", Tasks::Cgroup(root)).map(drop)

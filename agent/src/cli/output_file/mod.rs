@@ -197,6 +197,3 @@ fn spare(path: &Path, content: OutputContent, command: &[OsString]) -> Result<()
     }
     Ok(())
 }
-
-// Former names.
-pub use self::{OutputContent as Content, OutputFile as Output};

@@ -76,6 +76,3 @@ impl CgroupMonitor {
         Ok(made)
     }
 }
-
-// Former names.
-pub use self::CgroupMonitor as Starts;

@@ -63,6 +63,3 @@ impl HotplugMonitor {
         }
     }
 }
-
-// Former names.
-pub use self::{HotplugMonitor as Arrivals, OnlinePeriod as Life};

@@ -258,6 +258,3 @@ impl gimli::Reader for DwarfReader {
         Ok(())
     }
 }
-
-// Former names.
-pub use self::{DwarfReader as Reader, ReadMeter as Meter};

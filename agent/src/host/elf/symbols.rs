@@ -185,9 +185,6 @@ impl std::fmt::Write for Bounded {
     }
 }
 
-// Former names.
-pub use self::SymbolKind as Kind;
-
 #[cfg(test)]
 mod tests {
     use super::*;

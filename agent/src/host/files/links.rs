@@ -70,9 +70,6 @@ impl ResolvedPath {
     }
 }
 
-// Former names.
-pub use self::ResolvedPath as Followed;
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;

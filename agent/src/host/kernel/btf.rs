@@ -250,6 +250,3 @@ impl Structure<'_> {
         })
     }
 }
-
-// Former names.
-pub use self::TracepointParameter as Parameter;

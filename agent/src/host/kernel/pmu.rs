@@ -145,6 +145,3 @@ impl TermFormat {
         places.fold(word & !self.mask, |word, (from, to)| word | (value >> from & 1) << to)
     }
 }
-
-// Former names.
-pub use self::TermFormat as Format;

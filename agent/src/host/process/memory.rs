@@ -17,6 +17,3 @@ impl ProcessMemory {
             .map_err(|_| io::Error::other("nothing is mapped there"))
     }
 }
-
-// Former names.
-pub use self::ProcessMemory as Memory;

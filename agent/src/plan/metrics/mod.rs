@@ -205,8 +205,3 @@ fn cut_label(kept: &[u8], digest: u32) -> String {
     let ending = if digest == 0 { String::new() } else { format!("...{digest:08x}") };
     escape::to_text(kept) + &ending
 }
-
-// Former names.
-pub use self::{
-    MetricsPlan as Plan, MetricsRequest as Wanted, SeriesKind as Kind, SeriesRow as Row,
-};

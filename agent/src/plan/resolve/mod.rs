@@ -15,8 +15,8 @@ use tripline_stream::model::synthetic::Synthetic;
 
 use self::counter::Counter;
 use self::tracepoint::ResolvedTracepoint;
-use crate::host::pmu::Pmus;
-use crate::host::tracefs::Tracefs;
+use crate::host::kernel::pmu::Pmus;
+use crate::host::kernel::tracefs::Tracefs;
 use crate::spec::event::{EventSpec, SourceSpec, WatchpointSpec};
 use crate::spec::scope::Scope;
 

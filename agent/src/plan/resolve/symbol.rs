@@ -4,7 +4,7 @@ use std::fmt;
 
 use tripline_stream::suggest;
 
-use crate::host::elf::symbols::{Kind, Symbol, Symbols, demangle, demangle_signature};
+use crate::host::elf::symbols::{Symbol, SymbolKind, Symbols, demangle, demangle_signature};
 
 const MAX_LISTED: usize = 20;
 
@@ -28,7 +28,7 @@ impl fmt::Display for Listed {
 ///
 /// It may be the linker's name, the source's with or without parameters, `FILE::NAME` for a
 /// static, `::NAME` for a global, or failing those the end of a qualified name.
-pub fn find(symbols: &Symbols, name: &str, fits: impl Fn(Kind) -> bool) -> Vec<Symbol> {
+pub fn find(symbols: &Symbols, name: &str, fits: impl Fn(SymbolKind) -> bool) -> Vec<Symbol> {
     let wanted = without_spaces(name);
     // Demangling is slow, and a mangled name spells out the last part of the source's.
     let last_part = memchr::memmem::Finder::new(last_identifier(name));
@@ -67,13 +67,15 @@ fn is_partial(symbols: &Symbols, symbol: &Symbol, wanted: &str) -> Option<bool> 
 }
 
 /// Undoes what compilers add to keep statics apart, and tells if it is a C function's static.
-fn source_name(linked: &[u8], kind: Kind) -> Option<(Vec<u8>, bool)> {
+fn source_name(linked: &[u8], kind: SymbolKind) -> Option<(Vec<u8>, bool)> {
     let mut parts = linked.split(|&byte| byte == b'.');
     let first = parts.next()?;
     Some(match parts.next() {
         Some(b"lto_priv" | b"llvm") => (first.into(), false),
         // `foo.cold` and `foo.isra.0` are not `foo`: they start elsewhere or take other arguments.
-        Some(_) if kind == Kind::Function || first.starts_with(b"_Z") => (linked.into(), false),
+        Some(_) if kind == SymbolKind::Function || first.starts_with(b"_Z") => {
+            (linked.into(), false)
+        }
         Some([b'0'..=b'9', ..]) => (first.into(), true),
         Some(variable) => ([first, b"::", variable].concat(), true),
         None => (first.into(), false),
@@ -113,7 +115,7 @@ pub fn candidates<'a>(symbols: &'a Symbols, found: &'a [Symbol]) -> impl Iterato
 pub fn nearest(
     symbols: &Symbols,
     name: &str,
-    fits: impl Fn(Kind) -> bool,
+    fits: impl Fn(SymbolKind) -> bool,
 ) -> Option<(f64, String)> {
     let wanted = last_identifier(name);
     let start = memchr::memmem::Finder::new(&wanted.as_bytes()[..wanted.len().min(3)]);

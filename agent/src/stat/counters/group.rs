@@ -6,7 +6,7 @@ use std::io;
 use super::reading::{Reading, Readings};
 use crate::host::cpus;
 use crate::host::cpus::hotplug::OnlinePeriod;
-use crate::host::threads::Lineage;
+use crate::host::process::threads::Lineage;
 use crate::perf;
 use crate::perf::placement::{EventPlacement, Opener, Placed};
 use crate::perf::{Event, OpenError, Request, Target, abi};

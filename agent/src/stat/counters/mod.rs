@@ -12,7 +12,7 @@ use strum::EnumCount;
 use self::group::{CounterGroup, GroupEvents};
 pub use self::group::{Error, GroupMember};
 pub use self::reading::{Missed, Reading, Readings};
-use crate::host::threads::Lineage;
+use crate::host::process::threads::Lineage;
 use crate::host::{cgroup, cpus};
 use crate::perf::placement::{Opener, Placed, online_cpus};
 use crate::perf::{Event, Target};

@@ -144,6 +144,3 @@ pub fn processes_of(tids: &[u32]) -> Vec<u32> {
     let mut seen = HashSet::new();
     tids.iter().filter_map(process).filter(|&pid| seen.insert(pid)).collect()
 }
-
-// Former names.
-pub use self::BlockedThread as Sleeper;

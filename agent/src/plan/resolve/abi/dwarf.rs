@@ -7,7 +7,7 @@ use gimli::{AttributeValue as Attribute, Operation};
 use super::Arch;
 use super::convention::{ArgumentPlace, Language, TypeKind, TypeKinds};
 use super::signature::{DeclaredParameter, DwarfLocation, FunctionDeclaration};
-use crate::host::elf::dwarf::Reader;
+use crate::host::elf::dwarf::DwarfReader;
 use crate::plan::resolve::variable::Error;
 use crate::plan::resolve::variable::dwarf::{DebugInfo, DwarfEntry, Ref};
 use crate::plan::resolve::variable::dwarf_types::Id;
@@ -117,7 +117,7 @@ impl DebugInfo {
         Ok(all)
     }
 
-    fn inherited(&self, at: Ref, name: DwAt) -> Result<Option<Attribute<Reader>>, Error> {
+    fn inherited(&self, at: Ref, name: DwAt) -> Result<Option<Attribute<DwarfReader>>, Error> {
         Ok(self.ancestry(at)?.into_iter().find_map(|it| self.entry(it).ok()?.attr_value(name)))
     }
 
@@ -248,7 +248,7 @@ impl TypeKinds for DebugInfo {
 
 /// Where each piece of a value is. `None` unless any is in an argument's register or is constant.
 fn words(
-    expression: gimli::Expression<Reader>,
+    expression: gimli::Expression<DwarfReader>,
     encoding: gimli::Encoding,
 ) -> Option<Vec<Option<ArgumentPlace>>> {
     let register =
@@ -260,7 +260,7 @@ fn words(
             other => pieces.last_mut()?.push(other),
         }
     }
-    let word = |piece: &Vec<Operation<Reader>>| match &piece[..] {
+    let word = |piece: &Vec<Operation<DwarfReader>>| match &piece[..] {
         [Operation::Register { register: it }] => register(*it),
         [Operation::EntryValue { expression }, Operation::StackValue] => {
             match gimli::Expression(expression.clone()).operations(encoding).next().ok()?? {

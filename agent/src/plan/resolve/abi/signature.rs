@@ -4,8 +4,8 @@ use btf_rs::{Btf, BtfType};
 
 use super::Arch;
 use super::convention::{Allocator, ArgumentPlace, Language, TypeKinds, TypeLayout};
-use crate::host::btf::KernelTypes;
 use crate::host::elf::debug::Binary;
+use crate::host::kernel::btf::KernelTypes;
 use crate::plan::resolve::route::{Route, ValueLayout};
 use crate::plan::resolve::variable::dwarf::{DebugInfo, Ref};
 use crate::plan::resolve::variable::route::{Start, TypeShape, Types};

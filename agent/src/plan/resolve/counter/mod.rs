@@ -8,9 +8,9 @@ use tripline_stream::model::catalog::{EventKind, EventType, Field, Place, Type};
 use tripline_stream::perf_format::generic_events;
 use tripline_stream::suggest;
 
-use crate::host::pmu::{Pmu, Pmus};
-use crate::host::policy;
-use crate::host::tracefs::Tracefs;
+use crate::host::kernel::pmu::{Pmu, Pmus};
+use crate::host::kernel::policy;
+use crate::host::kernel::tracefs::Tracefs;
 use crate::perf::{Request, abi};
 use crate::spec::event::{EventSpec, EventTerm, Rate};
 

@@ -3,7 +3,7 @@
 use tripline_stream::suggest;
 
 use super::{Counter, Error};
-use crate::host::pmu::{Format, Pmu};
+use crate::host::kernel::pmu::{Pmu, TermFormat};
 use crate::spec::event::{EventTerm, parse_number};
 
 /// Applies the terms to a counter. Named events go first, so that the user's own terms win.
@@ -43,7 +43,7 @@ pub(super) fn apply(pmu: &Pmu, terms: &[EventTerm], counter: &mut Counter) -> Re
 }
 
 fn set(pmu: &Pmu, key: &str, value: &str, counter: &mut Counter) -> Result<(), Error> {
-    let format = pmu.format(key).or_else(|| Format::parse(key)).ok_or_else(|| {
+    let format = pmu.format(key).or_else(|| TermFormat::parse(key)).ok_or_else(|| {
         let terms = [vec!["config".to_owned()], pmu.format_names()].concat();
         let nearest = suggest::plausible(key, terms.iter().cloned().chain(pmu.alias_names()));
         Error::NoSuchTerm {

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::host::pmu::Format;
+use crate::host::kernel::pmu::TermFormat;
 use crate::spec::event::SourceSpec;
 
 /// A hybrid CPU with two memory controllers.
@@ -98,7 +98,7 @@ proptest! {
     #[test]
     fn a_format_places_a_value_in_its_bits_alone(low in 0..64u32, width in 1..=64u32, value: u64, word: u64) {
         let high = (low + width - 1).min(63);
-        let format = Format::parse(&format!("config2:{low}-{high}")).unwrap();
+        let format = TermFormat::parse(&format!("config2:{low}-{high}")).unwrap();
         let value = value & format.max();
         let filled = format.deposit(word, value);
         prop_assert_eq!(((filled & format.mask) >> low, filled & !format.mask), (value, word & !format.mask));

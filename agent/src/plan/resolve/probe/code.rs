@@ -16,8 +16,8 @@ use object::{LittleEndian as LE, pod};
 use super::Error;
 use super::instruction::{BranchTarget, Flow, Instruction, decode};
 use crate::host::elf::Elf;
-use crate::host::elf::dwarf::{Meter, Reader};
-use crate::host::elf::symbols::{Kind, Symbol, Symbols};
+use crate::host::elf::dwarf::{DwarfReader, ReadMeter};
+use crate::host::elf::symbols::{Symbol, SymbolKind, Symbols};
 use crate::plan::resolve::abi::Arch;
 
 const MAX_FUNCTION_LEN: u64 = 8 << 20;
@@ -30,20 +30,21 @@ pub struct Code<'a> {
     named: Vec<Symbol>,
     /// The functions in `frames`, by address, each with the offset of its entry there.
     described: OnceCell<Vec<(Range<u64>, usize)>>,
-    frames: EhFrame<Reader>,
+    frames: EhFrame<DwarfReader>,
     bases: BaseAddresses,
-    meter: Arc<Meter>,
+    meter: Arc<ReadMeter>,
     /// The words in which the dynamic linker stores an address in this file.
     relocated: HashMap<u64, u64>,
 }
 
 impl<'a> Code<'a> {
     pub fn new(elf: &'a Elf, symbols: &'a Symbols) -> Result<Self, Error> {
-        let is_code = |symbol: &Symbol| matches!(symbol.kind, Kind::Function | Kind::Resolver);
+        let is_code =
+            |symbol: &Symbol| matches!(symbol.kind, SymbolKind::Function | SymbolKind::Resolver);
         let mut named: Vec<_> = symbols.all.iter().copied().filter(is_code).collect();
         named.sort_by_key(|symbol| (symbol.address, symbol.size));
 
-        let meter = Arc::<Meter>::default();
+        let meter = Arc::<ReadMeter>::default();
         let mut frames = EhFrame::from(meter.reader(elf.read(".eh_frame")?));
         if Arch::HOST == Arch::Aarch64 {
             frames.set_vendor(gimli::Vendor::AArch64);
@@ -119,7 +120,7 @@ impl<'a> Code<'a> {
         self.name(address).is_some_and(|name| memchr::memmem::find(name, b".cold").is_some())
     }
 
-    fn unwind_entry(&self, address: u64) -> Option<FrameDescriptionEntry<Reader>> {
+    fn unwind_entry(&self, address: u64) -> Option<FrameDescriptionEntry<DwarfReader>> {
         let offset = self.description(address)?.1;
         self.meter.refuel();
         self.frames.fde_from_offset(&self.bases, offset.into(), EhFrame::cie_from_offset).ok()

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use tripline_stream::model::mapping::Mapping;
 
 use super::Error;
-use crate::host::mapped::{MappedFile, Root};
-use crate::host::{mapped, threads};
+use crate::host::process::mapped::{MappedFile, Root};
+use crate::host::process::{mapped, threads};
 use crate::spec::scope::{Scope, Tasks};
 
 pub struct LocatedFile {

@@ -13,8 +13,8 @@ use super::planned::SEMAPHORE_SHIFT;
 use super::{Error, Site, locate, request, usdt};
 use crate::host::elf::Elf;
 use crate::host::elf::debug::Binary;
-use crate::host::elf::symbols::{Kind, Symbol, Symbols};
-use crate::host::mapped::Root;
+use crate::host::elf::symbols::{Symbol, SymbolKind, Symbols};
+use crate::host::process::mapped::Root;
 use crate::perf::request::Request;
 use crate::plan::resolve::abi::Signature;
 use crate::plan::resolve::symbol;
@@ -69,7 +69,7 @@ impl Probed {
 
     pub fn function(&self, function: &Function) -> Result<Symbol, Error> {
         let name = function.symbol.clone();
-        let fits = |kind| matches!(kind, Kind::Function | Kind::Resolver);
+        let fits = |kind| matches!(kind, SymbolKind::Function | SymbolKind::Resolver);
         let mut found = symbol::find(&self.symbols, &name, fits);
         // Demangled, a C++ function's clones and its cold part have its name.
         let is_original = |symbol: &Symbol| !is_clone(self.symbols.name(symbol));
@@ -77,7 +77,7 @@ impl Probed {
             found.retain(is_original);
         }
         match found[..] {
-            [Symbol { kind: Kind::Resolver, .. }] => Err(Error::Resolver(name)),
+            [Symbol { kind: SymbolKind::Resolver, .. }] => Err(Error::Resolver(name)),
             [it] if function.offset > 0 && function.offset >= it.size => {
                 Err(Error::PastEnd(it.size))
             }

@@ -9,7 +9,7 @@ use tripline_stream::model::catalog::Field;
 use super::locate::LocatedFile;
 use super::user::Probed;
 use super::{Error, ResolvedProbe, locate, planned, resolve_in};
-use crate::host::mapped::Root;
+use crate::host::process::mapped::Root;
 use crate::spec::event::{EventSpec, SourceSpec};
 use crate::spec::scope::Scope;
 

@@ -2,7 +2,7 @@
 
 use super::ResolvedProbe;
 use super::user::is_clone;
-use crate::host::elf::symbols::Kind;
+use crate::host::elf::symbols::SymbolKind;
 use crate::plan::resolve::symbol::Listed;
 
 impl ResolvedProbe {
@@ -44,7 +44,7 @@ impl ResolvedProbe {
         };
         let (symbols, name) = (&probed.symbols, probed.symbols.name(symbol));
         let others = symbols.all.iter().filter(|other| {
-            other.kind == Kind::Function
+            other.kind == SymbolKind::Function
                 && other.address != symbol.address
                 && (symbol.global || symbols.source(other) == symbols.source(symbol))
                 && !self.is_go

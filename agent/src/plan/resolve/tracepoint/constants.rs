@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use tripline_stream::decode::{format, print};
 use tripline_stream::model::catalog::{EventKind, EventType, Tracepoint};
 
-use crate::host::btf::KernelTypes;
+use crate::host::kernel::btf::KernelTypes;
 
 /// Writes those constants' values into the formats, where a replay on another host will find them too.
 pub fn define_constants(events: &mut [EventType], types: &KernelTypes) {

@@ -15,8 +15,8 @@ use tripline_stream::suggest;
 
 pub use self::constants::define_constants;
 pub use self::syscall::Syscall;
-use crate::host::tracefs;
-use crate::host::tracefs::Tracefs;
+use crate::host::kernel::tracefs;
+use crate::host::kernel::tracefs::Tracefs;
 
 /// This system holds the layouts of ftrace's own entries, which are not tracepoints.
 const FTRACE_SYSTEM: &str = "ftrace";

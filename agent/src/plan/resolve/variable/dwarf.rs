@@ -10,23 +10,23 @@ use gimli::{AttributeValue as Attribute, DwAt, DwTag, Operation, Section, UnitOf
 use super::Error;
 use super::route::MAX_DEPTH;
 use crate::host::elf::debug::Binary;
-use crate::host::elf::dwarf::{Loading, Meter, Reader};
+use crate::host::elf::dwarf::{DwarfReader, Loading, ReadMeter};
 
-pub type DwarfEntry = gimli::DebuggingInformationEntry<Reader>;
-type DwarfUnit = gimli::Unit<Reader>;
+pub type DwarfEntry = gimli::DebuggingInformationEntry<DwarfReader>;
+type DwarfUnit = gimli::Unit<DwarfReader>;
 
 /// Refers to an entry by its unit's index and its offset there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ref(usize, UnitOffset);
 
 struct UnitHeader {
-    header: gimli::UnitHeader<Reader>,
+    header: gimli::UnitHeader<DwarfReader>,
     is_shared: bool,
 }
 
 pub struct DebugInfo {
-    dwarf: gimli::Dwarf<Reader>,
-    meter: Arc<Meter>,
+    dwarf: gimli::Dwarf<DwarfReader>,
+    meter: Arc<ReadMeter>,
     headers: Vec<UnitHeader>,
     units: RefCell<HashMap<usize, Rc<DwarfUnit>>>,
     /// Caches types by qualified name, since each search reads every unit.
@@ -172,7 +172,7 @@ impl DebugInfo {
         }
     }
 
-    fn file(&self, index: usize) -> &gimli::Dwarf<Reader> {
+    fn file(&self, index: usize) -> &gimli::Dwarf<DwarfReader> {
         self.dwarf.sup().filter(|_| self.headers[index].is_shared).unwrap_or(&self.dwarf)
     }
 
@@ -185,7 +185,10 @@ impl DebugInfo {
         Ok(unit)
     }
 
-    pub fn file_and_unit(&self, at: Ref) -> Result<(&gimli::Dwarf<Reader>, Rc<DwarfUnit>), Error> {
+    pub fn file_and_unit(
+        &self,
+        at: Ref,
+    ) -> Result<(&gimli::Dwarf<DwarfReader>, Rc<DwarfUnit>), Error> {
         Ok((self.file(at.0), self.unit(at.0)?))
     }
 

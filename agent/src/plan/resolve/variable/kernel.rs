@@ -7,9 +7,9 @@ use btf_rs::Type;
 
 use super::route::{Start, route};
 use super::{Error, Located, Wanted};
-use crate::host::btf::KernelTypes;
 use crate::host::elf::Elf;
-use crate::host::kallsyms::{Kallsyms, KernelSymbol};
+use crate::host::kernel::btf::KernelTypes;
+use crate::host::kernel::kallsyms::{Kallsyms, KernelSymbol};
 use crate::plan::resolve::route::Route;
 use crate::plan::resolve::symbol::Listed;
 

@@ -6,10 +6,10 @@ use super::dwarf::DebugInfo;
 use super::route::{Start, route};
 use super::{Error, Located, Wanted};
 use crate::host::elf::debug::Binary;
-use crate::host::elf::symbols::{Kind, Symbol, Symbols, binding_of};
-use crate::host::mapped::{MappedFile, Root};
-use crate::host::memory::Memory;
-use crate::host::{mapped, threads};
+use crate::host::elf::symbols::{Symbol, SymbolKind, Symbols, binding_of};
+use crate::host::process::mapped::{MappedFile, Root};
+use crate::host::process::memory::ProcessMemory;
+use crate::host::process::{mapped, threads};
 use crate::plan::resolve::route::Route;
 use crate::plan::resolve::symbol;
 use crate::plan::resolve::symbol::Listed;
@@ -28,7 +28,7 @@ pub struct Process {
     pid: u32,
     /// One of the process's threads that has not exited.
     tid: u32,
-    memory: Memory,
+    memory: ProcessMemory,
     root: Option<Root>,
     /// The first piece of code of each loaded file, the executable's first.
     code: Vec<Mapping>,
@@ -37,7 +37,7 @@ pub struct Process {
 impl Process {
     pub fn open(pid: u32) -> Result<Self, Error> {
         let (tid, denied) = (threads::live(pid), |cause| Error::Process { pid, cause });
-        let memory = Memory::of(pid).map_err(denied)?;
+        let memory = ProcessMemory::of(pid).map_err(denied)?;
         let executable = std::fs::read_link(format!("/proc/{tid}/exe")).map_err(denied)?;
         let executable =
             tripline_stream::model::mapping::path_of(executable.as_os_str().as_encoded_bytes());
@@ -50,7 +50,7 @@ impl Process {
 
     pub fn locate(&self, wanted: &Wanted) -> Result<Located, Error> {
         let (module, symbol) = self.find(wanted)?;
-        if symbol.kind == Kind::ThreadLocal {
+        if symbol.kind == SymbolKind::ThreadLocal {
             return Err(Error::ThreadLocal(wanted.variable.name.clone()));
         }
         let route = module.route(&symbol, wanted)?;
@@ -63,9 +63,9 @@ impl Process {
     fn find(&self, wanted: &Wanted) -> Result<(LoadedModule, Symbol), Error> {
         let name = &wanted.variable.name;
         let fits = |kind| match kind {
-            Kind::Function => wanted.is_code,
-            Kind::Variable | Kind::ThreadLocal => !wanted.is_code,
-            Kind::Resolver => false,
+            SymbolKind::Function => wanted.is_code,
+            SymbolKind::Variable | SymbolKind::ThreadLocal => !wanted.is_code,
+            SymbolKind::Resolver => false,
         };
         let (mut found, mut hints, mut nearest) = (vec![], vec![], None);
         for (rank, mapping) in
@@ -157,7 +157,7 @@ impl Process {
     /// an executable takes a copy of each that it uses, and the original is never touched again.
     fn bound_address(&self, module: &LoadedModule, symbol: &Symbol) -> Result<u64, Error> {
         let own = module.bias.wrapping_add(symbol.address);
-        if module.is_executable || !symbol.global || symbol.kind != Kind::Variable {
+        if module.is_executable || !symbol.global || symbol.kind != SymbolKind::Variable {
             return Ok(own);
         }
         let mut bound = [0; 8];

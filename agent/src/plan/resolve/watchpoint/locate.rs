@@ -1,7 +1,7 @@
 //! Finds the address and the type of what a watchpoint covers.
 
 use super::slots::TooWide;
-use crate::host::{mapped, threads};
+use crate::host::process::{mapped, threads};
 use crate::plan::resolve::route::{Route, ValueLayout};
 use crate::plan::resolve::variable;
 use crate::plan::resolve::variable::{KERNEL, Located, Process, Wanted};

@@ -7,7 +7,7 @@ use tripline_stream::model::catalog::{EventKind, EventType, Field, Place, Type};
 
 use super::locate::{self, term};
 use super::slots::TooWide;
-use crate::host::threads;
+use crate::host::process::threads;
 use crate::perf::Request;
 use crate::plan::resolve::probe::{self, ResolvedProbe};
 use crate::plan::resolve::route::{Route, ValueLayout};
