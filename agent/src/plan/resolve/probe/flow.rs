@@ -28,6 +28,8 @@ pub struct Body {
     /// Entries that have yet to be followed.
     pending: Vec<u64>,
     pub has_computed_jump: bool,
+    /// Where its jump tables seem to lead outside it, as into a cold part that has no name.
+    pub foreign_cases: Vec<u64>,
 }
 
 /// What one entry into a function leads to, less what earlier ones did.
@@ -54,9 +56,9 @@ impl Body {
             pending.extend(code.landing_pads(part.start));
         }
         let referenced = decoded.values().filter_map(|it| it.reference).collect();
-        let reached = BTreeSet::new();
+        let (reached, has_computed_jump, foreign_cases) = Default::default();
         let mut body =
-            Self { parts, decoded, referenced, reached, pending, has_computed_jump: false };
+            Self { parts, decoded, referenced, reached, pending, has_computed_jump, foreign_cases };
         // After a recovered panic, Go resumes at code that only its runtime's tables lead to.
         if is_go {
             body.pending.extend(body.before_data());
@@ -70,6 +72,10 @@ impl Body {
 
     pub fn contains(&self, address: u64) -> bool {
         self.parts.iter().any(|part| part.contains(&address))
+    }
+
+    pub fn is_unreached_instruction(&self, address: u64) -> bool {
+        self.decoded.contains_key(&address) && !self.reached.contains(&address)
     }
 
     pub fn enter(&mut self, code: &Code, entry: u64) -> Reached {
@@ -146,6 +152,7 @@ impl Body {
         }
         // Nothing marks the end of arm64's tables of bytes, but its instructions have one length.
         let cases = if is_arm { self.before_data() } else { self.table_entries(code) };
+        self.foreign_cases = cases.iter().copied().filter(|&case| !self.contains(case)).collect();
         self.pending.extend(cases);
     }
 
@@ -184,7 +191,8 @@ impl Body {
         });
         // Reading past a table's end gives addresses inside instructions.
         let is_instruction = |&(table, case): &(u64, u64)| {
-            case != table && (self.decoded.contains_key(&case) || self.contains(table))
+            let is_judged_here = self.contains(case) && !self.contains(table);
+            case != table && (!is_judged_here || self.decoded.contains_key(&case))
         };
         entries.take(MAX_CASES).filter(is_instruction).map(|(_, case)| case).collect()
     }

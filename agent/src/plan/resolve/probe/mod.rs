@@ -182,7 +182,7 @@ impl ResolvedProbe {
         let file = self.probed.as_ref().map(|it| it.file.clone());
         planned::PlannedProbe {
             sites: self.sites.iter().map(site).collect(),
-            return_sites,
+            return_sites: return_sites.map(Box::new),
             file,
             versions: None,
         }

@@ -20,7 +20,7 @@ pub struct PlannedProbe {
     /// The instructions to probe, in the order in which they are placed.
     pub sites: Vec<(Request, ProbeSettings)>,
     /// This is set for a function whose tail calls can be seen to return only in its callers.
-    pub return_sites: Option<LaterReturnSites>,
+    pub return_sites: Option<Box<LaterReturnSites>>,
     /// This is `None` for a probe in the kernel.
     pub file: Option<Arc<File>>,
     pub versions: Option<Arc<dyn Versions>>,

@@ -89,8 +89,18 @@ struct ReturnSearch<'a> {
 impl ReturnSearch<'_> {
     /// The function's own entries come first, so that none is taken for a callee's.
     fn next_entry(&mut self) -> Option<(u64, bool)> {
-        let own = self.own.pop_front().map(|entry| (entry, true));
+        let own = self.own.pop_front().or_else(|| self.cold_case()).map(|entry| (entry, true));
         own.or_else(|| Some((self.callees.pop_front()?, false)))
+    }
+
+    /// A place in one of the function's parts that only another part's jump table leads to.
+    fn cold_case(&self) -> Option<u64> {
+        let own = self.bodies.iter().filter(|(_, is_own)| *is_own).map(|(body, _)| body);
+        let mut cases = own.flat_map(|body| &body.foreign_cases).copied();
+        cases.find(|&case| {
+            let body = self.body_at(case).map(|index| &self.bodies[index]);
+            body.is_some_and(|(body, is_own)| *is_own && body.is_unreached_instruction(case))
+        })
     }
 
     fn body_at(&self, address: u64) -> Option<usize> {
