@@ -35,6 +35,18 @@ fn arguments_and_results_have_their_declared_types() {
     assert_eq!(stream.integers("out", "retval"), [6, -3, 0]);
 }
 
+/// A kernel that gave the program one stack for each CPU would crash here.
+#[test]
+fn threads_preempt_each_other_inside_a_probe_in_a_guest() {
+    guest::Guest::new(Kernel::V7_3).cpus(1).test(|| {
+        let probe = "-e uprobe:libc:lseek/name=it,arg0=s32,arg1=s64/ --filter 'arg0 >= 1000'";
+        let line =
+            format!("trace --format json {probe} -- workload lseek --count 3000 --threads 4");
+        let counts = tripline(&line).run().trace().counts("it").clone();
+        assert_eq!(counts["hits"].as_u64().unwrap() - counts["filtered"].as_u64().unwrap(), 12_000);
+    });
+}
+
 #[test]
 fn filters_see_arguments() {
     let probes = "-e uprobe:APP:price/name=in,arg0=str/ --filter 'arg0 ~ \"p*\" && arg1 != 0' \

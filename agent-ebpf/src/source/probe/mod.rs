@@ -4,7 +4,7 @@ mod call_id;
 mod frame;
 mod tail_call;
 
-use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_tail_call};
 use tripline_common::probe::{ARGUMENTS_OFFSET, MAX_ARGUMENTS};
 use tripline_common::watchpoint::MAX_HEAP_WATCHPOINTS;
 
@@ -24,10 +24,23 @@ use crate::{BpfContext, writer};
 /// The general registers end within this many bytes of the program counter's start.
 const REGISTERS_REACH: u32 = 32;
 
+/// From Linux 6.13, `bpf_enable_priv_stack` gives a program of this type one stack for each CPU. But
+/// a uprobe's program can be preempted, and the next task to run it there then overwrites its
+/// pointers, which crashes the kernel. `check_max_stack_depth` leaves a program on its task's stack
+/// if it has a tail call, even one that never runs.
+#[inline(always)]
+fn stay_on_task_stack(context: BpfContext) {
+    if setting!(session.possible_cpus) == 0 {
+        // SAFETY: the verifier knows the setting, and removes this call.
+        unsafe { bpf_tail_call(context, core::ptr::null_mut(), 0) };
+    }
+}
+
 /// The context is the probed code's `pt_regs`.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "kprobe")]
 extern "C" fn tl_probe(context: BpfContext) -> u32 {
+    stay_on_task_stack(context);
     if let Some(hit) = Hit::of_current_task()
         && tail_call::is_reported(context)
     {

@@ -25,6 +25,7 @@ const MAX_INSTRUCTION_LEN: u64 = 15;
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "kprobe")]
 extern "C" fn tl_tail_call(context: BpfContext) -> u32 {
+    super::stay_on_task_stack(context);
     let Some(hit) = Hit::of_current_task() else { return 0 };
     let call = TailCallSlot::at(frame::registers_of(context), setting!(event.number));
     let role = setting!(probe.role);

@@ -3,6 +3,7 @@
 use tripline_common::span::SpanLayout;
 
 use crate::host::kernel::btf::{Error, KernelTypes};
+use crate::host::kernel::kallsyms::per_cpu_offset;
 
 /// `HARDIRQ_MASK | NMI_MASK`, which moved when `local_interrupt_disable` got bits of its own.
 const HARDIRQ_MASK: u32 = 0x00ff_0000;
@@ -22,7 +23,10 @@ pub fn add_preempt_count(layout: &mut SpanLayout, types: &KernelTypes) -> Result
         // From Linux 6.2 to 6.14, x86 keeps it in a structure.
         let in_hot = || Some(hot? + types.structure("pcpu_hot").offset("preempt_count").ok()?);
         let missing = || Error::Missing("the per-CPU preempt count".into());
-        let (count, queue) = count.or_else(in_hot).zip(queue).ok_or_else(missing)?;
+        // Older kernels' BTF has no per-CPU variables.
+        let listed = || per_cpu_offset("__preempt_count").zip(per_cpu_offset("runqueues"));
+        let (count, queue) =
+            count.or_else(in_hot).zip(queue).or_else(listed).ok_or_else(missing)?;
         layout.preempt_count = count.wrapping_sub(queue) as i32;
         layout.task_cfs_rq = task.offset("se.cfs_rq")?;
         layout.cfs_rq_rq = types.structure("cfs_rq").offset("rq")?;

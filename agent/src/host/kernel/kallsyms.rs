@@ -1,10 +1,23 @@
 //! The kernel's symbols.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 /// The table gives no sizes, so the last symbol before a hole would otherwise cover all of it.
 const MAX_SYMBOL_LEN: u64 = 1 << 20;
+
+/// Where a variable is in each CPU's area on x86, whose list starts with those offsets. A reader
+/// without `CAP_SYSLOG` sees only zeros.
+pub fn per_cpu_offset(name: &str) -> Option<u32> {
+    let lines = BufReader::new(File::open("/proc/kallsyms").ok()?).lines().map_while(Result::ok);
+    let parse = |line: String| {
+        let (offset, symbol) = line.split_once(" A ")?;
+        Some((u32::from_str_radix(offset, 16).ok()?, symbol == name))
+    };
+    let (offset, _) = lines.map_while(parse).find(|&(_, is_named)| is_named)?;
+    (offset != 0).then_some(offset)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct KernelSymbol<'a> {
