@@ -11,12 +11,14 @@ mod status;
 mod supervisor;
 mod watchdog;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
 
 use self::config::Config;
 use self::http::Server;
@@ -29,6 +31,9 @@ use self::supervisor::{SupervisorHandle, arm, pinned_ids};
 use crate::capture;
 use crate::diagnose::error_chain;
 use crate::sys::heap;
+
+/// Most of a capture's start is the kernel's verifier, which runs on the caller's CPU.
+const ARMED_AT_ONCE: usize = 4;
 
 /// Arms each capture and lets it go again. Returns a line about each that can run here.
 pub fn check(path: &Path, mut report: impl FnMut(String)) -> Result<()> {
@@ -71,7 +76,7 @@ pub async fn serve(path: &Path) -> Result<()> {
     let context = SupervisorContext {
         shared: SharedStatus::default(),
         heartbeat: watchdog::tick(),
-        arming: Default::default(),
+        arming: Arc::new(Semaphore::new(ARMED_AT_ONCE)),
     };
     let mut service = Service { context, supervisors: BTreeMap::new(), server: None };
     service.apply(path).await?;
@@ -147,11 +152,18 @@ impl Service {
         }
         // The captures share one parsing of the eBPF object and of the kernel's types.
         let preloaded = capture::preload();
-        let mut is_whole = true;
+        let (mut is_whole, mut starting) = (true, VecDeque::new());
         for (name, spec) in specs {
             let Some(supervisor) = self.supervisors.get_mut(&name) else {
-                let supervisor = SupervisorHandle::start(&name, spec, self.context.clone())?;
-                self.supervisors.entry(name).or_insert(supervisor).started().await;
+                // Watchpoints get their slots in order, and later captures share the first one's tables.
+                let is_awaited = spec.has_watchpoints() || self.supervisors.is_empty();
+                let mut supervisor = SupervisorHandle::start(&name, spec, self.context.clone())?;
+                starting.extend(supervisor.started.take());
+                self.supervisors.insert(name, supervisor);
+                let unawaited = if is_awaited { 0 } else { ARMED_AT_ONCE };
+                for started in starting.drain(..starting.len().saturating_sub(unawaited)) {
+                    let _ = started.await;
+                }
                 continue;
             };
             supervisor.debug.send_replace(spec.config.options.capture.queue_debug);
@@ -161,6 +173,9 @@ impl Service {
                 log::error!("not reloading {name}, which goes on as it was: {reason}");
                 is_whole = false;
             }
+        }
+        for started in starting {
+            let _ = started.await;
         }
         drop(preloaded);
         heap::trim();

@@ -36,6 +36,8 @@ const DEFAULT_RINGS: usize = 4 << 20;
 /// Past 16 captures, their rings shrink to stay within this, down to the size below.
 const ALL_DEFAULT_RINGS: usize = 64 << 20;
 const LEAST_DEFAULT_RING: usize = 128 << 10;
+/// Past this many captures with outputs, each ring is halved.
+const MANY_STREAMS: usize = 128;
 
 type NamedOutput = (&'static str, Box<dyn Output>);
 
@@ -63,6 +65,7 @@ fn request(
     let request = capture.request(None, PACE)?;
     let rings = DEFAULT_RINGS.min(ALL_DEFAULT_RINGS / config.streams.max(1));
     let share = (rings / cpus::online()?.len()).max(LEAST_DEFAULT_RING);
+    let share = if config.streams > MANY_STREAMS { share / 2 } else { share };
     let metrics = MetricsRequest {
         by: analysis.by.iter().map(|name| name.trim().into()).collect(),
         hist: analysis.hist.iter().map(|name| name.trim().into()).collect(),

@@ -193,7 +193,7 @@ impl Supervisor {
 
     /// Runs the capture until it ends or is told to.
     async fn arm_and_run(&mut self, owners: &[Image]) -> Result<Outcome> {
-        match (self.reconfigurations.arm(&self.spec, owners), self.fallback.take()) {
+        match (self.reconfigurations.arm(&self.spec, owners).await, self.fallback.take()) {
             (Err(error), Some(old)) => {
                 ((self.spec, self.ends), self.refusal) = (old, Some(error_chain::describe(&error)));
                 Ok(Outcome::Changed)

@@ -24,7 +24,7 @@ pub struct SupervisorHandle {
     pub debug: watch::Sender<u8>,
     changes: mpsc::UnboundedSender<Reconfiguration>,
     /// It closes once the capture is running, or is known not to be able to.
-    started: Option<oneshot::Receiver<String>>,
+    pub started: Option<oneshot::Receiver<String>>,
     /// It closes once the capture's outputs are flushed.
     stopped: oneshot::Receiver<Infallible>,
 }
@@ -42,12 +42,6 @@ impl SupervisorHandle {
             drop(alive);
         })?;
         Ok(Self { spec, debug, changes, started: Some(started), stopped })
-    }
-
-    pub async fn started(&mut self) {
-        if let Some(started) = self.started.take() {
-            let _ = started.await;
-        }
     }
 
     /// Replaces the capture. If the new one cannot be armed, the old one goes on, and this says

@@ -1,11 +1,11 @@
 //! Tries a changed capture out while the old one still runs, so that a failure costs nothing.
 
 use std::future::pending;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::sleep;
 
 use super::arm::{ArmedCapture, CaptureSpec};
@@ -21,8 +21,8 @@ use crate::stat::counters;
 pub struct SupervisorContext {
     pub shared: SharedStatus,
     pub heartbeat: Duration,
-    /// This lock is held while arming, which takes more memory than anything else.
-    pub arming: Arc<Mutex<()>>,
+    /// A permit is held while arming, which takes more memory than anything else.
+    pub arming: Arc<Semaphore>,
 }
 
 pub struct Reconfiguration {
@@ -40,8 +40,8 @@ pub struct Reconfigurations {
 }
 
 impl Reconfigurations {
-    pub fn arm(&self, spec: &CaptureSpec, owners: &[Image]) -> Result<ArmedCapture> {
-        let _arming = self.context.arming.lock();
+    pub async fn arm(&self, spec: &CaptureSpec, owners: &[Image]) -> Result<ArmedCapture> {
+        let _permit = self.context.arming.acquire().await;
         ArmedCapture::new(&self.name, spec, owners, self.context.heartbeat)
     }
 
@@ -66,16 +66,17 @@ impl Reconfigurations {
                 Some(change) = self.changes.recv() => change,
                 () = renamed() => Reconfiguration { spec: current.clone(), reply: None },
             };
-            let armed = change.spec.owners().and_then(|owners| {
-                owners.map(|owners| self.arm(&change.spec, &owners)).transpose()
-            });
+            let armed = match change.spec.owners() {
+                Ok(Some(owners)) => self.arm(&change.spec, &owners).await.map(drop),
+                waiting_or_failed => waiting_or_failed.map(drop),
+            };
             let may_lack_slots = |error: &anyhow::Error| {
                 let is_kernels = error.is::<capture::Error>() || error.is::<counters::Error>();
                 is_kernels && current.has_watchpoints() && change.spec.has_watchpoints()
             };
             match armed {
                 // It is armed again once the old capture has ended, so that no hit is in both.
-                Ok(_) => return change,
+                Ok(()) => return change,
                 Err(error) if change.reply.is_none() || may_lack_slots(&error) => {
                     return change;
                 }
