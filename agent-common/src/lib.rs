@@ -3,7 +3,6 @@
 //! A *hit* is one occurrence of an event in scope. A *gap* is an interval in which an event's hits
 //! are, or may be, missing from the stream.
 #![cfg_attr(not(test), no_std)]
-#![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
 pub mod aggregation;
 pub mod arm64;

@@ -39,7 +39,7 @@
 //! [`Block`]: model::stream::Block
 //! [`Summary`]: loss::Summary
 //! [`Sink`]: model::stream::Sink
-#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+#![cfg_attr(all(clippy, not(test)), warn(unused_crate_dependencies))]
 
 pub mod decode;
 pub mod filter;

@@ -8,7 +8,7 @@ use tripline_common::record::{GapPayload, HEADER_LEN, Header, flag, meta};
 use crate::decode::escape;
 use crate::filter::Expression;
 use crate::filter::compiled::{Filter, Verdict};
-use crate::loss::tally::Tally;
+use crate::loss::counter::StreamCounter;
 use crate::loss::{Cause, Summary};
 use crate::model::catalog::{Catalog, EventType};
 use crate::model::record::{Record, known};
@@ -59,7 +59,7 @@ pub struct Selector<'a> {
     keeps_all: bool,
     derivation: Option<Derivation>,
     threads: Threads,
-    tally: Tally,
+    counter: StreamCounter,
 }
 
 struct Kept {
@@ -128,7 +128,7 @@ impl<'a> Selector<'a> {
         let Criteria { pids, tids, cpus, time, .. } = &criteria;
         let narrows = !pids.is_empty() || !tids.is_empty() || cpus.is_some() || time.is_some();
         let keeps_all = !narrows && kept.iter().all(is_whole);
-        let tally = Tally::new(catalog.events.len());
+        let counter = StreamCounter::new(catalog.events.len());
         Ok(Self {
             criteria,
             catalog,
@@ -136,7 +136,7 @@ impl<'a> Selector<'a> {
             keeps_all,
             derivation,
             threads: Threads::default(),
-            tally,
+            counter,
         })
     }
 
@@ -156,7 +156,7 @@ impl<'a> Selector<'a> {
             block.records().for_each(|record| self.select(&record, &mut out));
             block.records = out.into();
         }
-        block.records().for_each(|record| self.tally.pass(&record));
+        block.records().for_each(|record| self.counter.pass(&record));
         block
     }
 
@@ -212,7 +212,7 @@ impl<'a> Selector<'a> {
             };
             let is_hit = !record.is_meta() && is_chosen && flags & flag::REJECTED == 0;
             if !is_hit && !record.is_meta() {
-                self.tally.filter(kept.number);
+                self.counter.filter(kept.number);
             }
             // Another process's call or function is never the end of a chosen one's span.
             let may_close =
@@ -227,7 +227,7 @@ impl<'a> Selector<'a> {
     /// `stored` are the capture's own counts. They do not say when things happened, so a time range
     /// gets counts of its own, like a file that has none.
     pub fn summary(&self, stored: Option<&Summary>) -> Summary {
-        let mut summary = self.tally.summary();
+        let mut summary = self.counter.summary();
         let end = self.criteria.time.as_ref().map_or(u64::MAX, |time| *time.end());
         summary.ended = stored.and_then(|stored| stored.ended).map(|ended| ended.min(end));
         let Some(stored) = stored.filter(|_| self.criteria.time.is_none()) else { return summary };

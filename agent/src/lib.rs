@@ -1,5 +1,5 @@
 //! Tripline's agent. `docs/architecture.md` maps these modules.
-#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+#![cfg_attr(all(clippy, not(test)), warn(unused_crate_dependencies))]
 
 pub mod capture;
 pub mod cli;

@@ -25,7 +25,7 @@ fn assert_changes(program: &str, changes: Value) -> Vec<Value> {
     let check = |(name, change): (&&str, &Value)| {
         let name = format!("mem:{name}:w");
         let mut hits = stream.events(&name);
-        // An arm64 thread that waits for a CPU may need a second passage through an atomic update.
+        // An arm64 thread that waits for a CPU may need a second step over an atomic update.
         hits.truncate(if stream.gaps(&name).len() > 1 { 1 } else { usize::MAX });
         let [hit] = hits[..] else {
             panic!("{name} in {program} was not hit once: {:?}", stream.lines)

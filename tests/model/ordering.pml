@@ -221,7 +221,7 @@ inline claim() {
 #endif
 }
 
-/* agent/src/capture/cpu.rs and collector.rs */
+/* agent/src/capture/collector/cpu.rs and round.rs */
 active proctype reader() {
     bool ok, lively;
     byte now, older, copied;

@@ -232,7 +232,7 @@ impl Finished {
         self
     }
 
-    /// Its output as a trace, after asserting success, order and balanced books.
+    /// Its output as a trace, after asserting success, order and balanced counts.
     #[track_caller]
     pub fn trace(self) -> Stream {
         Stream::checked(std::str::from_utf8(&self.success().stdout_bytes).expect("JSON is UTF-8"))

@@ -16,7 +16,7 @@ impl Stream {
         Self { lines: text.lines().map(parse).collect() }
     }
 
-    /// Parses a whole trace and asserts its order and its books.
+    /// Parses a whole trace and asserts its order and its counts.
     #[track_caller]
     pub fn checked(text: &str) -> Self {
         let stream = Self::parse(text);
@@ -92,7 +92,7 @@ impl Stream {
         assert_eq!(self.summary()["late"], 0, "some events were late");
     }
 
-    /// Asserts that each event's books add up, and agree with the lines of the stream.
+    /// Asserts that each event's counts add up, and agree with the lines of the stream.
     #[track_caller]
     pub fn assert_balanced(&self) {
         for (name, counts) in self.summary()["events"].as_object().expect("`events` is an object") {

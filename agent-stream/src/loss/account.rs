@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::tally::Tally;
+use super::counter::StreamCounter;
 use super::{Cause, EventCounts, Gap, Summary};
 use crate::model::span::SpanCounts;
 use crate::model::stream::{Block, Sink};
@@ -24,7 +24,7 @@ use crate::model::stream::{Block, Sink};
 /// `hits` and `emitted` are counted independently, so their balance is a check.
 pub struct LossAccount {
     counted_by_programs: Box<dyn Fn(u16) -> EventCounts + Send + Sync>,
-    stream: Mutex<Tally>,
+    stream: Mutex<StreamCounter>,
     /// These two are indexed by event.
     filtered: Box<[AtomicU64]>,
     shed: Box<[AtomicU64]>,
@@ -40,7 +40,7 @@ impl LossAccount {
         let zeroes = || (0..events).map(|_| AtomicU64::new(0)).collect();
         Self {
             counted_by_programs: Box::new(counted_by_programs),
-            stream: Tally::new(events).into(),
+            stream: StreamCounter::new(events).into(),
             filtered: zeroes(),
             shed: zeroes(),
             shed_gaps: 0.into(),
@@ -52,7 +52,7 @@ impl LossAccount {
         self.filtered.len()
     }
 
-    fn stream(&self) -> MutexGuard<'_, Tally> {
+    fn stream(&self) -> MutexGuard<'_, StreamCounter> {
         self.stream.lock().expect("nothing panics while it counts")
     }
 
@@ -118,9 +118,9 @@ struct AccountingStage {
 
 impl Sink for AccountingStage {
     fn write(&mut self, block: &Block) -> io::Result<()> {
-        let mut tally = self.account.stream();
-        block.records().for_each(|record| tally.pass(&record));
-        drop(tally);
+        let mut counter = self.account.stream();
+        block.records().for_each(|record| counter.pass(&record));
+        drop(counter);
         self.next.write(block)
     }
 

@@ -6,7 +6,7 @@ use zerocopy::little_endian::{I64, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::zstd_safe::{CCtx, CParameter};
 
-use crate::loss::tally::Subtotal;
+use crate::loss::counter::Subtotal;
 
 pub const MAGIC: [u8; 12] = *b"\x89TRIPLINE\r\n\x1a";
 pub const VERSION: u32 = 2;

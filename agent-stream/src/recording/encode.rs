@@ -14,7 +14,7 @@ use tripline_common::record::{COMM_LEN, Header, MAX_RECORD_LEN, flag, meta, sect
 use super::chunk::{Chunk, Compressor, kind};
 use super::frames::{FrameTable, MAX_FRAMES};
 use crate::decode::scrub::Scrubber;
-use crate::loss::tally::Tally;
+use crate::loss::counter::StreamCounter;
 use crate::model::catalog::Catalog;
 use crate::model::record::{Record, Section, scrub_text};
 use crate::model::stream::{Block, Frame};
@@ -96,7 +96,7 @@ pub struct ChunkEncoder {
     scratch: Vec<u8>,
     wall_offset: i64,
     progress: ChunkProgress,
-    tally: Option<Tally>,
+    counter: Option<StreamCounter>,
 }
 
 impl ChunkEncoder {
@@ -111,13 +111,13 @@ impl ChunkEncoder {
             scratch: Vec::new(),
             wall_offset: 0,
             progress: ChunkProgress::default(),
-            tally: None,
+            counter: None,
         }
     }
 
     /// An encoder whose chunks come with their event counts.
     pub fn counting(catalog: &Catalog) -> Self {
-        Self { tally: Some(Tally::new(catalog.events.len())), ..Self::new(catalog) }
+        Self { counter: Some(StreamCounter::new(catalog.events.len())), ..Self::new(catalog) }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -135,8 +135,8 @@ impl ChunkEncoder {
         let is_kept = |event| event < meta::FIRST || STORED_META.contains(&event);
         for record in block.records().filter(|record| is_kept(record.header.event)) {
             self.record(&record, &block.frames);
-            if let Some(tally) = &mut self.tally {
-                tally.pass(&record);
+            if let Some(counter) = &mut self.counter {
+                counter.pass(&record);
             }
             if self.progress.decoded_len + self.frames.bytes.len() >= FULL_LEN
                 || self.frames.len() + MAX_RECORD_LEN / 4 > MAX_FRAMES
@@ -179,7 +179,7 @@ impl ChunkEncoder {
         self.words.clear();
 
         let mut chunk = chunk?;
-        chunk.counts = self.tally.as_mut().map(Tally::take).unwrap_or_default();
+        chunk.counts = self.counter.as_mut().map(StreamCounter::take).unwrap_or_default();
         chunk.header.records = records.into();
         chunk.header.earliest = earliest.into();
         chunk.header.latest = latest.into();

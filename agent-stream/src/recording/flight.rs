@@ -10,7 +10,7 @@ use super::encode::ChunkEncoder;
 use super::timer::Timed;
 use super::writer::ChunkFile;
 use crate::loss::Summary;
-use crate::loss::tally::Tally;
+use crate::loss::counter::StreamCounter;
 use crate::model::catalog::Catalog;
 use crate::model::record::Record;
 use crate::model::stream::{Block, Sink};
@@ -161,9 +161,9 @@ impl<S: Snapshots> Flight<S> {
         let Some(Due { reason, ts, .. }) = self.due.take() else { return Ok(()) };
         let from = ts.saturating_sub(nanos(self.limits.window));
         let mut file = ChunkFile::create(self.snapshots.create()?, &self.catalog)?;
-        let mut tally = Tally::new(self.catalog.events.len());
+        let mut counter = StreamCounter::new(self.catalog.events.len());
         let mut append = |chunk: &Chunk| {
-            tally.add(&chunk.counts);
+            counter.add(&chunk.counts);
             file.append(chunk)
         };
         // The stream waits meanwhile, so only a chunk that straddles the start is decoded.
@@ -174,7 +174,7 @@ impl<S: Snapshots> Flight<S> {
                 append(chunk)?;
             }
         }
-        let summary = tally.summary();
+        let summary = counter.summary();
         file.close(&summary)?;
         let before = ts.saturating_sub(from.max(self.started).max(self.capped_at));
         let (before, capped) = (Duration::from_nanos(before), self.capped_at > from);

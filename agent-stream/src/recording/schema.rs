@@ -9,7 +9,7 @@ use std::mem::offset_of;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tripline_common::record::{GapPayload, flag, meta, section, state};
 
-use crate::loss::tally::MAX_COUNT;
+use crate::loss::counter::MAX_COUNT;
 use crate::loss::{Cause, EventCounts, Summary};
 use crate::model::catalog::{
     Catalog, EventKind, EventType, Field, Narrowing, Place, TRACEPOINT_PREFIX, Tracepoint, Type,

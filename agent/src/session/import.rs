@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tripline_stream::loss::tally::{MAX_COUNT, Tally};
+use tripline_stream::loss::counter::{MAX_COUNT, StreamCounter};
 use tripline_stream::loss::{Cause, Summary};
 use tripline_stream::merge::{Flush, Merger};
 use tripline_stream::model::catalog::Catalog;
@@ -30,7 +30,7 @@ pub struct Import {
     /// Whether kernel addresses are from another boot, in which modules lay elsewhere.
     is_shifted: bool,
     pointees: Option<Pointees>,
-    tally: Tally,
+    counter: StreamCounter,
     summary: Option<Summary>,
     faults: Faults,
     ended: bool,
@@ -49,7 +49,7 @@ impl Import {
             stacks: stacks(&file, History::new(true), Kallsyms::default(), 0),
             is_shifted: false,
             pointees: None,
-            tally: Tally::new(file.catalog.events.len()),
+            counter: StreamCounter::new(file.catalog.events.len()),
             summary: None,
             faults: Faults::default(),
             ended: false,
@@ -121,12 +121,12 @@ impl Import {
         if let Some(pointees) = &mut self.pointees {
             block = pointees.apply(block);
         }
-        block.records().for_each(|record| self.tally.pass(&record));
+        block.records().for_each(|record| self.counter.pass(&record));
         block
     }
 
     fn final_counts(&self) -> Summary {
-        let mut summary = self.tally.summary();
+        let mut summary = self.counter.summary();
         for (event, counts) in (0..).zip(&mut summary.events) {
             if let Some(lost) = self.file.lost(event) {
                 counts.lost.insert(Cause::RingFull, lost.min(MAX_COUNT));

@@ -56,7 +56,7 @@ fn stacks_read_as_in_perf_script() {
 }
 
 #[test]
-fn what_perf_lost_is_in_the_books() {
+fn what_perf_lost_is_in_the_counts() {
     let desk = Desk::new();
     let flood = "sh -c 'kill -STOP $PPID; $0 lseek --count 5000; kill -CONT $PPID' workload";
     desk.perf(&format!("{RECORD} -m 4 -e {EVENT} -o in.data -- {flood}"));

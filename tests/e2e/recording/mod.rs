@@ -36,7 +36,7 @@ impl Desk {
         self.tripline(arguments).run()
     }
 
-    /// Asserts success, order and balanced books.
+    /// Asserts success, order and balanced counts.
     #[track_caller]
     fn report(&self, arguments: &str) -> Stream {
         self.run(&format!("report --format json {arguments}")).trace()

@@ -30,7 +30,7 @@ pub fn record_with_loss(desk: &Desk) -> Stream {
 }
 
 #[test]
-fn anyone_anywhere_gets_the_events_and_the_books() {
+fn anyone_anywhere_gets_the_events_and_the_counts() {
     let desk = Desk::new();
     let capture = format!("-e {EVENT} -e {WATCH} -- workload lseek --count 500 --write --hop");
     desk.run(&format!("record -o a.tl {capture}")).success().says("1000 events");
@@ -66,7 +66,7 @@ fn anyone_anywhere_gets_the_events_and_the_books() {
 }
 
 #[test]
-fn a_narrowed_report_keeps_its_books() {
+fn a_narrowed_report_keeps_its_counts() {
     let desk = Desk::new();
     let events = format!("-e syscalls:sys_exit_lseek -e {EVENT} --filter 'offset >= 10'");
     desk.run(&format!("record -o a.tl {events} -- workload lseek --count 100 --threads 2 --hop"))

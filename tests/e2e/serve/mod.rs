@@ -1,12 +1,12 @@
 //! `tripline serve`.
 
 mod answers;
-mod budget;
 mod files;
 mod lifecycle;
 mod metrics;
 mod otlp_on_host;
 mod package;
+mod rate_limit;
 mod scale;
 mod scrapers;
 mod units;

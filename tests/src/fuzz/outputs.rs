@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
 use tripline_stream::loss::Summary;
-use tripline_stream::loss::tally::Tally;
+use tripline_stream::loss::counter::StreamCounter;
 use tripline_stream::model::catalog::Catalog;
 use tripline_stream::model::stream::{Block, Sink};
 use tripline_stream::output::summary::Summarizer;
@@ -28,9 +28,9 @@ impl Write for Page {
 }
 
 fn counts(catalog: &Catalog, blocks: &[Block]) -> Summary {
-    let mut tally = Tally::new(catalog.events.len());
-    blocks.iter().flat_map(Block::records).for_each(|record| tally.pass(&record));
-    tally.summary()
+    let mut counter = StreamCounter::new(catalog.events.len());
+    blocks.iter().flat_map(Block::records).for_each(|record| counter.pass(&record));
+    counter.summary()
 }
 
 /// Empty if the format has no way to say this stream.

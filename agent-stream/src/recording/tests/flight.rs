@@ -92,7 +92,7 @@ fn a_request_is_served_though_the_stream_is_quiet() {
 }
 
 #[test]
-fn a_snapshot_has_the_books_of_its_own_gaps() {
+fn a_snapshot_has_the_counts_of_its_own_gaps() {
     let (mut flight, kept) = flight(1 << 20, 1, &[100_000]);
     for start in (0..120_000).step_by(10_000) {
         let (ts, mut records) = (start + 9_999, calls(start..start + 10_000).records.to_vec());

@@ -13,7 +13,7 @@ use tripline_common::record::Header;
 use zerocopy::IntoBytes;
 
 use super::{Error, Input, Reader, Replay, Writer};
-use crate::loss::tally::Tally;
+use crate::loss::counter::StreamCounter;
 use crate::loss::{Gap, Summary};
 use crate::model::catalog::{Catalog, EventKind, EventType, Field, Place, Tracepoint, Type};
 use crate::model::record::RecordWriter;
@@ -61,13 +61,13 @@ fn ten_chunks() -> Vec<u8> {
 }
 
 fn record(blocks: &[Block]) -> Vec<u8> {
-    let (mut file, mut tally) = (Vec::new(), Tally::new(2));
+    let (mut file, mut counter) = (Vec::new(), StreamCounter::new(2));
     let mut writer = Writer::new(&catalog(), &mut file).unwrap();
     for block in blocks {
         writer.write(block).unwrap();
-        block.records().for_each(|record| tally.pass(&record));
+        block.records().for_each(|record| counter.pass(&record));
     }
-    writer.finish(&tally.summary()).unwrap();
+    writer.finish(&counter.summary()).unwrap();
     file
 }
 

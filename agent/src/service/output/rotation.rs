@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use tripline_stream::loss::tally::Tally;
+use tripline_stream::loss::counter::StreamCounter;
 use tripline_stream::model::catalog::Catalog;
 use tripline_stream::model::stream::{Block, Sink};
 use tripline_stream::output::json;
@@ -31,7 +31,7 @@ struct CurrentFile {
     encoder: FileEncoder,
     file: File,
     path: PathBuf,
-    tally: Tally,
+    counter: StreamCounter,
     ends: Instant,
     /// When the uncommitted records are due to be committed.
     due: Option<Instant>,
@@ -85,9 +85,9 @@ impl RotatingFiles {
             encoder.with_context(|| format!("cannot write {}", path.display()))
         };
         let encoder = encoder().inspect_err(|_| _ = fs::remove_file(&path))?;
-        let tally = Tally::new(self.catalog.events.len());
+        let counter = StreamCounter::new(self.catalog.events.len());
         let ends = Instant::now() + self.retention.limits.rotate_age;
-        Ok(CurrentFile { encoder, file, path, tally, ends, due: None, committed_len: 0 })
+        Ok(CurrentFile { encoder, file, path, counter, ends, due: None, committed_len: 0 })
     }
 
     /// Lets go of a damaged file. That is a failure if it takes uncommitted records with it.
@@ -131,9 +131,9 @@ impl Output for RotatingFiles {
                 // A span stands for the two hits that it replaces.
                 match record.span() {
                     Some(span) => {
-                        [span.start, span.end].iter().for_each(|end| current.tally.pass(end))
+                        [span.start, span.end].iter().for_each(|end| current.counter.pass(end))
                     }
-                    None => current.tally.pass(&record),
+                    None => current.counter.pass(&record),
                 }
             }
             current.sink().write(block)?;
@@ -179,7 +179,7 @@ impl Output for RotatingFiles {
     fn close(&mut self) -> Result<()> {
         self.leave_if_damaged()?;
         self.attempt(|current| {
-            let summary = current.tally.summary();
+            let summary = current.counter.summary();
             current.sink().finish(&summary)
         })?;
         let Some(CurrentFile { file, path, .. }) = self.current.take() else { return Ok(()) };

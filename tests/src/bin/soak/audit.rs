@@ -74,7 +74,7 @@ impl Audit {
         Ok(())
     }
 
-    /// Compares the books with the lines, and with the calls and writes that were made.
+    /// Compares the counts with the lines, and with the calls and writes that were made.
     pub fn finish(self, calls: u64, writes: u64) -> Result<String> {
         let Summary { late, events } = self.summary.context("no summary")?;
         ensure!(late == 0, "{late} events were late");

@@ -21,7 +21,7 @@ const EXAMPLES: &str = "Examples:
   scripts/soak
   scripts/soak --events 50000000 --seed 7";
 
-/// Check order, sequence numbers, books and memory through a long trace with random stalls
+/// Check order, sequence numbers, counts and memory through a long trace with random stalls
 #[derive(Parser)]
 #[command(name = "scripts/soak", after_help = EXAMPLES)]
 struct Cli {

@@ -102,7 +102,7 @@ fn recorded(machine: &Machine) -> Result<f64> {
     machine.run("tripline report a.tl --format json -p 1")?;
     let stream = Stream::parse(&fs::read_to_string(machine.path(OUTPUT))?);
     let counts = stream.summary()["events"].as_object().into_iter().flatten();
-    counts.map(|(_, counts)| counts["filtered"].as_f64().context("the books have no count")).sum()
+    counts.map(|(_, counts)| counts["filtered"].as_f64().context("the summary has no count")).sum()
 }
 
 fn perf_recorded(machine: &Machine) -> Result<f64> {

@@ -6,11 +6,11 @@ use super::{Cause, EventCounts, Summary};
 use crate::model::record::Record;
 use crate::model::span::SpanCounts;
 
-/// Hits that the kernel filtered left no record, so a tally does not know of them.
+/// Hits that the kernel filtered left no record, so this does not know of them.
 #[derive(Clone, Debug)]
-pub struct Tally(Summary);
+pub struct StreamCounter(Summary);
 
-/// A tally without the events that it never saw, small enough to keep many of.
+/// Counts without the events that had none, small enough to keep many of.
 #[derive(Clone, Debug, Default)]
 pub struct Subtotal {
     late: u64,
@@ -24,7 +24,7 @@ impl Subtotal {
     }
 }
 
-impl Tally {
+impl StreamCounter {
     pub fn new(events: usize) -> Self {
         Self(Summary { events: vec![EventCounts::default(); events], ..Summary::default() })
     }
