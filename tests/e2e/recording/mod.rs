@@ -4,7 +4,7 @@ mod exports_on_host;
 mod flight;
 mod import_on_host;
 mod replay;
-mod version_1;
+mod versions;
 
 use std::path::PathBuf;
 use std::process::Command;

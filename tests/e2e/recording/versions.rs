@@ -1,4 +1,4 @@
-//! A recording made by the first release. Never regenerate it: every version must read it.
+//! A recording in each version of the format. Never regenerate one: every release must read them.
 
 use std::fs;
 use std::process::Command;
@@ -8,7 +8,14 @@ use tripline_tests::{Run, Stream, tripline_path};
 use super::Desk;
 
 const RECORDING: &[u8] = include_bytes!("version-1.tl");
-const REPORTED: &str = include_str!("version-1.jsonl");
+const SPANS: &str = "--span sched:offcpu --span uprobe:libc:lseek \
+    --span 'sched:sched_waking(pid)..sched:sched_switch(next_pid)' \
+    --span syscalls:clock_nanosleep --span syscalls:openat";
+/// Each file, the options of its report, and what that printed.
+const VERSIONS: [(&[u8], &str, &str); 2] = [
+    (RECORDING, "", include_str!("version-1.jsonl")),
+    (include_bytes!("version-2.tl"), SPANS, include_str!("version-2.jsonl")),
+];
 
 /// Later versions may add keys, but not change or drop any.
 fn holds(now: &serde_json::Value, then: &serde_json::Value) -> bool {
@@ -25,13 +32,16 @@ fn holds(now: &serde_json::Value, then: &serde_json::Value) -> bool {
 }
 
 #[test]
-fn it_reports_what_it_always_did() {
+fn each_reports_what_it_always_did() {
     let desk = Desk::new();
-    fs::write(desk.path("a.tl"), RECORDING).unwrap();
-    let (now, then) = (desk.report("a.tl").lines, Stream::parse(REPORTED).lines);
-    assert_eq!(now.len(), then.len());
-    for (now, then) in now.iter().zip(&then) {
-        assert!(holds(now, then), "{now}\nwas\n{then}");
+    for (recording, options, reported) in VERSIONS {
+        fs::write(desk.path("a.tl"), recording).unwrap();
+        let report = desk.run(&format!("report --format json a.tl {options}")).success();
+        let (now, then) = (Stream::parse(&report.stdout).lines, Stream::parse(reported).lines);
+        assert_eq!(now.len(), then.len());
+        for (now, then) in now.iter().zip(&then) {
+            assert!(holds(now, then), "{now}\nwas\n{then}");
+        }
     }
 }
 
