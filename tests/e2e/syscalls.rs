@@ -122,3 +122,11 @@ fn a_brief_process_has_its_executable_arguments_and_parents() {
     assert_eq!([&event["parents"][0]["comm"], &event["parents"][1]["comm"]], ["sh", "tripline"]);
     assert_eq!(event["parents"][2]["pid"], std::process::id());
 }
+
+#[test]
+fn a_detail_of_the_task_leaves_no_call_undecided_on_host() {
+    let line = "trace --format json -e syscalls:sys_enter_openat --with exe -- workload lseek";
+    let trace = tripline(line).run().trace();
+    let calls = trace.of_type("event");
+    assert!(!calls.is_empty() && calls.iter().all(|call| call["undecided"].is_null()), "{calls:?}");
+}

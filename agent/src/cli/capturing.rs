@@ -114,8 +114,9 @@ pub fn run(
 
 fn report_loss(args: &CaptureArgs, summary: &Summary) -> Result<()> {
     let lost: u64 = summary.events.iter().map(|counts| counts.total_lost()).sum();
-    let shed: u64 =
-        summary.events.iter().filter_map(|counts| counts.lost.get(&Cause::RateLimit)).sum();
+    let lost_to =
+        |cause| -> u64 { summary.events.iter().filter_map(|counts| counts.lost.get(&cause)).sum() };
+    let shed = lost_to(Cause::RateLimit);
     if args.fail_on_loss && summary.gaps > 0 {
         bail!("the stream has {} gaps, with {lost} hits known to be lost", summary.gaps);
     }
@@ -124,7 +125,12 @@ fn report_loss(args: &CaptureArgs, summary: &Summary) -> Result<()> {
     }
     let lost = lost - shed;
     if lost > 0 {
-        log::warn!("lost {lost} hits; the stream marks where. A larger -m or a --filter may help");
+        let advice = if lost_to(Cause::RingFull) > 0 {
+            ". A larger -m or a --filter may help"
+        } else {
+            " and why"
+        };
+        log::warn!("lost {lost} hits; the stream marks where{advice}");
     }
     Ok(())
 }

@@ -32,7 +32,7 @@ fn format_parser() -> impl TypedValueParser<Value = OutputFormat> {
 }
 
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "OutputFile")]
+#[command(next_help_heading = "Output")]
 pub struct OutputArgs {
     /// What to write
     #[arg(long, value_parser = format_parser(), default_value = "text")]

@@ -1,7 +1,6 @@
 //! Adds to records what only the local host can tell.
 
 pub mod ended;
-pub mod held;
 mod lookups;
 pub mod paths;
 pub mod pointees;

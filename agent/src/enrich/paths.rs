@@ -46,7 +46,7 @@ pub struct Paths {
 }
 
 impl Paths {
-    /// With no patterns, everything is kept.
+    /// `events` is empty if no file is looked up. With no patterns, everything is kept.
     pub fn new(
         events: &[PlannedEvent],
         patterns: Vec<PathPattern>,

@@ -1,13 +1,10 @@
 //! What a running capture shows to other threads.
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
-use tripline_common::record::meta;
 use tripline_stream::loss::LossAccount;
-use tripline_stream::model::record::{Record, Records};
 use tripline_stream::model::span::SpanCounts;
 
 use crate::capture::{KernelSeries, OpenSpans};
@@ -34,8 +31,6 @@ pub struct LiveState {
     /// Whether the kernel makes the plan's series. If not, they need the stream.
     pub in_kernel: bool,
     pub open_spans: Option<OpenSpans>,
-    /// By event: whether its thread's exit leaves its span open.
-    pub(super) dies_with_thread: Vec<bool>,
     pub loss: Arc<LossAccount>,
 }
 
@@ -46,14 +41,9 @@ impl LiveState {
         self.open_spans.as_ref().map(OpenSpans::counts).unwrap_or_default()
     }
 
-    /// The starts that the kernel still holds, but for those of threads that have gone.
+    /// Takes the starts that the kernel still holds.
     pub(super) fn held_starts(&self) -> io::Result<Vec<u8>> {
-        let held = self.open_spans.as_ref().map(OpenSpans::held).transpose()?.unwrap_or_default();
-        let is_open = |start: &Record| {
-            self.dies_with_thread.get(meta::catalog_index(start.header.event)) != Some(&true)
-                || Path::new(&format!("/proc/{}", start.header.tid)).exists()
-        };
-        Ok(Records::new(&held).filter(is_open).flat_map(|start| start.bytes).copied().collect())
+        self.open_spans.as_ref().map_or(Ok(Vec::new()), |table| table.take_held(|_| true))
     }
 
     /// The series that the kernel makes. `number_of` finds an event in the catalog.

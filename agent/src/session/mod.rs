@@ -1,6 +1,7 @@
 //! The life of one capture: plan it, attach it, open its gate, and stream its records into a sink.
 //! The gate is the flag that lets the attached programs record, so that all events start together.
 
+mod held_starts;
 pub mod import;
 mod in_progress;
 mod live;
@@ -18,10 +19,10 @@ use tripline_stream::merge::Merger;
 use tripline_stream::model::catalog::{Catalog, Narrowing};
 use tripline_stream::model::stream::{Block, Mapped, Sink};
 
+use self::held_starts::HeldStarts;
 use self::in_progress::Blocked;
 use crate::capture::{Capture, Collector, RateLimitRequest};
 use crate::enrich::ended::Ended;
-use crate::enrich::held;
 use crate::enrich::paths::Paths;
 use crate::enrich::pointees::Pointees;
 use crate::enrich::rate_limit::Limiter;
@@ -83,11 +84,6 @@ impl Session {
             plan: metrics,
             in_kernel: has_metrics_in_kernel,
             open_spans: capture.open_spans()?,
-            dies_with_thread: capture
-                .events()
-                .iter()
-                .map(|event| event.span.dies_with_thread)
-                .collect(),
             loss: Arc::new(capture.loss_account()),
         });
         let stacks = stacks::follow(&capture, &request.scope)?;
@@ -177,7 +173,8 @@ impl Session {
             next = Box::new(Mapped { change: move |block| pointees.apply(block), next });
         }
         if self.request.details.iter().any(|detail| detail.needs().joins_path) {
-            next = Box::new(Paths::new(events, self.request.paths.clone(), account(), next));
+            let looked_up = if self.request.details.contains(&Detail::Path) { events } else { &[] };
+            next = Box::new(Paths::new(looked_up, self.request.paths.clone(), account(), next));
         }
         if self.request.details.contains(&Detail::Path)
             || events.iter().any(PlannedEvent::has_string_arguments)
@@ -189,7 +186,9 @@ impl Session {
             ));
         }
         if self.live.open_spans.as_ref().is_some_and(|table| table.holds_starts()) {
-            next = Box::new(Mapped { change: held::unfold, next });
+            let dies_with_thread = events.iter().map(|event| event.span.dies_with_thread);
+            let mut held = HeldStarts::new(self.live.clone(), dies_with_thread.collect());
+            next = Box::new(Mapped { change: move |block| held.apply(block), next });
         }
         next
     }

@@ -105,7 +105,8 @@ impl<L: AddressSpaces> StackResolver<L> {
         }
         let mut is_whole =
             [kernel, user].iter().flatten().all(|stack| stack.data.len() < MAX_FRAMES * 8);
-        if user.or(registers).is_none() {
+        // A kernel thread's user stack is empty.
+        if user.filter(|stack| !stack.data.is_empty()).or(registers).is_none() {
             return is_whole;
         }
         let space = self.address_spaces.of(&record.header);

@@ -73,7 +73,12 @@ fn paths_labels_slow_spans_and_triggers_are_exact_beside_noise() {
     let recording =
         left.files(".tl").into_iter().find(|it| it.to_string_lossy().contains("stored"));
     let slow = "report --format json --span syscalls:clock_nanosleep --filter 'ret == 0'";
-    assert_eq!(tripline(slow).arg(recording.unwrap()).run().trace().of_type("span").len(), 10);
+    assert_eq!(
+        Stream::parse(&tripline(slow).arg(recording.unwrap()).run().success().stdout)
+            .of_type("span")
+            .len(),
+        10
+    );
     let report = format!("report --format json {}", left.files(".snapshot.tl")[0].display());
     let window = Stream::parse(&tripline(&report).run().success().stdout);
     assert!(window.of_type("lost").is_empty());

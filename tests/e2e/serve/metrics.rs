@@ -6,7 +6,7 @@ use std::process::Command;
 use tripline_tests::service::{Service, Target, get, sum};
 use tripline_tests::{Run, peer_path};
 
-use super::{free_address, read_whole, seeks};
+use super::{free_address, seeks};
 
 /// The kernel cannot label by an array, so with this event and `by = 'args'` the agent counts all.
 const WITH_ARRAY: &str = "{ event = 'raw_syscalls:sys_enter', filter = 'id == 9999' }";
@@ -42,7 +42,9 @@ fn the_kernel_and_the_stream_agree() {
     }
     assert_eq!(sum(&metrics, "tripline_emitted_total capture=alone"), 0.0);
 
-    let written = read_whole(&service.stop().files(".jsonl"));
+    let written = fs::read_to_string(&service.stop().files(".jsonl")[0]).unwrap();
+    let written = tripline_tests::Stream::parse(&written);
+    assert_eq!(written.counts("syscalls:sys_exit_lseek")["emitted"], written.of_type("span").len());
     let durations =
         Vec::from_iter(written.of_type("span").iter().map(|it| it["duration"].as_f64().unwrap()));
     let histogram =

@@ -47,6 +47,19 @@ fn a_short_span_never_reaches_a_ring_and_a_long_one_keeps_its_start() {
 }
 
 #[test]
+fn a_held_call_whose_thread_is_killed_is_shown_then_or_at_the_end_on_host() {
+    let script = "for pause in 3 0; do $0 nap 600000 & sleep 1; kill -9 $!; sleep $pause; done";
+    let line = "trace --format json --span uprobe:libc:clock_nanosleep --min 1ms -- sh -c";
+    let stream =
+        parse(&tripline(line).arg(script).arg(tripline_tests::workload_path()).run().success());
+    let killed = stream.of_type("unfinished");
+    assert_eq!(killed.len(), 2, "{:?}", stream.lines);
+    for call in killed {
+        assert!(call["exited"] == true && number(&call["duration"]) < 2500 * MILLISECOND, "{call}");
+    }
+}
+
+#[test]
 fn a_start_that_is_still_held_is_shown_at_the_end() {
     let line =
         "trace --format json --span syscalls:clock_nanosleep --min 1ms -- workload nap 1 600000";

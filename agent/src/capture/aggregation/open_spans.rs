@@ -76,15 +76,18 @@ impl OpenSpans {
         self.held_at.is_some()
     }
 
-    /// The starts that the stream has not seen, of spans that are still open.
-    pub fn held(&self) -> io::Result<Vec<u8>> {
-        let (Some(at), mut records) = (self.held_at, Vec::new()) else { return Ok(Vec::new()) };
-        self.table.for_each_sum(|_, words| {
-            let start = Record::parse(&words.as_bytes()[at..]);
+    /// Removes and returns those of the starts that the stream has not seen which are wanted.
+    pub fn take_held(&self, is_wanted: impl Fn(&Record) -> bool) -> io::Result<Vec<u8>> {
+        let (Some(at), mut found) = (self.held_at, Vec::new()) else { return Ok(Vec::new()) };
+        self.table.for_each_sum(|key, words| {
             let is_held = words[0] & START_IS_RECORDED == 0;
-            records.extend(start.filter(|_| is_held).map_or(&[][..], |start| start.bytes));
+            let start = Record::parse(&words.as_bytes()[at..]);
+            let start = start.filter(|start| is_held && is_wanted(start));
+            found.extend(start.map(|start| (key.to_vec(), start.bytes.to_vec())));
         })?;
-        Ok(records)
+        // One that cannot be removed has ended meanwhile.
+        found.retain(|(key, _)| self.table.remove(key).is_ok());
+        Ok(found.into_iter().flat_map(|(_, start)| start).collect())
     }
 
     /// By event: what the kernel did with spans that the stream does not tell of.
