@@ -29,7 +29,15 @@ fn beside_perf(events: &str) -> [Vec<Line>; 2] {
     let directory = tempfile::tempdir().unwrap();
     let (data, agent) = (directory.path().join("perf.data"), tripline_path());
     let (data, agent) = (data.display(), agent.display());
-    let record = format!("record -q -B -N --no-bpf-event -m 16M -o {data} -e {events}");
+    // What an interrupt does to a stranger is outside Tripline's scope.
+    let (acts, others): (Vec<_>, Vec<_>) = events
+        .split(',')
+        .partition(|event| ["sched:sched_waking", "signal:signal_generate"].contains(event));
+    let in_task = String::from_iter(
+        acts.iter().map(|event| format!(" -e {event} --filter '!(common_flags & 24)'")),
+    );
+    let record =
+        format!("record -q -B -N --no-bpf-event -m 16M -o {data} -e {}{in_task}", others.join(","));
     let both = format!("{record} -- {agent} trace -e {events} -- workload assorted");
     let ours = perf(&both).run().success().stdout;
     let theirs =

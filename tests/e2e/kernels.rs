@@ -90,6 +90,10 @@ fn the_release_name_decides_nothing_on_host() {
 }
 
 #[test]
+fn guest_every_switch_out_has_its_switch_in() {
+    guest::on(&[Kernel::RealTime, Kernel::V6_1], every_switch_out_has_its_switch_in);
+}
+
 fn every_switch_out_has_its_switch_in() {
     let mut target = workload("lseek --count 20 --rate 200 --wait").start().ready();
     let pid = i64::from(target.pid());

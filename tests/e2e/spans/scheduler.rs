@@ -49,8 +49,16 @@ fn assert_agrees(stream: &Stream, said: &str) {
     assert!(runqueue.iter().any(|span| span["end"]["prev_comm"] != "swapper/0"));
 }
 
+/// In guests, since some hosts' kernels hide a few tasks' switches from every tracer.
 #[test]
-fn waits_for_a_cpu_are_those_that_the_kernel_counts() {
+fn guest_waits_for_a_cpu_are_those_that_the_kernel_counts() {
+    guest::on(&[Kernel::V5_10, Kernel::V7_3, Kernel::Arm64], || {
+        agrees_for_a_command_a_process_and_a_thread();
+        agrees_on_replay_of_spans_or_of_plain_tracepoints();
+    });
+}
+
+fn agrees_for_a_command_a_process_and_a_thread() {
     let _hog = waits(&["hog"]);
     let line = format!("trace --format json {SPANS} -- {} compete", program("waits"));
     let finished = tripline(&line).run().success();
@@ -66,8 +74,7 @@ fn waits_for_a_cpu_are_those_that_the_kernel_counts() {
     }
 }
 
-#[test]
-fn a_recording_gives_the_same_from_its_spans_or_from_plain_tracepoints() {
+fn agrees_on_replay_of_spans_or_of_plain_tracepoints() {
     let (_hog, directory) = (waits(&["hog"]), tempfile::tempdir().unwrap());
     for (name, events) in [("own", SPANS), ("plain", "-e sched:sched_switch,sched:sched_wakeup")] {
         let file = directory.path().join(name).display().to_string();
