@@ -56,8 +56,9 @@ pub struct Uring {
     pub is_traced: u32,
     /// This architecture's `O_NOFOLLOW`.
     pub no_follow: u32,
-    /// `opcode` and `user_data` are offsets in the payload.
-    pub opcode: u32,
+    /// These three are offsets in the payload, which a real-time kernel starts with a field of its own.
+    pub ring: u16,
+    pub opcode: u16,
     pub user_data: u32,
     pub ring_flags: u32,
     pub ring_sq_entries: u32,

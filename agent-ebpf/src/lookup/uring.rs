@@ -99,8 +99,8 @@ extern "C" fn add_request(draft: u32) -> u32 {
     let Some(draft) = Draft::at(draft).filter(|_| setting!(lookup.uring.is_traced) != 0) else {
         return 0;
     };
-    let (ring, opcode) =
-        (of_payload(draft, 0), of_payload(draft, setting!(lookup.uring.opcode)) as u8);
+    let ring = of_payload(draft, setting!(lookup.uring.ring).into());
+    let opcode = of_payload(draft, setting!(lookup.uring.opcode).into()) as u8;
     let (entry, user_data) =
         (last_entry(ring), of_payload(draft, setting!(lookup.uring.user_data)));
     let (start, draft) = (peek::<u32>(entry, 0), draft.index);

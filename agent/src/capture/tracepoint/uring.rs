@@ -14,7 +14,7 @@ pub fn layout(types: &KernelTypes, event: &EventType) -> Result<Uring, btf::Erro
         .find(|field| field.name == name)
         .map(|field| field.place)
     {
-        Some(Place::Fixed { offset, .. }) => Ok(offset.into()),
+        Some(Place::Fixed { offset, .. }) => Ok(offset),
         _ => Err(btf::Error::Missing(format!("{}.{name}", event.name))),
     };
     let ring = types.structure("io_ring_ctx");
@@ -32,7 +32,8 @@ pub fn layout(types: &KernelTypes, event: &EventType) -> Result<Uring, btf::Erro
         is_traced: 1,
         no_follow: libc::O_NOFOLLOW as u32,
         opcode: field("opcode")?,
-        user_data: field("user_data")?,
+        ring: field("ctx")?,
+        user_data: field("user_data")?.into(),
         ring_flags: ring.offset("flags")?,
         ring_sq_entries: ring.offset("sq_entries")?,
         ring_cached_sq_head: ring.offset("cached_sq_head")?,
