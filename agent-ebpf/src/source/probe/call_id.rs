@@ -45,7 +45,7 @@ extern "C" fn identify_call(draft: u32, registers: u64) -> u32 {
     if tracking == Tracking::Entry && FRAMES.at(&key(frame)).is_none() {
         let state =
             CallFrame { open: 0, is_shared: 0, has_matched: 0, last_id: 0, last_is_unpaired: 0 };
-        let _ = FRAMES.insert(&key(frame), &state, 0);
+        let _ = FRAMES.insert(key(frame), &state, 0);
     }
     let Some(state) = FRAMES.at(&key(frame)) else { return 0 };
     if tracking != Tracking::Repeat {
@@ -92,7 +92,7 @@ fn stack_at_entry(calls: MapPtr<OpenCalls>, window: usize) -> MapPtr<u64> {
 #[inline(never)]
 extern "C" fn add_open_calls(id: u64) -> u32 {
     let empty = NO_CALLS;
-    OPEN_CALLS.insert(&key(id), &empty, BPF_NOEXIST.into()).is_ok().into()
+    OPEN_CALLS.insert(key(id), &empty, BPF_NOEXIST.into()).is_ok().into()
 }
 
 /// Remembers the latest call's stack as that of a call that may return out of turn.
@@ -178,7 +178,7 @@ extern "C" fn leave_call(draft: u32, registers: u64, frame: u64, own_id: u64) ->
     set(member!(calls, latest_id), 0);
     set(member!(calls, count), count.wrapping_sub(1));
     if count == 1 {
-        let _ = OPEN_CALLS.remove(&key(own_id));
+        let _ = OPEN_CALLS.remove(key(own_id));
     }
     is_certain.into()
 }
@@ -195,6 +195,6 @@ fn leave_unknown(state: MapPtr<CallFrame>, frame: u64, stack: u64) -> u32 {
     let Some(calls) = OPEN_CALLS.at(&key(open)) else { return 1 };
     let is_certain =
         get(member!(state, has_matched)) == 0 && get(stack_at_entry(calls, 0)) == stack;
-    let _ = OPEN_CALLS.remove(&key(open));
+    let _ = OPEN_CALLS.remove(key(open));
     is_certain.into()
 }

@@ -143,11 +143,11 @@ impl TailCallSlot {
                 let (return_address, progress) =
                     (get(member!(note, return_address)), get(member!(note, progress)));
                 let copy = TailCall { return_address, saved_registers, progress };
-                let _ = DISPLACED_CALLS.insert(&self.displaced_key(saved_registers), &copy, 0);
+                let _ = DISPLACED_CALLS.insert(self.displaced_key(saved_registers), &copy, 0);
             }
             let _ = TAIL_CALLS.remove(&self.key);
         }
-        let _ = DISPLACED_CALLS.remove(&self.displaced_key(self.saved_registers));
+        let _ = DISPLACED_CALLS.remove(self.displaced_key(self.saved_registers));
     }
 
     /// Whether the call's return address is probed. If not, this asks the agent to probe it.
