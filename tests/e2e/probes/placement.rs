@@ -97,13 +97,14 @@ fn a_name_means_the_file_that_the_process_runs() {
     let ((_directory, app), (elsewhere, namesake)) = (copy(), copy());
     let mut target = Command::new(&app).arg("wait").start().ready();
     let scope = format!("-p {}", target.pid());
-    let bare = trace("probed", &scope).current_dir(&elsewhere).start().armed();
+    let mut bare = trace("probed", &scope).current_dir(&elsewhere).start().armed();
     let unloaded = trace(&namesake, &scope).start().armed();
     install(&app);
+    bare.wait_for_stderr("has been replaced");
     let relative = trace("./probed", &scope).current_dir(app.parent().unwrap()).start().armed();
     target.send_line();
     target.finish().success();
-    assert_eq!(bare.finish().says("has been replaced").trace().counts("it")["hits"], CALLS);
+    assert_eq!(bare.finish().trace().counts("it")["hits"], CALLS);
     assert_eq!(
         relative.finish().says("That is the one probed").trace().counts("it")["hits"],
         CALLS
