@@ -49,6 +49,8 @@ fn the_features_found_are_those_of_the_release() {
         ("task-registers", since(5, 15)),
         ("skip-counts", since(6, 7)),
     ]);
+    // Before Linux 5.11, this one's maps count against the locked memory of every process of root's.
+    let _other = tripline(&format!("trace --format json -e {EVENT} -- cat")).start().armed();
     let checks = Stream::parse(&tripline("doctor --format json").run().success().stdout).lines;
     for (name, is_expected) in &expected {
         let check = checks.iter().find(|it| it["name"] == *name).unwrap();

@@ -52,14 +52,17 @@ pub fn check() -> Vec<Check> {
         needed_for,
         ..Check::new(name, attempt(&table).err())
     };
-    // Whatever stops the probing also fails the check of eBPF, which says why.
+    let mut checks = Vec::from_iter(CAPABILITIES.iter().map(check));
+    // The checks come first, since they raise the limit on locked memory, which before Linux 5.11
+    // another tracer may have used up. Whatever still stops the probing has failed the check of eBPF.
     let findings = Features::get().map(|it| it.findings()).unwrap_or_default();
     let features = findings.into_iter().map(|finding| Check {
         found: Some(finding.is_present),
         path: finding.path,
         ..Check::new(finding.name, None)
     });
-    CAPABILITIES.iter().map(check).chain(features).collect()
+    checks.extend(features);
+    checks
 }
 
 fn this_thread() -> Tasks {
